@@ -1,0 +1,1 @@
+"""Say why a model made one prediction."""

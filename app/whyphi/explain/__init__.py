@@ -1,0 +1,1 @@
+"""A model, a background and rows become explanations."""

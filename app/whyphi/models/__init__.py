@@ -1,0 +1,1 @@
+"""A fitted model or its file becomes a verified `Model`."""

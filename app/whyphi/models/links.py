@@ -1,0 +1,45 @@
+"""Links turn a head's scores into one output per target."""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+from scipy.special import expit, softmax
+
+from whyphi.shapley.arrays import Floats
+
+LinkKind = Literal["identity", "margin", "logistic", "softmax", "one_vs_rest", "sigmoid", "exp"]
+
+
+class Link(NamedTuple):
+    """`margin` and `logistic` spread one score over two classes; the others keep the width."""
+
+    kind: LinkKind = "identity"
+    slope: float = 1.0  # multiplies the scores first
+
+    def apply(self, scores: Floats) -> Floats:
+        """(n, scores) to (n, targets)."""
+        outputs = scores if self.slope == 1.0 else self.slope * scores
+        if self.kind in ("margin", "logistic"):
+            outputs = outputs * _BOTH_SIGNS
+        if self.kind in ("logistic", "sigmoid", "one_vs_rest"):
+            outputs = expit(outputs)
+        if self.kind == "one_vs_rest":
+            outputs = outputs / outputs.sum(axis=1, keepdims=True)
+        elif self.kind == "softmax":
+            outputs = softmax(outputs, axis=1)
+        elif self.kind == "exp":
+            outputs = np.exp(outputs)
+        return outputs
+
+    @property
+    def is_linear(self) -> bool:
+        return self.kind in ("identity", "margin")
+
+    def score_of(self, target: int) -> tuple[int, float]:
+        """The score behind a target, and the factor by which it is multiplied first."""
+        if self.kind in ("margin", "logistic"):
+            return 0, self.slope if target == 1 else -self.slope
+        return target, self.slope
+
+
+_BOTH_SIGNS = np.array([-1.0, 1.0])

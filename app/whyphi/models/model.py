@@ -1,0 +1,46 @@
+"""A model as the engine sees it: for each output scale, an encoder, a head and a link."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from whyphi.models.encoders import Encoder
+from whyphi.models.links import Link
+from whyphi.schemas.base import Scale
+from whyphi.schemas.signature import Signature
+from whyphi.shapley.arrays import Floats
+from whyphi.shapley.forest import Forest
+from whyphi.shapley.forms import Linear, Network, RbfMachine
+from whyphi.tables.rows import Rows
+
+
+class BlackBox(NamedTuple):
+    """A head that can only be called. `predict` is safe to call from several threads."""
+
+    predict: Callable[[Rows], Floats]  # to float64 (n, scores)
+    reason: str  # why no closed form applies, as a sentence for the user
+    is_remote: bool = False
+
+
+Head = Forest | Linear | Network | RbfMachine | BlackBox
+
+
+class Scorer(NamedTuple):
+    """Computes one scale. Scales that differ only by link share the same encoder and head."""
+
+    encoder: Encoder
+    head: Head
+    link: Link = Link()
+
+    def scores(self, encoded: Rows) -> Floats:
+        if isinstance(self.head, BlackBox):
+            return self.head.predict(encoded)
+        return self.head.scores(encoded.values)
+
+    def predict(self, rows: Rows) -> Floats:
+        """Raw rows to (n, targets). A regressor with one output gives one column."""
+        return self.link.apply(self.scores(self.encoder.encode(rows)))
+
+
+class Model(NamedTuple):
+    signature: Signature
+    scorers: dict[Scale, Scorer]  # the same scales as `signature.units`

@@ -1,0 +1,47 @@
+"""What a model takes and what it gives."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from whyphi.schemas.base import Label, Response, Scale
+
+MAX_FEATURES = 10_000
+
+
+class Feature(Response):
+    """One raw input column."""
+
+    name: str
+    type: Literal["number", "category", "text"] = Field(
+        default="number",
+        description="A `category` is one of `categories`; `text` is any string.",
+    )
+    categories: tuple[Label, ...] = ()
+    accepts_missing: bool = True
+    accepts_unknown: bool = Field(
+        default=True, description="Whether the model takes a category outside `categories`."
+    )
+
+
+class Signature(Response):
+    features: tuple[Feature, ...]
+    task: Literal["regression", "classification"]
+    targets: tuple[Label, ...] = Field(
+        description="A classifier's classes, or a regressor's outputs (none if it has just one)."
+    )
+    units: dict[Scale, str] = Field(
+        description="The scales that the model offers, the default first, each with its unit."
+    )
+    precision: Literal["float32", "float64"] = Field(
+        default="float64", description="The arithmetic in which the model's own library predicts."
+    )
+
+    @property
+    def default_scale(self) -> Scale:
+        return next(iter(self.units))
+
+    @property
+    def tolerance(self) -> float:
+        """How far two computations of one output may differ, as a share of the output's scale."""
+        return 1e-5 if self.precision == "float32" else 1e-9

@@ -1,0 +1,72 @@
+"""What a user states when registering a model or a background."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from whyphi.schemas.base import Label, Name, Request, Text
+
+
+class Summary(Request):
+    """Shrinks a background. Every result made with it says so."""
+
+    method: Literal["mean", "median", "kmeans", "sample"]
+    size: int | None = Field(default=None, ge=1, description="Rows, for `kmeans` and `sample`.")
+
+    @model_validator(mode="after")
+    def _size_fits_method(self) -> Self:
+        if self.method in ("kmeans", "sample") and self.size is None:
+            raise ValueError(f"the summary {self.method!r} needs a `size`")
+        if self.method in ("mean", "median") and self.size not in (None, 1):
+            raise ValueError(f"the summary {self.method!r} is one row, so it takes no `size`")
+        return self
+
+
+class BackgroundSpec(Request):
+    name: Name = "default"
+    description: Text = Field(description="Who these rows are. Every explanation repeats it.")
+    summary: Summary | None = None
+    weight_column: Text | None = None
+
+
+class RemoteSpec(Request):
+    url: Text
+    protocol: Literal["kserve_v1", "oip_v2", "mlflow"]
+    credential: Name | None = Field(
+        default=None, description="The name of a credential that the operator has configured."
+    )
+
+
+class ReasonCode(Request):
+    code: Text
+    text: Text
+
+
+class ReasonCatalogue(Request):
+    """Maps every player to a stable code and plain text, and declares the adverse outcome."""
+
+    adverse_class: Label | None = None
+    adverse_direction: Literal["higher", "lower"] | None = None
+    codes: dict[str, ReasonCode]
+
+
+class ModelFacts(Request):
+    """What a model file may lack or mangle. Nothing here is ever guessed."""
+
+    features: list[Text] | None = Field(default=None, description="Names, in the model's order.")
+    categories: dict[str, list[Label]] = Field(
+        default={}, description="For each categorical feature, its labels in the order of codes."
+    )
+    classes: list[Label] | None = Field(default=None, description="Labels, in the model's order.")
+
+
+class ModelSpec(ModelFacts):
+    """The `spec` part of `POST /models`."""
+
+    name: Name
+    background: BackgroundSpec
+    groups: dict[Text, list[str]] = Field(
+        default={}, description="Features that are explained together, as one player."
+    )
+    reasons: ReasonCatalogue | None = None
+    remote: RemoteSpec | None = None

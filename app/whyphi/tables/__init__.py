@@ -1,0 +1,1 @@
+"""Users' rows, from JSON, frames and files, become typed `Rows`, and back."""
