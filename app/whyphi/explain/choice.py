@@ -1,0 +1,97 @@
+"""Which method answers a question, and with what budget. Never depends on the row or on load."""
+
+from typing import Literal, NamedTuple
+
+from whyphi.explain.methods import RECIPES
+from whyphi.explain.recipe import Setting
+from whyphi.models.model import BlackBox, Head
+from whyphi.schemas.base import Method
+from whyphi.schemas.errors import invalid_field
+from whyphi.shapley.estimators import best_estimator
+from whyphi.shapley.forest import Forest
+from whyphi.shapley.forms import Linear, Network, RbfMachine
+
+_EXACT_METHODS: tuple[Method, ...] = ("linear", "tree", "quadrature", "exact")
+
+# Model evaluations per row: about 100 ms of work for a typical model of each family.
+_LOCAL_BUDGETS = {
+    Linear: 500_000,
+    Forest: 200_000,
+    Network: 200_000,
+    RbfMachine: 50_000,
+    BlackBox: 50_000,
+}
+_REMOTE_BUDGET = 10_000
+
+
+class Choice(NamedTuple):
+    method: Method
+    max_evaluations: int
+    why: str
+
+
+def default_budget(head: Head) -> int:
+    if isinstance(head, BlackBox) and head.is_remote:
+        return _REMOTE_BUDGET
+    return _LOCAL_BUDGETS[type(head)]
+
+
+def choose(
+    setting: Setting,
+    explainer: Method | Literal["auto"],
+    *,
+    cap: int | None,
+    default: int,
+    skip: Method | None = None,
+) -> Choice:
+    """`cap` is the caller's own limit, which is hard; `default` rises to a method's minimum."""
+    budget = default if cap is None else cap
+    if explainer == "auto":
+        method, why = _first_that_fits(setting, budget, skip)
+    else:
+        method, why = explainer, "It was asked for."
+    if method not in RECIPES:
+        raise invalid_field("explainer", f"There is no explainer {method!r}. {_offer(setting)}")
+    recipe = RECIPES[method]
+    if objection := recipe.objection(setting):
+        message = f"{method!r} does not fit, because {objection}. {_offer(setting)}"
+        raise invalid_field("explainer", message, code="explainer_does_not_fit")
+    if recipe.kind != "exact":
+        minimum = recipe.cost(setting)
+        if cap is not None and cap < minimum:
+            message = f"{method!r} needs at least {minimum} evaluations for this model."
+            raise invalid_field("max_evaluations", message, code="budget_too_small")
+        budget = max(budget, minimum)
+    return Choice(method, budget, why)
+
+
+def fitting_methods(setting: Setting) -> list[Method]:
+    return [method for method, recipe in RECIPES.items() if recipe.objection(setting) is None]
+
+
+def _offer(setting: Setting) -> str:
+    return f"These fit: {', '.join(['auto', *fitting_methods(setting)])}."
+
+
+def _first_that_fits(setting: Setting, budget: int, skip: Method | None) -> tuple[Method, str]:
+    fitting = [method for method in fitting_methods(setting) if method != skip]
+    for method in _EXACT_METHODS:
+        if method in fitting and RECIPES[method].cost(setting) <= budget:
+            return method, _why(setting, method, budget)
+    references = setting.references
+    method = best_estimator(references.n_players, len(references.weights), budget)
+    return method, _why(setting, method, budget)
+
+
+def _why(setting: Setting, method: Method, budget: int) -> str:
+    if method == "linear":
+        return "The model is linear on this scale, so the values have a closed form."
+    if method == "tree":
+        return "The model is a sum of trees on this scale, so the values are computed exactly."
+    if method == "quadrature":
+        return "The model is a sum of products, so the values are integrated exactly."
+    head = setting.scorer.head
+    cause = head.reason if isinstance(head, BlackBox) else "No closed form applies on this scale."
+    if method == "exact":
+        return f"{cause} Every coalition fits in the budget of {budget:,} evaluations."
+    return f"{cause} Enumeration would pass the budget of {budget:,} evaluations, so it is sampled."

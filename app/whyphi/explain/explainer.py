@@ -1,0 +1,120 @@
+"""The engine, in process."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from numpy.typing import ArrayLike
+
+from whyphi.explain.background import build_background
+from whyphi.explain.engine import DEFAULT_MEMORY_BUDGET, Engine, Options
+from whyphi.explain.results import Explanations
+from whyphi.models.building import build_model
+from whyphi.schemas.base import Label, Method, Scale
+from whyphi.schemas.errors import invalid_field
+from whyphi.schemas.specs import ModelFacts, Summary
+from whyphi.tables.table import as_table
+
+# Days of work for the cheapest model.
+_MAX_EVALUATIONS_PER_ROW = 10**12
+
+
+class Explainer:
+    """Explains a fitted model, or any function of rows, against a background.
+
+    Parameters
+    ----------
+    model
+        A fitted scikit-learn, XGBoost, LightGBM, CatBoost or ONNX model, or a callable that maps
+        n rows to n outputs, or to (n, k).
+    background
+        A DataFrame, an array, a list of rows or the path of a file. It is used whole.
+    groups
+        Features that are explained together, by the name of each group.
+    weights
+        One for each background row.
+    summary
+        Shrinks the background, such as ``{"method": "kmeans", "size": 50}``.
+    features, categories, classes
+        What the model itself doesn't say: names in order, labels in the order of their codes.
+    threads
+        For batches. By default, one for each core.
+    memory_budget
+        The bytes that prepared tables may take.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        background: Any,
+        groups: Mapping[str, Sequence[str]] | None = None,
+        *,
+        weights: ArrayLike | None = None,
+        summary: Summary | Mapping[str, Any] | None = None,
+        features: Sequence[str] | None = None,
+        categories: Mapping[str, Sequence[Label]] | None = None,
+        classes: Sequence[Label] | None = None,
+        threads: int | None = None,
+        memory_budget: int = DEFAULT_MEMORY_BUDGET,
+    ) -> None:
+        table = as_table(background)
+        facts = ModelFacts.model_validate(
+            {"features": features, "categories": categories or {}, "classes": classes}
+        )
+        verified = build_model(model, table, facts)
+        self.signature = verified.signature
+        self._engine = Engine(
+            verified,
+            build_background(
+                table,
+                self.signature.features,
+                summary=None if summary is None else Summary.model_validate(summary),
+                weights=weights,
+            ),
+            groups or {},
+            memory_budget=memory_budget,
+        )
+        self.players = self._engine.players.names
+        self._threads = threads or os.cpu_count() or 1
+
+    @property
+    def nbytes(self) -> int:
+        """The memory held by what has been prepared so far."""
+        return self._engine.nbytes
+
+    def why(self, scale: Scale | None = None) -> str:
+        """Which explainer `auto` uses on a scale, and why."""
+        choice = self._engine.plan(Options(scale=scale)).choice
+        return f"{choice.method}: {choice.why}"
+
+    def explain(
+        self,
+        rows: Any,
+        *,
+        explainer: Method | Literal["auto"] = "auto",
+        scale: Scale | None = None,
+        target: Label | None = None,
+        max_evaluations: int | None = None,
+        tolerance: float | None = None,
+        seed: int | None = None,
+    ) -> Explanations:
+        """Explain one row or many. The options are those of `POST /explain`.
+
+        The result always has a line for each row, so one row's values are ``result.phi[0]``.
+        Raises `WhyphiError` for the first row that can't be explained.
+        """
+        plan = self._engine.plan(
+            Options(explainer, scale, target, max_evaluations, tolerance, seed)
+        )
+        parsed = self._engine.parser.parse_any(rows)
+        if explainer == "exact" and not parsed.errors:
+            needed = self._engine.evaluations_needed(plan, parsed.rows)
+            if needed > _MAX_EVALUATIONS_PER_ROW * len(parsed.rows.values):
+                message = f"Enumeration would take about 2^{needed.bit_length()} evaluations."
+                raise invalid_field("explainer", f"{message} Use 'auto'.", code="too_costly")
+        result = self._engine.explain(plan, parsed, threads=self._threads)
+        if result.errors:
+            index = min(result.errors)
+            result.errors[index].add_note(f"In row {index}, counting from 0.")
+            raise result.errors[index]
+        return result
