@@ -1,0 +1,63 @@
+"""Shapley values from random orderings of the players, each walked forwards and backwards.
+
+Every reference row gets its own orderings, so that their errors cancel in the mean.
+"""
+
+import numpy as np
+
+from whyphi.shapley.arrays import Floats, Integers
+from whyphi.shapley.estimation import Estimator, Sample, calls, contrasts
+from whyphi.shapley.game import Game
+from whyphi.shapley.spread import Spread
+
+
+def _walk(game: Game, references: Integers, generator: np.random.Generator) -> Floats:
+    """Each player's gain (n, players) in one ordering per row, averaged with its reverse."""
+    differs = game.differs[references]
+    sizes = differs.sum(axis=1)
+    order = np.argsort(generator.random(differs.shape) + ~differs, axis=1)  # dummies come last
+    places = np.argsort(order, axis=1).astype(np.int16)
+    steps = np.arange(differs.shape[1] + 1, dtype=np.int16)
+    walks, lengths = np.nonzero((steps > 0) & (steps < sizes[:, None]))
+    # The reverse ordering passes through the complements of the same coalitions.
+    total = (game.prediction - game.reference_outputs[references])[:, None]
+    path = np.where(steps == 0, -total, total)
+    path[walks, lengths] = contrasts(game, references[walks], places[walks] < steps[lengths, None])
+    return np.take_along_axis(np.diff(path, axis=1) / 2, places, axis=1)
+
+
+def _sample(
+    game: Game, references: Integers, allowances: Integers, generator: np.random.Generator
+) -> Sample:
+    n_players = game.differs.shape[1]
+    costs = 2 * (game.differs[references].sum(axis=1) - 1)
+    counts = allowances // costs
+    owners = np.repeat(np.arange(len(references)), counts)
+    # Sums of powers are taken about each row's first walk, where they lose no digits.
+    origins = np.zeros((len(references), n_players))
+    powers = np.zeros((4, *origins.shape))
+    for call in calls(costs[owners], n_players):
+        gains = _walk(game, references[owners[call]], generator)
+        rows, starts = np.unique(owners[call], return_index=True)
+        is_new = rows > (owners[call.start - 1] if call.start else -1)
+        origins[rows[is_new]] = gains[starts[is_new]]
+        gains -= origins[owners[call]]
+        squares = gains * gains
+        terms = np.stack([gains, squares, squares * gains, squares * squares])
+        powers[:, rows] += np.add.reduceat(terms, starts, axis=1)
+    n = counts[:, None].astype(np.float64)
+    mean, second, third, fourth = powers / n
+    variance = np.maximum(second - mean**2, 0) / (n - 1)
+    kurtosis = np.maximum(fourth - 4 * mean * third + 6 * mean**2 * second - 3 * mean**4, 0)
+    # A row's residuals sum to zero, so n of them are only as good as n - 1 free ones.
+    spread = Spread(variance, kurtosis / (n - 1) ** 3)
+    return Sample(origins + mean, spread, int(counts @ costs))
+
+
+ESTIMATOR = Estimator(
+    max_players=2000,
+    least_per_reference=lambda sizes: 4.0 * np.maximum(sizes - 1, 0),  # two walks give a variance
+    fewest_references=12,
+    fewest_per_player=24,
+    sample=_sample,
+)

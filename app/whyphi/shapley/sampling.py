@@ -1,0 +1,11 @@
+"""Shapley values from a random draw of reference rows, each of them enumerated."""
+
+from whyphi.shapley.estimation import Estimator, all_hybrids
+
+ESTIMATOR = Estimator(
+    max_players=20,
+    least_per_reference=all_hybrids,
+    fewest_references=12,
+    fewest_per_player=0,
+    sample=None,
+)
