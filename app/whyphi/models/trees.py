@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from whyphi.schemas.errors import ModelRefused
 from whyphi.shapley.arrays import Floats
 from whyphi.shapley.forest import LEAF, Forest
 
@@ -21,6 +22,46 @@ class Tree(NamedTuple):
     value: NDArray[Any]  # (nodes,) or (nodes, width), already scaled by the tree's weight
     left_categories: Mapping[int, Iterable[int]] | None = None  # by node
     first_output: int = 0
+
+
+def top_down(tree: Tree, n_columns: int) -> Tree:
+    """Renumbers the nodes so that children follow their parent, and drops unreachable ones.
+
+    Raises `ModelRefused` unless they form a tree. The libraries follow these indices unchecked.
+    """
+    size = len(tree.left)
+    arrays = (tree.right, tree.column, tree.threshold, tree.missing_left, tree.value)
+    if size == 0 or any(len(array) != size for array in arrays):
+        raise damaged("a tree's arrays differ in length")
+    left, right, nodes = tree.left.tolist(), tree.right.tolist(), [0]
+    for node in nodes:
+        if left[node] != LEAF:
+            if not (0 < left[node] < size and 0 < right[node] < size) or len(nodes) > size:
+                raise damaged("a tree's child index is out of range, or forms a loop")
+            nodes += left[node], right[node]
+    if len(set(nodes)) != len(nodes):
+        raise damaged("a tree's node has two parents")
+    order = np.array(nodes)
+    splits = tree.left[order] != LEAF
+    column = tree.column[order]
+    if ((column < 0) | (column >= n_columns))[splits].any():
+        raise damaged("a tree splits on a feature that the model doesn't have")
+    first_child = 2 * np.cumsum(splits) - 1
+    sets = tree.left_categories or {}
+    return Tree(
+        left=np.where(splits, first_child, LEAF),
+        right=np.where(splits, first_child + 1, LEAF),
+        column=column,
+        threshold=tree.threshold[order],
+        missing_left=tree.missing_left[order],
+        value=tree.value[order],
+        left_categories={new: sets[old] for new, old in enumerate(nodes) if old in sets},
+        first_output=tree.first_output,
+    )
+
+
+def damaged(fault: str) -> ModelRefused:
+    return ModelRefused(f"The model file is damaged: {fault}. Save the model again.")
 
 
 def build_forest(trees: Sequence[Tree], offset: ArrayLike) -> Forest:

@@ -16,8 +16,17 @@ _MODULES = {
 
 
 def source_for(fitted: Any) -> Source:
-    packages = [kind.__module__.partition(".")[0] for kind in type(fitted).__mro__]
-    module = next((_MODULES[package] for package in packages if package in _MODULES), None)
-    if module is None:
-        module = "scikit_learn" if hasattr(fitted, "predict") else "function"
-    return cast(Source, import_module(f"{__name__}.{module}"))
+    return cast(Source, import_module(f"{__name__}.{_module_for(fitted)}"))
+
+
+def _module_for(fitted: Any) -> str:
+    for kind in type(fitted).__mro__:
+        if kind.__module__.startswith(f"{__name__}."):
+            return kind.__module__.removeprefix(f"{__name__}.").partition(".")[0]
+        package = kind.__module__.partition(".")[0]
+        if package in _MODULES:
+            return _MODULES[package]
+        # A subclass that predicts in its own way is more than the booster inside it.
+        if not {"predict", "predict_proba"}.isdisjoint(vars(kind)):
+            return "scikit_learn"
+    return "scikit_learn" if hasattr(fitted, "predict") else "function"

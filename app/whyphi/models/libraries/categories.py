@@ -1,0 +1,87 @@
+"""The features of a model that reads numbers, some of which are codes for categories."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from whyphi.models.source import Hints
+from whyphi.schemas.base import Label
+from whyphi.schemas.errors import did_you_mean, invalid_field
+from whyphi.schemas.signature import Feature
+
+
+def coded_features(
+    names: Sequence[str],
+    own_labels: Mapping[int, Sequence[Label]],
+    hints: Hints,
+    *,
+    accepts_unknown: bool = False,
+) -> tuple[Feature, ...]:
+    """A column whose labels neither the model nor the spec gives takes the codes, as numbers.
+
+    `accepts_unknown` is what the library does for the columns in `own_labels`. Elsewhere an
+    unlisted label has no code to pass to the model.
+    """
+    stated = stated_categories(names, hints)
+    holds_text = text_columns(names, hints)
+    features = []
+    for column, name in enumerate(names):
+        own = own_labels.get(column)
+        labels = stated.get(column, own)
+        if labels is None:
+            if column in holds_text:
+                raise invalid_field(
+                    f"categories.{name}",
+                    f"The background has text in {name!r}, but the model takes numbers there and "
+                    "holds no labels for them. List the labels in the order of their codes.",
+                )
+            features.append(Feature(name=name))
+            continue
+        if own is not None and list(labels) != list(own):
+            _check_renaming(name, labels, own)
+        features.append(
+            Feature(
+                name=name,
+                type="category",
+                categories=tuple(labels),
+                accepts_unknown=accepts_unknown and own is not None,
+            )
+        )
+    return tuple(features)
+
+
+def stated_categories(names: Sequence[str], hints: Hints) -> dict[int, list[Label]]:
+    """The spec's categories, by the model's column."""
+    columns = {name: column for column, name in enumerate(names)}
+    for name, labels in hints.facts.categories.items():
+        field = f"categories.{name}"
+        if name not in columns:
+            raise invalid_field(field, f"The model has no such feature.{did_you_mean(name, names)}")
+        if not labels or len(set(labels)) != len(labels):
+            raise invalid_field(field, "List each label once, in the order of the codes.")
+    return {columns[name]: labels for name, labels in hints.facts.categories.items()}
+
+
+def text_columns(names: Sequence[str], hints: Hints) -> set[int]:
+    """The model's columns for which the background holds text."""
+    if hints.columns is None:
+        return set(hints.text_columns)
+    holding_text = {hints.columns[position] for position in hints.text_columns}
+    return {column for column, name in enumerate(names) if name in holding_text}
+
+
+def as_label(item: object) -> Label:
+    """A NumPy scalar as the Python one, and anything else (an interval, a date) as its text."""
+    plain = item.item() if isinstance(item, np.generic) else item
+    return plain if isinstance(plain, Label) else str(plain)
+
+
+def _check_renaming(name: str, labels: Sequence[Label], own: Sequence[Label]) -> None:
+    """The spec may rename a model's categories, but not move one to another code."""
+    known = set(own)
+    moved = (
+        isinstance(new, str) and new != old and new in known
+        for new, old in zip(labels, own, strict=True)
+    )
+    if len(labels) != len(own) or set(labels) == known or any(moved):
+        raise invalid_field(f"categories.{name}", f"The model's codes stand for {list(own)}.")

@@ -1,0 +1,171 @@
+"""XGBoost: a `Booster`, one of its scikit-learn wrappers, or the JSON or UBJSON file of either."""
+
+import json
+import threading
+from typing import Any
+
+import numpy as np
+import xgboost
+
+from whyphi.models.encoders import AsMissing, Step, Steps
+from whyphi.models.libraries import objectives
+from whyphi.models.libraries.categories import coded_features, stated_categories
+from whyphi.models.libraries.objectives import Objective, per_target
+from whyphi.models.libraries.xgboost.document import Document
+from whyphi.models.links import Link
+from whyphi.models.model import Scorer
+from whyphi.models.naming import feature_names
+from whyphi.models.source import Hints, NoFastPath
+from whyphi.models.trees import build_forest, damaged, float32_threshold
+from whyphi.schemas.base import Scale
+from whyphi.schemas.errors import ModelRefused
+from whyphi.schemas.signature import Signature
+from whyphi.shapley.arrays import Floats
+from whyphi.tables.rows import Rows
+
+_OBJECTIVES = {
+    "binary:logistic": objectives.BINARY,
+    "binary:logitraw": objectives.LOG_ODDS,
+    "binary:hinge": objectives.MARGIN,
+    "multi:softprob": objectives.SOFTMAX,
+    "multi:softmax": objectives.SOFTMAX,
+    "reg:logistic": objectives.RATE,
+    "count:poisson": objectives.LOG_VALUE,
+    "reg:gamma": objectives.LOG_VALUE,
+    "reg:tweedie": objectives.LOG_VALUE,
+    "survival:aft": objectives.LOG_VALUE,
+    "survival:cox": objectives.LOG_VALUE._replace(
+        units={"raw": "log of hazard ratio", "response": "hazard ratio"}
+    ),
+    "rank:map": objectives.SCORE,
+    "rank:ndcg": objectives.SCORE,
+    "rank:pairwise": objectives.SCORE,
+}
+
+# XGBoost marks a wrapper's file with the first attribute, but leaves its `missing` out.
+_WRAPPER, _MISSING = "scikit_learn", "whyphi_missing"
+
+# Only tree boosters predict safely from several threads.
+_LINEAR_LOCK = threading.Lock()
+
+
+def load(data: bytes) -> Any:
+    """A wrapper's file gives a wrapper, which stops at the best iteration as a `Booster` won't."""
+    try:
+        with xgboost.config_context(verbosity=0):
+            booster = xgboost.Booster(model_file=bytearray(data or b" "))
+            Document.of(booster).validate()
+            mark = booster.attr(_WRAPPER)
+            if mark is None:
+                return booster
+            is_classifier = json.loads(mark).get("_estimator_type") == "classifier"
+            kind = xgboost.XGBClassifier if is_classifier else xgboost.XGBRegressor
+            wrapper = kind(missing=float(booster.attr(_MISSING) or "nan"))
+            booster.set_attr(**{_WRAPPER: None})
+            wrapper.load_model(booster.save_raw())
+            if not 0 <= _rounds(wrapper) <= booster.num_boosted_rounds():
+                raise damaged("its best iteration is not one of its iterations")
+            return wrapper
+    except ModelRefused:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ModelRefused(
+            "XGBoost can't read this file: it is cut short, or not a model. Write it with "
+            "`save_model` to a name that ends in .json or .ubj."
+        ) from error
+
+
+def dump(fitted: Any) -> bytes:
+    with xgboost.config_context(verbosity=0):
+        booster = _booster(fitted).copy()
+        marks: dict[str, str | None] = {_WRAPPER: None, _MISSING: None}
+        if isinstance(fitted, xgboost.XGBModel):
+            kind = "classifier" if isinstance(fitted, xgboost.XGBClassifier) else "regressor"
+            marks[_WRAPPER] = json.dumps({"_estimator_type": kind})
+            marks[_MISSING] = repr(_missing(fitted))
+        booster.set_attr(**marks)
+        return bytes(booster.save_raw("ubj"))
+
+
+def signature(fitted: Any, hints: Hints) -> Signature:
+    document = Document.of(_booster(fitted))
+    names = feature_names(document.feature_names, document.n_features, hints)
+    labels = document.labels(names, stated_categories(names, hints))
+    features = coded_features(names, labels, hints)
+    objective = _objective(fitted, document)
+    return objective.signature(features, document.n_scores, hints, precision="float32")
+
+
+def predict(fitted: Any, signature: Signature, rows: Rows, scale: Scale) -> Floats:
+    booster = _booster(fitted)
+    with np.errstate(over="ignore"):
+        values = rows.values.astype(np.float32)
+    with xgboost.config_context(verbosity=0):
+        learner = json.loads(booster.save_config())["learner"]
+        # This objective predicts labels. Its wrapper too takes probabilities from the margins.
+        gives_labels = learner["objective"]["name"] == "multi:softmax"
+        margin = scale == "raw" or gives_labels
+        if learner["gradient_booster"]["name"] == "gblinear":
+            matrix = xgboost.DMatrix(values, missing=_missing(fitted))
+            with _LINEAR_LOCK:
+                outputs = booster.predict(matrix, output_margin=margin, validate_features=False)
+        else:
+            outputs = booster.inplace_predict(
+                values,
+                iteration_range=(0, _rounds(fitted)),
+                predict_type="margin" if margin else "value",
+                missing=_missing(fitted),
+                validate_features=False,
+            )
+    outputs = per_target(outputs, len(values), signature, scale)
+    return Link("softmax").apply(outputs) if gives_labels and scale != "raw" else outputs
+
+
+def convert(fitted: Any, signature: Signature) -> dict[Scale, Scorer]:
+    document = Document.of(_booster(fitted))
+    if document.is_linear:
+        raise NoFastPath("The linear booster has no portable form.")
+    steps = _missing_steps(_missing(fitted), document.n_features)
+    forest = build_forest(document.trees(_rounds(fitted)), document.base_margin)
+    encoder = Steps(np.arange(document.n_features), steps)
+    return _objective(fitted, document).scorers(encoder, forest, document.n_scores)
+
+
+def _booster(fitted: Any) -> Any:
+    if not isinstance(fitted, xgboost.XGBModel):
+        return fitted
+    if not fitted.__sklearn_is_fitted__():
+        raise ModelRefused("The model is not fitted. Call `fit` first.")
+    return fitted.get_booster()
+
+
+def _rounds(fitted: Any) -> int:
+    """How many boosting rounds predict. 0 stands for all."""
+    best = _booster(fitted).attr("best_iteration")
+    return int(best) + 1 if best is not None and isinstance(fitted, xgboost.XGBModel) else 0
+
+
+def _missing(fitted: Any) -> float:
+    missing = getattr(fitted, "missing", None)
+    return np.nan if missing is None else float(missing)
+
+
+def _missing_steps(missing: float, n_features: int) -> tuple[Step, ...]:
+    if np.isnan(missing):
+        return ()
+    # Every value that rounds to the same float32 counts as missing.
+    marker = np.full(n_features, missing, np.float32)
+    low = np.nextafter(float32_threshold(marker, strict=True), np.inf)
+    return (AsMissing(low, float32_threshold(marker)),)
+
+
+def _objective(fitted: Any, document: Document) -> Objective:
+    objective = _OBJECTIVES.get(document.objective, objectives.VALUE)
+    is_binary = objective is objectives.BINARY or objective is objectives.RATE
+    if is_binary and isinstance(fitted, xgboost.XGBModel):
+        is_classifier = isinstance(fitted, xgboost.XGBClassifier)
+        objective = objectives.BINARY if is_classifier else objectives.RATE
+    if document.n_scores > 1 and objective is not objectives.SOFTMAX:
+        # Several labels at once are separate outputs, not classes that exclude each other.
+        return objectives.RATE if is_binary else objective._replace(is_classifier=False)
+    return objective

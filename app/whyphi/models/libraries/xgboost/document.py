@@ -1,0 +1,154 @@
+"""Reads the JSON document that XGBoost writes for a model."""
+
+import json
+from collections.abc import Container, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import xgboost
+from scipy.special import logit
+
+from whyphi.models.trees import Tree, damaged, float32_threshold, top_down
+from whyphi.schemas.base import Label
+from whyphi.schemas.errors import invalid_field
+from whyphi.shapley.arrays import Floats
+from whyphi.shapley.forest import LEAF
+
+_LOGIT_LINK = ("binary:logistic", "reg:logistic")
+_LOG_LINK = ("count:poisson", "reg:gamma", "reg:tweedie", "survival:aft", "survival:cox")
+
+
+class Document(NamedTuple):
+    learner: dict[str, Any]
+    version: list[int]
+
+    @classmethod
+    def of(cls, booster: Any) -> Self:
+        with xgboost.config_context(verbosity=0):
+            # Not orjson: the document may hold NaN and Infinity.
+            document = json.loads(booster.save_raw("json"))
+        return cls(document["learner"], document["version"])
+
+    @property
+    def objective(self) -> str:
+        return str(self.learner["objective"]["name"])
+
+    @property
+    def feature_names(self) -> list[str] | None:
+        return self.learner["feature_names"] or None
+
+    @property
+    def n_features(self) -> int:
+        return int(self.learner["learner_model_param"]["num_feature"])
+
+    @property
+    def n_scores(self) -> int:
+        parameters = self.learner["learner_model_param"]
+        return max(int(parameters["num_class"]), int(parameters["num_target"]))
+
+    @property
+    def is_linear(self) -> bool:
+        return bool(self.learner["gradient_booster"]["name"] == "gblinear")
+
+    @property
+    def base_margin(self) -> Floats:
+        """(scores,). The file gives it after the link, except for the multiclass objectives."""
+        base = _float32(json.loads(self.learner["learner_model_param"]["base_score"]))
+        if self.objective in _LOGIT_LINK:
+            base = logit(base)
+        elif self.objective in _LOG_LINK:
+            base = np.log(base)
+        return base + np.zeros(self.n_scores)
+
+    @property
+    def linear_weights(self) -> Floats:
+        """(features + 1, scores), with the biases last."""
+        return _float32(self._model["weights"]).reshape(self.n_features + 1, self.n_scores)
+
+    @property
+    def _model(self) -> dict[str, Any]:
+        booster = self.learner["gradient_booster"]
+        model: dict[str, Any] = booster.get("gbtree", booster)["model"]
+        return model
+
+    def validate(self) -> None:
+        if self.is_linear:
+            if len(self._model["weights"]) != (self.n_features + 1) * self.n_scores:
+                raise damaged("it doesn't have one weight for each feature")
+            return
+        starts = self._model["iteration_indptr"]
+        if starts != sorted(starts) or starts[0] != 0 or starts[-1] != len(self._model["trees"]):
+            raise damaged("its iterations don't match its trees")
+        for tree in self.trees():
+            if not 0 <= tree.first_output <= self.n_scores - tree.value.shape[1]:
+                raise damaged("a tree adds to an output that the model doesn't have")
+
+    def trees(self, rounds: int = 0) -> list[Tree]:
+        """The trees of the first `rounds` boosting rounds, or of all."""
+        model = self._model
+        count = model["iteration_indptr"][rounds or -1]
+        dropout = self.learner["gradient_booster"].get("weight_drop") or model.get("weight_drop")
+        weights = _float32(dropout) if dropout else np.ones(count)
+        return [
+            top_down(
+                _tree(model["trees"][at], weights[at], model["tree_info"][at]), self.n_features
+            )
+            for at in range(count)
+        ]
+
+    def labels(self, names: Sequence[str], stated: Container[int]) -> dict[int, list[Label]]:
+        """By column, the categories of a model fitted on a frame, in the order of their codes."""
+        labels = {}
+        for column, encoding in enumerate(self._model.get("cats", {}).get("enc", [])):
+            if "offsets" not in encoding:
+                labels[column] = encoding["values"]
+            elif encoding["offsets"]:
+                text = bytes(byte % 256 for byte in encoding["values"])
+                # Earlier versions cut the labels' bytes by their lengths in characters.
+                if text.isascii() or self.version >= [3, 4]:
+                    bounds = pairwise(encoding["offsets"])
+                    labels[column] = [text[start:stop].decode() for start, stop in bounds]
+                elif column not in stated:
+                    raise invalid_field(
+                        f"categories.{names[column]}",
+                        "XGBoost before 3.4 garbles categories that are not ASCII. List this "
+                        "feature's labels in the order of the training column's `cat.categories`.",
+                    )
+        return labels
+
+
+def _tree(tree: dict[str, Any], weight: float, first_output: int) -> Tree:
+    left, right = np.array(tree["left_children"]), np.array(tree["right_children"])
+    conditions = _float32(tree["split_conditions"])
+    width = max(int(tree["tree_param"]["size_leaf_vector"]), 1)
+    if width == 1:
+        value = conditions[:, None]
+    elif "leaf_weights" in tree:  # a leaf's right child is then its row of the weights
+        value = _float32(tree["leaf_weights"]).reshape(-1, width)[np.where(left == LEAF, right, 0)]
+    else:
+        value = _float32(tree["base_weights"]).reshape(-1, width)
+    places = (tree["categories_nodes"], tree["categories_segments"], tree["categories_sizes"])
+    sets = {
+        node: tree["categories"][start : start + size]
+        for node, start, size in zip(*places, strict=True)
+    }
+    # XGBoost sends the categories of a set right, so those nodes change sides.
+    swap = (np.array(tree["split_type"]) == 1) & (left != LEAF)
+    if not sets.keys() >= set(np.flatnonzero(swap).tolist()):
+        raise damaged("a split on categories has no categories")
+    return Tree(
+        left=np.where(swap, right, left),
+        right=np.where(swap, left, right),
+        column=np.array(tree["split_indices"]),
+        threshold=float32_threshold(conditions, strict=True),
+        missing_left=np.array(tree["default_left"], np.bool_) ^ swap,
+        value=weight * np.where((left == LEAF)[:, None], value, 0.0),
+        left_categories=sets,
+        first_output=first_output,
+    )
+
+
+def _float32(numbers: Any) -> Floats:
+    """The float32 values that these short decimals stand for."""
+    return np.array(numbers, np.float32, ndmin=1).astype(np.float64)
