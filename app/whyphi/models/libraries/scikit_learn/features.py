@@ -1,0 +1,82 @@
+"""The name, type and categories of each raw column."""
+
+from typing import Any
+
+from whyphi.models.libraries.scikit_learn import structure
+from whyphi.models.libraries.scikit_learn.inputs import held_values, own_names
+from whyphi.models.libraries.scikit_learn.uses import VECTORIZERS, Use, find_uses, label_of
+from whyphi.models.naming import feature_names
+from whyphi.models.source import Hints
+from whyphi.schemas.base import Label
+from whyphi.schemas.errors import ModelRefused, did_you_mean, invalid_field
+from whyphi.schemas.signature import Feature
+
+
+def describe_features(fitted: Any, hints: Hints) -> tuple[list[Feature], list[Use]]:
+    names = feature_names(own_names(fitted), _count(fitted, hints), hints)
+    for name in hints.facts.categories.keys() - set(names):
+        message = f"The model has no feature {name!r}.{did_you_mean(name, names)}"
+        raise invalid_field("categories", message)
+    text = {_folded((hints.columns or names)[index]) for index in _text_positions(names, hints)}
+    uses = find_uses(fitted, len(names))
+    features = [
+        _feature(name, use, hints.facts.categories.get(name), _folded(name) in text)
+        for name, use in zip(names, uses, strict=True)
+    ]
+    return features, uses
+
+
+def _count(fitted: Any, hints: Hints) -> int:
+    stages = structure.stages(fitted)
+    if structure.kind(stages[0]) in VECTORIZERS:
+        return 1
+    stated = len(hints.facts.features or ())
+    count = getattr(stages[0], "n_features_in_", None) or stated or hints.n_columns
+    if not count:
+        raise ModelRefused("The model doesn't say which features it takes. List `features`.")
+    return int(count)
+
+
+def _text_positions(names: tuple[str, ...], hints: Hints) -> list[int]:
+    return [index for index in hints.text_columns if index < len(hints.columns or names)]
+
+
+def _folded(name: str) -> str:
+    return name.strip().casefold()
+
+
+def _feature(name: str, use: Use, stated: list[Label] | None, holds_text: bool) -> Feature:
+    own = _own_categories(use)
+    if stated is not None:
+        is_renaming = bool(own) and not set(stated) <= set(own)
+        if is_renaming and not set(own) - set(use.markers) <= set(range(len(stated))):
+            raise invalid_field(
+                "categories",
+                f"The model knows {name!r} by {own[:20]}. List those, or one label for each code.",
+            )
+        categories = own if own and not is_renaming else stated
+        is_open = not use.as_number and not is_renaming
+    elif own and not (use.as_number and not any(known.is_strict for known in use.vocabularies)):
+        categories, is_open = own, not use.as_number
+    else:
+        is_text = use.as_text or (holds_text and not use.as_number)
+        return Feature(name=name, type="text" if is_text else "number")
+    is_strict = any(known.is_strict for known in use.vocabularies)
+    return Feature(
+        name=name,
+        type="category",
+        categories=tuple(categories),
+        accepts_unknown=is_open and not is_strict,
+    )
+
+
+def _own_categories(use: Use) -> list[Label]:
+    """Readers may know different labels, as the folds of a calibration do."""
+    if not use.vocabularies:
+        return []
+    labels = list(held_values(use))
+    for known in use.vocabularies:
+        if known.is_strict:
+            accepted = {label_of(value) for value in [*known.values, *use.markers]}
+            labels = [label for label in labels if label in accepted]
+    return labels

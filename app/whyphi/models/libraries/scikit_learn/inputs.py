@@ -1,0 +1,83 @@
+"""Turns typed rows into the frame or array that an estimator was fitted on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from whyphi.models.libraries.scikit_learn import structure
+from whyphi.models.libraries.scikit_learn.uses import VECTORIZERS, Use, find_uses, label_of
+from whyphi.schemas.base import Label
+from whyphi.schemas.signature import Feature
+from whyphi.shapley.arrays import Floats
+from whyphi.tables.rows import Rows
+
+
+def own_names(fitted: Any) -> list[str] | None:
+    names = getattr(structure.stages(fitted)[0], "feature_names_in_", None)
+    # LightGBM makes these up for an array.
+    if names is None or all(name == f"Column_{index}" for index, name in enumerate(names)):
+        return None
+    return [str(name) for name in names]
+
+
+def held_values(use: Use) -> dict[Label, Any]:
+    """Each label that the model knows for a column, and the value that it holds for it."""
+    held = [value for vocabulary in use.vocabularies for value in vocabulary.values] + use.markers
+    return {label: value for value in held if (label := label_of(value)) is not None}
+
+
+def category_values(feature: Feature, use: Use) -> list[Any]:
+    """What the model is given for each category: its own value, or the code it was trained on."""
+    held = held_values(use)
+    if not use.vocabularies and not use.as_number:
+        return list(feature.categories)
+    if use.vocabularies and all(label in held for label in feature.categories):
+        return [held[label] for label in feature.categories]
+    return list(range(len(feature.categories)))
+
+
+def missing_value(use: Use) -> Any:
+    """None where training data had None for a gap, which scikit-learn tells apart from NaN."""
+    gaps = [value for known in use.vocabularies for value in known.values if pd.isna(value)]
+    if gaps and not any(isinstance(gap, float | np.floating) for gap in gaps):
+        return gaps[0]
+    return None if any(marker is None for marker in use.markers) else np.nan
+
+
+def model_inputs(fitted: Any, features: Sequence[Feature], rows: Rows) -> list[Any]:
+    """The forms to offer: one, unless the first step is a user's and doesn't say what it takes."""
+    first = structure.stages(fitted)[0]
+    names = own_names(fitted)
+    if all(feature.type == "number" for feature in features):
+        # A copy, since steps with `copy=False` write to their input.
+        frame, array = None, rows.values.copy()
+    else:
+        uses = find_uses(fitted, len(features))
+        columns = zip(features, uses, rows.values.T, strict=True)
+        frame = pd.DataFrame(dict(enumerate(_column(*column, rows) for column in columns)))
+        array = None
+    if structure.kind(first) in VECTORIZERS and frame is not None:
+        return [frame[0]]
+    forms = []
+    says_nothing = names is None and not hasattr(first, "n_features_in_")
+    if names or says_nothing or (frame is not None and structure.is_booster(first)):
+        named = pd.DataFrame(array, copy=False) if frame is None else frame
+        forms.append(named.set_axis(names or [feature.name for feature in features], axis=1))
+    if not forms or says_nothing:
+        forms.append(array if frame is None else frame.to_numpy(dtype=object))
+    return forms
+
+
+def _column(feature: Feature, use: Use, values: Floats, rows: Rows) -> Any:
+    if feature.type == "number":
+        return values
+    known = category_values(feature, use)
+    # An unseen label's code is negative, so it counts from the end.
+    pool = np.fromiter([*known, missing_value(use), *reversed(rows.unseen)], dtype=object)
+    cells = pool[np.nan_to_num(values, nan=len(known)).astype(np.int64)]
+    if use.by_booster:
+        labels = dict.fromkeys([*use.vocabularies[-1].values, *cells[~np.isnan(values)]])
+        return pd.Categorical(cells, categories=list(labels))
+    return pd.Series(cells, dtype=np.float64 if use.as_number else object)

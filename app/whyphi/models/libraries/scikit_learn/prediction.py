@@ -1,0 +1,101 @@
+"""Calls an estimator's own methods."""
+
+import re
+import warnings
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.utils.multiclass import _ovr_decision_function
+
+from whyphi.models.libraries.scikit_learn import structure
+from whyphi.models.libraries.scikit_learn.inputs import model_inputs
+from whyphi.models.links import Link
+from whyphi.schemas.base import Scale
+from whyphi.schemas.errors import InvalidInput
+from whyphi.schemas.signature import Signature
+from whyphi.shapley.arrays import Floats
+from whyphi.tables.rows import Rows
+
+# Said on every call about ordinary input. An unseen category gets a warning of our own.
+_ROUTINE_WARNINGS = re.compile(
+    "Found unknown categories in columns|Skipping features without any observed values"
+    "|X does not have valid feature names, but LGBM|X has feature names, but"
+)
+_MARGIN_OPTIONS: dict[str, dict[str, Any]] = {
+    "xgboost": {"output_margin": True},
+    "lightgbm": {"raw_score": True},
+    "catboost": {"prediction_type": "RawFormulaVal"},
+}
+
+
+def predict(fitted: Any, signature: Signature, rows: Rows, scale: Scale) -> Floats:
+    if not len(rows.values):
+        return np.empty((0, len(signature.targets) or 1))
+    silence_routine_warnings()
+    failures = []
+    for given in model_inputs(fitted, signature.features, rows):
+        try:
+            with np.errstate(all="ignore"):
+                return _outputs(fitted, signature, given, scale)
+        except MemoryError:
+            raise
+        except Exception as error:  # A user's own step may raise anything.
+            failures.append(error)
+    cause = str(failures[0]).partition("\n")[0][:300]
+    raise InvalidInput(
+        f"The model raised {type(failures[0]).__name__} on these values: {cause}",
+        code="model_rejected_input",
+    ) from failures[0]
+
+
+def silence_routine_warnings() -> None:
+    """A standing, narrow filter, since `catch_warnings` is not safe across threads."""
+    first = warnings.filters[0] if warnings.filters else None
+    if first is None or getattr(first[1], "pattern", None) != _ROUTINE_WARNINGS.pattern:
+        warnings.filterwarnings("ignore", _ROUTINE_WARNINGS.pattern, UserWarning, r"sklearn\.")
+
+
+def is_outlier_detector(estimator: Any) -> bool:
+    return hasattr(estimator, "offset_") and hasattr(estimator, "score_samples")
+
+
+def _outputs(fitted: Any, signature: Signature, given: Any, scale: Scale) -> Floats:
+    final = structure.stages(fitted)[-1]
+    is_classifier = signature.task == "classification"
+    if scale == "probability":
+        return _matrix(fitted.predict_proba(given))
+    if scale == "raw" and structure.is_booster(final):
+        scores = _booster_margins(fitted, given)
+    elif is_classifier and hasattr(fitted, "decision_function"):
+        scores = _decisions(fitted, final, given)
+    elif is_classifier:
+        return _matrix(np.reshape(fitted.predict(given), (-1, 1)) == np.asarray(fitted.classes_))
+    elif is_outlier_detector(final):
+        return _matrix(fitted.decision_function(given))
+    else:
+        scores = _matrix(fitted.predict(given))
+        return np.log(scores) if scale == "raw" and "response" in signature.units else scores
+    return Link("margin").apply(scores) if is_classifier and scores.shape[1] == 1 else scores
+
+
+def _booster_margins(fitted: Any, given: Any) -> Floats:
+    *transformers, booster = structure.stages(fitted)
+    for transformer in transformers:
+        given = transformer.transform(given)
+    library = type(booster).__module__.partition(".")[0]
+    return _matrix(booster.predict(given, **_MARGIN_OPTIONS[library]))
+
+
+def _decisions(fitted: Any, final: Any, given: Any) -> Floats:
+    scores = _matrix(fitted.decision_function(given))
+    if getattr(final, "decision_function_shape", None) == "ovo" and scores.shape[1] > 1:
+        # These are scores for pairs of classes. Three classes have three pairs, so a shape
+        # check alone would let them pass for scores of classes.
+        return _matrix(_ovr_decision_function(scores < 0, -scores, len(final.classes_)))
+    return scores
+
+
+def _matrix(outputs: Any) -> Floats:
+    array = np.asarray(outputs.toarray() if sparse.issparse(outputs) else outputs, np.float64)
+    return np.ascontiguousarray(array.reshape(len(array), -1))
