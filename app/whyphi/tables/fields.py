@@ -1,0 +1,226 @@
+"""One feature's values become the numbers of `Rows`, or a fault that says why they can't."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from whyphi.schemas.base import Cell, Label
+from whyphi.schemas.errors import did_you_mean
+from whyphi.schemas.signature import Feature
+from whyphi.shapley.arrays import Floats, Integers
+from whyphi.tables.columns import ABSENT, Coded, Column, Unusable, Value, Written, as_coded
+from whyphi.tables.spelling import (
+    MISSING_WORDS,
+    AmbiguousNumber,
+    NumberStyle,
+    plain_number,
+    quote,
+    read_number,
+    spell,
+)
+
+LARGEST = float(np.finfo(np.float32).max)
+"""Most libraries predict in float32, where anything larger is infinite."""
+
+_MAX_SUGGESTIONS = 50
+
+
+class Fault(NamedTuple):
+    code: str
+    field: str
+    message: str
+
+
+class Faults(NamedTuple):
+    """The bad cells of one column. Row `rows[i]` has the fault `distinct[codes[i]]`."""
+
+    rows: Integers
+    codes: Integers
+    distinct: Mapping[int, Fault]
+
+
+class Reading:
+    """What one call of the parser gathers, kept apart so that the parser can be shared."""
+
+    def __init__(self, known: Mapping[Label, int]) -> None:
+        self._known = known
+        self.added: dict[Label, int] = {}
+        self._suggestions: dict[tuple[str, str], str] = {}
+
+    def code(self, label: Label) -> float:
+        place = self._known.get(label)
+        if place is None:
+            place = self.added.setdefault(label, len(self._known) + len(self.added))
+        return -1.0 - place
+
+    def suggest(self, scope: str, given: str, known: Iterable[object]) -> str:
+        """The search is slow, so a batch full of different mistakes gets only the first few."""
+        key = (scope, given)
+        if key not in self._suggestions and len(self._suggestions) < _MAX_SUGGESTIONS:
+            self._suggestions[key] = did_you_mean(given, known)
+        return self._suggestions.get(key, "")
+
+
+class FieldReader:
+    def __init__(self, feature: Feature) -> None:
+        self.feature = feature
+        self.is_number = feature.type == "number"
+        labels = feature.categories
+        self._takes_text = not labels or any(isinstance(label, str) for label in labels)
+        self._takes_numbers = not all(isinstance(label, str) for label in labels)
+        # 1, 1.0 and True are one key. A label's own spelling wins over any other's.
+        self.codes: dict[Cell, float] = {
+            **{spell(label): float(code) for code, label in enumerate(labels)},
+            **{label: float(code) for code, label in enumerate(labels)},
+        }
+        self._trimmed = _by_trimmed_text(labels)
+
+    def read(self, value: Value, reading: Reading) -> float | Fault:
+        """A typed value, as JSON has them."""
+        if value is None:
+            return self._missing()
+        if isinstance(value, Unusable):
+            if value == ABSENT:
+                return self._fault("missing_feature", f"The row lacks this feature.{self._null()}")
+            return self._fault("invalid_value", f"Expected one value, not a {value.kind}.")
+        if isinstance(value, str):
+            if self.is_number:
+                return self._fault("invalid_value", f"Expected a number, not text: {quote(value)}.")
+        elif not abs(value) <= LARGEST:
+            return self._fault(
+                "invalid_value", f"{quote(value)} is not a finite number within ±{LARGEST:.1e}."
+            )
+        elif self.is_number:
+            return float(value)
+        return self._label(value, reading)
+
+    def read_column(self, column: Column, reading: Reading) -> tuple[Floats, Faults | None]:
+        """Numbers are read in bulk; anything else once for each distinct value."""
+        style = column.style if isinstance(column, Written) else None
+        if not self.is_number or isinstance(column, Coded):
+            return self._read_coded(as_coded(column), style, reading)
+        if isinstance(column, Written):
+            from whyphi.tables.written import ordinary_numbers
+
+            values = ordinary_numbers(column)
+        else:
+            values = column.astype(np.float64)
+        doubtful = ~(np.abs(values) <= LARGEST)
+        if not doubtful.any():
+            return values, None
+        rest = (
+            Written(column.texts.filter(doubtful), column.style)
+            if isinstance(column, Written)
+            else values[doubtful]
+        )
+        values[doubtful], faults = self._read_coded(as_coded(rest), style, reading)
+        return values, faults and faults._replace(rows=np.flatnonzero(doubtful)[faults.rows])
+
+    def _read_coded(
+        self, column: Coded, style: NumberStyle | None, reading: Reading
+    ) -> tuple[Floats, Faults | None]:
+        numbers = np.zeros(len(column.distinct))
+        is_bad = np.zeros(len(column.distinct), dtype=bool)
+        faults = {}
+        for code, value in enumerate(column.distinct):
+            if isinstance(value, str) and self.is_number:
+                result = self._number_text(value, style or NumberStyle(), reading)
+            elif isinstance(value, str) and style is not None:
+                result = self._label_text(value, style, reading)
+            else:
+                result = self.read(value, reading)
+            if isinstance(result, Fault):
+                faults[code], is_bad[code] = result, True
+            else:
+                numbers[code] = result
+        rows = np.flatnonzero(is_bad[column.codes])
+        found = Faults(rows, column.codes[rows] % len(numbers), faults) if len(rows) else None
+        return numbers[column.codes], found
+
+    def _number_text(self, text: str, style: NumberStyle, reading: Reading) -> float | Fault:
+        try:
+            number = read_number(text, style)
+        except AmbiguousNumber:
+            return self._fault(
+                "invalid_value",
+                f"{quote(text)} is ambiguous: its mark may be decimal or separate thousands. Save "
+                "the file with commas between columns, decimal points and no thousands separators.",
+            )
+        if number is not None:
+            return self.read(None if math.isnan(number) else plain_number(number), reading)
+        if not self.is_number:
+            return self._unknown(text, reading)
+        return self._fault(
+            "invalid_value", f"Expected a number, without units or symbols, not {quote(text)}."
+        )
+
+    def _label_text(self, text: str, style: NumberStyle, reading: Reading) -> float | Fault:
+        """A CSV cell is a category if it is spelt as one; only then may it be a gap or a number."""
+        trimmed = text.strip()
+        code = self.codes.get(text, self._trimmed.get(trimmed))
+        if code is not None:
+            return code
+        if self.feature.type == "text":
+            return self._label(text, reading) if trimmed else self._missing()
+        if trimmed.lower() in MISSING_WORDS:
+            return self._missing()
+        if self._takes_numbers and not self._takes_text:
+            return self._number_text(text, style, reading)
+        return self._label(trimmed, reading)
+
+    def _label(self, label: Label, reading: Reading) -> float | Fault:
+        code = self.codes.get(label)
+        if code is None and not isinstance(label, str):
+            # An encoder that was fitted on text fails on a number, and the reverse.
+            if not self._takes_numbers:
+                label = spell(label)
+            elif isinstance(label, bool | float):
+                label = plain_number(float(label))
+            code = self.codes.get(spell(label))
+        if code is not None:
+            return code
+        if isinstance(label, str) and not _is_unicode(label):
+            return self._fault("invalid_value", f"{quote(label)} is not valid Unicode text.")
+        fits = self._takes_text or not isinstance(label, str)
+        if self.feature.type == "text" or (self.feature.accepts_unknown and fits):
+            return reading.code(label)
+        return self._unknown(label, reading)
+
+    def _unknown(self, label: Label, reading: Reading) -> Fault:
+        labels = self.feature.categories
+        hint = reading.suggest(self.feature.name, spell(label), labels)
+        if not hint:
+            more = ", ..." if len(labels) > 10 else "."
+            hint = f" It takes {', '.join(map(quote, labels[:10]))}{more}"
+        return self._fault("unknown_category", f"The model has no category {quote(label)}.{hint}")
+
+    def _missing(self) -> float | Fault:
+        if self.feature.accepts_missing:
+            return math.nan
+        return self._fault("missing_value", "The model takes no missing value here.")
+
+    def _null(self) -> str:
+        return " Send null for a missing value." if self.feature.accepts_missing else ""
+
+    def _fault(self, code: str, message: str) -> Fault:
+        return Fault(code, self.feature.name, message)
+
+
+def _by_trimmed_text(labels: Sequence[Label]) -> dict[str, float | None]:
+    """None marks a spelling that two labels share."""
+    codes: dict[str, float | None] = {}
+    for code, label in enumerate(labels):
+        text = spell(label).strip()
+        codes[text] = None if text in codes else float(code)
+    return codes
+
+
+def _is_unicode(text: str) -> bool:
+    """JSON can spell half of a surrogate pair, which no file or database can hold."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True

@@ -1,0 +1,96 @@
+"""Parquet files, read within a bound on their unpacked size."""
+
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from whyphi.schemas.errors import InvalidInput, TooLarge, WhyphiError
+from whyphi.tables.columns import Coded, Column, Unusable, plain_value
+from whyphi.tables.table import Table, check_size, named_table
+
+MAX_UNPACKED_BYTES = 1_000_000_000
+"""The most that a row group, or the rows held at once, may unpack to."""
+
+_BATCH_CELLS = 1_000_000
+
+
+def read_parquet(file: BinaryIO, rows_per_chunk: int) -> Iterator[Table]:
+    try:
+        yield from _read(file, rows_per_chunk)
+    except WhyphiError:
+        raise
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise InvalidInput(
+            f"The Parquet file can't be read; it may be cut short. {str(error)[:200]}",
+            code="invalid_file",
+        ) from error
+
+
+def _read(file: BinaryIO, rows_per_chunk: int) -> Iterator[Table]:
+    metadata = pq.read_metadata(file)
+    schema = metadata.schema.to_arrow_schema()
+    check_size(min(metadata.num_rows, rows_per_chunk), len(schema))
+    for group in range(metadata.num_row_groups):
+        _check_bytes(metadata.row_group(group).total_byte_size)
+    # A nested column is never unpacked, and text that is stored once is held once.
+    flat = [field.name for field in schema if not pa.types.is_nested(field.type)]
+    parquet = pq.ParquetFile(
+        file, metadata=metadata, read_dictionary=flat, buffer_size=1 << 16, pre_buffer=False
+    )
+    batch_size = min(rows_per_chunk, max(_BATCH_CELLS // max(len(flat), 1), 1))
+    held: list[pa.RecordBatch] = []
+    n_rows = n_bytes = 0
+    for batch in parquet.iter_batches(batch_size, columns=flat, use_threads=False):
+        held.append(batch)
+        n_rows, n_bytes = n_rows + len(batch), n_bytes + batch.nbytes
+        _check_bytes(n_bytes)
+        check_size(min(n_rows, rows_per_chunk), len(schema))
+        if n_rows >= rows_per_chunk:
+            joined = pa.Table.from_batches(held)
+            yield _table(joined.slice(0, rows_per_chunk), schema)
+            rest = joined.slice(rows_per_chunk)
+            held, n_rows, n_bytes = rest.to_batches(), len(rest), rest.nbytes
+    yield _table(pa.Table.from_batches(held) if held else schema.empty_table(), schema)
+
+
+def _check_bytes(count: int) -> None:
+    if count > MAX_UNPACKED_BYTES:
+        raise TooLarge(
+            f"A part of the Parquet file unpacks to more than {MAX_UNPACKED_BYTES:,} bytes. "
+            "Send fewer rows or columns, or write smaller row groups."
+        )
+
+
+def _table(arrow: pa.Table, schema: pa.Schema) -> Table:
+    nested = Coded(np.zeros(len(arrow), dtype=np.int64), [Unusable("nested value")])
+    # Columns that share a name are refused by `named_table`.
+    flat = dict(zip(arrow.column_names, arrow.columns, strict=True))
+    data = [_column(flat[name]) if name in flat else nested for name in schema.names]
+    return named_table(schema.names, data, len(arrow), _pandas_index(schema))
+
+
+def _pandas_index(schema: pa.Schema) -> list[str]:
+    notes = schema.pandas_metadata
+    index = notes.get("index_columns") if isinstance(notes, dict) else None
+    return [name for name in index if isinstance(name, str)] if isinstance(index, list) else []
+
+
+def _column(column: pa.ChunkedArray) -> Column:
+    kind = column.type
+    is_whole = pa.types.is_integer(kind) or pa.types.is_boolean(kind)
+    if pa.types.is_floating(kind) or (is_whole and not column.null_count):
+        return np.asarray(column.to_numpy())
+    if pa.types.is_temporal(kind) or pa.types.is_null(kind):
+        column = column.cast(pa.string())
+    array = column.combine_chunks()
+    if isinstance(array, pa.ExtensionArray) or pa.types.is_decimal(kind):
+        return Coded(np.arange(len(array)), [plain_value(value) for value in array.to_pylist()])
+    array = array.dictionary_encode()
+    # A dictionary may hold the labels of the whole row group; only those in use are converted.
+    indices = array.indices.cast(pa.int64()).fill_null(-1).to_numpy()
+    used, codes = np.unique(indices, return_inverse=True)
+    distinct = array.dictionary.take(pa.array(used, mask=used < 0)).to_pylist()
+    return Coded(codes.astype(np.int64), [plain_value(value) for value in distinct])
