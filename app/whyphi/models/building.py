@@ -1,0 +1,149 @@
+"""A fitted model and a background become a verified `Model`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from whyphi.models.asking import Predict, as_accepted, quietly
+from whyphi.models.encoders import unchanged
+from whyphi.models.libraries import function, source_for
+from whyphi.models.model import BlackBox, Model, Scorer
+from whyphi.models.probes import Prober, sample_size
+from whyphi.models.source import Hints, NoFastPath, Source
+from whyphi.models.verification import discrepancy, probes_for
+from whyphi.schemas.base import Scale
+from whyphi.schemas.errors import ModelRefused, TooLarge, WhyphiError, invalid_field
+from whyphi.schemas.signature import MAX_FEATURES, Signature
+from whyphi.schemas.specs import ModelFacts
+from whyphi.tables.parser import RowParser
+from whyphi.tables.rows import Rows
+from whyphi.tables.table import Table
+
+# Far above rounding in any precision, and far below what randomness or a batch statistic does.
+_REPEAT_TOLERANCE = 1e-3
+
+
+def build_model(fitted: Any, background: Table, facts: ModelFacts = ModelFacts()) -> Model:  # noqa: B008
+    """Each scale gets its fast path if that reproduces the model, and else is a `BlackBox`."""
+    hints = hints_from(background, facts)
+    source: Source = source_for(fitted)
+    is_function = source is function
+    if is_function:
+        fitted = function.Function(fitted, hints)
+    with quietly():
+        signature = source.signature(fitted, hints)
+        rows = sample_of(background, signature)
+        if is_function:
+            with refusing(_FAILS):
+                signature = function.with_outputs(fitted, signature, rows)
+        truth = partial(source.predict, fitted, signature, scale=signature.default_scale)
+        signature = as_found(truth, signature, rows)
+        return Model(signature, verified_scorers(source, fitted, signature, rows))
+
+
+def hints_from(background: Table, facts: ModelFacts) -> Hints:
+    if not len(background) or not background.n_columns:
+        raise invalid_field("background", "It is empty. Send at least one row.")
+    return Hints(facts, background.columns, background.n_columns, background.text_columns())
+
+
+def sample_of(background: Table, signature: Signature) -> Rows:
+    """The background's rows, or enough of a huge one's to check a model on."""
+    if len(signature.features) > MAX_FEATURES:
+        raise TooLarge(
+            f"The model takes {len(signature.features):,} features; the limit is {MAX_FEATURES:,}."
+        )
+    rows = RowParser(signature.features).parse_whole(background)
+    size = sample_size(len(signature.features))
+    if len(rows.values) <= size:
+        return rows
+    chosen = np.random.default_rng(0).choice(len(rows.values), size, replace=False)
+    return Rows(rows.values[np.sort(chosen)], rows.unseen)
+
+
+def as_found(truth: Predict, signature: Signature, rows: Rows) -> Signature:
+    """The signature, narrowed to the inputs that the model really takes."""
+    features = as_accepted(truth, Prober(signature.features, rows))
+    signature = signature.model_copy(update={"features": features})
+    _refuse_unaccepted(signature, rows)
+    _check_answers(truth, signature, rows)
+    return signature
+
+
+def verified_scorers(
+    source: Source, fitted: Any, signature: Signature, rows: Rows
+) -> dict[Scale, Scorer]:
+    absence = "The model has no closed form on this scale."
+    try:
+        fast_paths = source.convert(fitted, signature)
+    except NoFastPath as error:
+        fast_paths, absence = {}, str(error)
+    prober = Prober(signature.features, rows)
+    probes = {}
+    scorers = {}
+    for scale in signature.units:
+        scorer, reason = fast_paths.get(scale), None
+        if scorer is not None:
+            if id(scorer.head) not in probes:
+                probes[id(scorer.head)] = probes_for(scorer, prober)
+            truth = partial(source.predict, fitted, signature, scale=scale)
+            reason = discrepancy(scorer, truth, signature, prober, probes[id(scorer.head)])
+        if scorer is None or reason is not None:
+            scorer = black_box(source, fitted, signature, scale, reason or absence)
+        scorers[scale] = scorer
+    return scorers
+
+
+def black_box(
+    source: Source, fitted: Any, signature: Signature, scale: Scale, reason: str
+) -> Scorer:
+    predict = partial(source.predict, fitted, signature, scale=scale)
+    return Scorer(unchanged(len(signature.features)), BlackBox(predict, reason))
+
+
+@contextmanager
+def refusing(what: str) -> Iterator[None]:
+    """Whatever a library raises on a user's model becomes `ModelRefused`, with `what` before it."""
+    try:
+        yield
+    except (WhyphiError, MemoryError):
+        raise
+    except Exception as error:
+        message = str(error).partition("Stack trace:")[0].strip().rstrip(".")[:500]
+        raise ModelRefused(f"{what} ({type(error).__name__}: {message}).") from error
+
+
+_FAILS = "The model fails on the background's rows"
+
+
+def _refuse_unaccepted(signature: Signature, rows: Rows) -> None:
+    for feature, values in zip(signature.features, rows.values.T, strict=True):
+        if not feature.accepts_missing and np.isnan(values).any():
+            message = "The background has missing values here, which the model doesn't take."
+            raise invalid_field(feature.name, message, code="missing_value")
+        if feature.type == "category" and not feature.accepts_unknown and (values < 0).any():
+            label = rows.cell(feature, values[values < 0][0])
+            message = f"The background has the category {label!r}, which the model doesn't take."
+            raise invalid_field(feature.name, message, code="unknown_category")
+
+
+def _check_answers(truth: Predict, signature: Signature, rows: Rows) -> None:
+    """A game needs one finite output for each row, whichever rows it is asked with."""
+    with refusing(_FAILS):
+        outputs = truth(rows)
+        some = np.arange(len(outputs))[::-2][:64]
+        again = truth(Rows(rows.values[some], rows.unseen))
+    shape = (len(rows.values), max(1, len(signature.targets)))
+    if outputs.shape != shape:
+        raise ModelRefused(f"The model's output has shape {outputs.shape}, and not {shape}.")
+    if not np.isfinite(outputs).all():
+        raise ModelRefused("The model gives NaN or infinity for some of the background's rows.")
+    if np.abs(again - outputs[some]).max() > _REPEAT_TOLERANCE * np.abs(outputs).max() + 1e-12:
+        raise ModelRefused(
+            "The model answers the same row differently from one call to the next, so it has no "
+            "Shapley values. Turn off its randomness (such as dropout) and any statistic that it "
+            "takes over a batch."
+        )

@@ -1,0 +1,75 @@
+"""Compares a fast path with the model that it was made from."""
+
+import numpy as np
+
+from whyphi.models.asking import Predict, answers
+from whyphi.models.encoders import Encoder
+from whyphi.models.model import Scorer
+from whyphi.models.probes import Prober
+from whyphi.schemas.signature import Signature
+from whyphi.shapley.arrays import Flags, Floats
+
+_BACKGROUND = "the background"
+_MIXES = "A step before the model makes one column from several features."
+
+
+def probes_for(scorer: Scorer, prober: Prober) -> dict[str, Floats]:
+    """(n, features) probes, by words that say what they are."""
+    at_thresholds = prober.thresholds(scorer)
+    bases = np.vstack([prober.hybrids(), prober.random.permutation(at_thresholds)[: prober.count]])
+    return {
+        _BACKGROUND: prober.background,
+        "mixtures of background rows": prober.hybrids(),
+        "the model's categories": prober.categories(),
+        "values at the model's thresholds": at_thresholds,
+        "missing values": prober.missing(bases),
+        "unseen categories": prober.unknown(bases),
+        "values outside the background's range": prober.unusual(),
+    }
+
+
+def discrepancy(
+    scorer: Scorer, truth: Predict, signature: Signature, prober: Prober, probes: dict[str, Floats]
+) -> str | None:
+    """A sentence on where `scorer` differs from `truth`, or None if it doesn't."""
+    width = max(1, len(signature.targets))
+    rows = {kind: prober.rows(values) for kind, values in probes.items()}
+    expected = np.vstack([answers(truth, each, width) for each in rows.values()])
+    actual = np.vstack([answers(scorer.predict, each, width) for each in rows.values()])
+    kinds = np.repeat(list(probes), [len(values) for values in probes.values()])
+
+    is_answered = np.isfinite(expected).all(axis=1)
+    if not is_answered[kinds == _BACKGROUND].any():
+        return "The model gives no finite output on this scale to check a fast path against."
+    expected, actual, kinds = expected[is_answered], actual[is_answered], kinds[is_answered]
+    is_wrong = disagrees(actual, expected, signature, expected[kinds == _BACKGROUND])
+    if not is_wrong.any():
+        return None if _is_separable(scorer.encoder, prober) else _MIXES
+    kind = kinds[is_wrong.argmax()]
+    gap = np.abs(actual - expected)[is_wrong & (kinds == kind)].max()
+    how = f"by up to {gap:.3g}" if np.isfinite(gap) else "in that it gave no number"
+    return f"The fast path differed from the model's own predictions on {kind}, {how}."
+
+
+def disagrees(actual: Floats, expected: Floats, signature: Signature, ordinary: Floats) -> Flags:
+    """For each of (n, targets) rows, whether it is further from `expected` than rounding allows.
+
+    `ordinary` are outputs on ordinary rows, which set the scale: one huge output, far out of range,
+    must not excuse errors on the others.
+    """
+    typical = np.maximum(np.abs(ordinary).max(axis=0), np.median(np.abs(expected), axis=0))
+    scale = np.maximum(typical, np.abs(expected))
+    if signature.task == "classification":
+        scale = scale.max(axis=1, keepdims=True)
+    is_close: Flags = np.abs(actual - expected) <= signature.tolerance * scale
+    return ~np.all(is_close, axis=1)
+
+
+def _is_separable(encoder: Encoder, prober: Prober) -> bool:
+    """Fast paths mix encoded rows, which is right only if that equals encoding the mixed rows."""
+    one, other = prober.hybrids(32), prober.hybrids(32)
+    from_one = prober.random.random(one.shape) < 0.5
+    values = np.vstack([one, other, np.where(from_one, one, other)])
+    one, other, mixed = np.split(encoder.encode(prober.rows(values)).values, 3)
+    remixed = np.where(from_one[:, encoder.sources], one, other)
+    return np.allclose(mixed, remixed, rtol=1e-12, atol=0, equal_nan=True)
