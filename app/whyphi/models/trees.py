@@ -113,7 +113,9 @@ def float32_threshold(threshold: ArrayLike, *, strict: bool = False) -> Floats:
         too_high = nearest >= wanted if strict else nearest > wanted
         last = np.where(too_high, np.nextafter(nearest, np.float32(-np.inf)), nearest)
         following = np.nextafter(last, np.float32(np.inf))
-        midpoint = (last.astype(np.float64) + following) / 2
+        # Rounding overflows halfway to the float32 that would come after the largest.
+        ends = np.clip(np.array([last, following], np.float64), -(2.0**128), 2.0**128)
+        midpoint = np.where(last == np.inf, np.inf, ends.mean(axis=0))
         # The midpoint itself rounds to whichever neighbour is even.
         rounds_down = midpoint.astype(np.float32) == last
     return np.where(rounds_down, midpoint, np.nextafter(midpoint, -np.inf))

@@ -1,6 +1,6 @@
 """The features of a model that reads numbers, some of which are codes for categories."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
 import numpy as np
 
@@ -16,14 +16,15 @@ def coded_features(
     hints: Hints,
     *,
     accepts_unknown: bool = False,
+    reads_text: Set[int] = frozenset(),
 ) -> tuple[Feature, ...]:
     """A column whose labels neither the model nor the spec gives takes the codes, as numbers.
 
     `accepts_unknown` is what the library does for the columns in `own_labels`. Elsewhere an
-    unlisted label has no code to pass to the model.
+    unlisted label has no code to pass to the model. `reads_text` are the columns that need no codes.
     """
     stated = stated_categories(names, hints)
-    holds_text = text_columns(names, hints)
+    holds_text = text_columns(names, hints) - reads_text
     features = []
     for column, name in enumerate(names):
         own = own_labels.get(column)

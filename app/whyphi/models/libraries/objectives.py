@@ -45,9 +45,11 @@ class Objective(NamedTuple):
         return {scale: Scorer(encoder, head, link) for scale, link in links.items() if link}
 
 
-VALUE = Objective(False, {"raw": "value"})
+VALUE = Objective(False, {"raw": "prediction"})
 SCORE = Objective(False, {"raw": "score"})
-LOG_VALUE = Objective(False, {"raw": "log of value", "response": "value"}, Link("exp"))
+LOG_VALUE = Objective(
+    False, {"raw": "log of the prediction", "response": "prediction"}, Link("exp")
+)
 RATE = Objective(False, {"raw": "log-odds", "response": "probability"}, Link("sigmoid"))
 MARGIN = Objective(True, {"raw": "margin"})
 LOG_ODDS = Objective(True, {"raw": "log-odds"})

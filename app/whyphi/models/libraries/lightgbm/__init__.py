@@ -7,7 +7,7 @@ from typing import Any
 import lightgbm
 import numpy as np
 
-from whyphi.models.encoders import AsMissing, Steps
+from whyphi.models.encoders import AsMissing, Replace, Step, Steps
 from whyphi.models.libraries import objectives
 from whyphi.models.libraries.categories import (
     as_label,
@@ -39,7 +39,7 @@ _OBJECTIVES = {
     "lambdarank": objectives.SCORE,
     "rank_xendcg": objectives.SCORE,
 }
-_SQUARE_ROOT = Objective(False, {"raw": "square root of value", "response": "value"})
+_SQUARE_ROOT = Objective(False, {"raw": "square root of the prediction", "response": "prediction"})
 
 
 def load(data: bytes) -> Any:
@@ -88,18 +88,30 @@ def convert(fitted: Any, signature: Signature) -> dict[Scale, Scorer]:
     document = _document(fitted)
     if document.has_linear_leaves:
         raise NoFastPath("The leaves of this LightGBM model are linear models (`linear_tree`).")
-    low, high = np.full((2, document.n_features), np.nan)
-    zero_is_missing = document.zero_as_missing()
-    low[zero_is_missing], high[zero_is_missing] = -ZERO, ZERO
-    # An unseen label is a missing value. A split on categories already treats the two alike.
-    ordered = _is_category(signature)
-    ordered[document.categorical_columns] = False
-    low[ordered], high[ordered] = -np.inf, np.fmax(high[ordered], -1.0)
-    steps = () if np.isnan(low).all() else (AsMissing(low, high),)
     forest = build_forest(document.trees(), np.zeros(document.n_scores))
     objective = _objective(document, has_classes=signature.task == "classification")
-    encoder = Steps(np.arange(document.n_features), steps)
+    encoder = Steps(np.arange(document.n_features), _steps(document, signature))
     return objective.scorers(encoder, forest, document.n_scores)
+
+
+def _steps(document: Document, signature: Signature) -> tuple[Step, ...]:
+    is_labelled = _is_category(signature)
+    is_split_as_category = np.isin(np.arange(document.n_features), document.categorical_columns)
+    low, high = np.where(document.zero_as_missing(), [[-ZERO], [ZERO]], np.nan)
+    # An unseen label is a missing value. A split on categories already treats the two alike.
+    ordered = is_labelled & ~is_split_as_category
+    low[ordered], high[ordered] = -np.inf, np.fmax(high[ordered], -1.0)
+    codes = is_split_as_category & ~is_labelled
+    if not codes.any():
+        return () if np.isnan(low).all() else (AsMissing(low, high),)
+    # A code is rounded towards 0, so -0.5 is category 0. A missing one is as good as -1.
+    low[codes], high[codes] = np.nextafter(-1, 0), 0.0
+    gaps = np.where(codes, np.nan, 0.0)
+    return (
+        Replace(gaps, np.where(codes, -1.0, 0.0)),
+        AsMissing(low, high),
+        Replace(gaps, np.zeros(document.n_features)),
+    )
 
 
 def _booster(fitted: Any) -> Any:

@@ -7,20 +7,21 @@ from typing import Any
 import numpy as np
 import xgboost
 
-from whyphi.models.encoders import AsMissing, Step, Steps
+from whyphi.models.encoders import AsMissing, Replace, Step, Steps
 from whyphi.models.libraries import objectives
 from whyphi.models.libraries.categories import coded_features, stated_categories
 from whyphi.models.libraries.objectives import Objective, per_target
 from whyphi.models.libraries.xgboost.document import Document
 from whyphi.models.links import Link
-from whyphi.models.model import Scorer
+from whyphi.models.model import Head, Scorer
 from whyphi.models.naming import feature_names
-from whyphi.models.source import Hints, NoFastPath
+from whyphi.models.source import Hints
 from whyphi.models.trees import build_forest, damaged, float32_threshold
 from whyphi.schemas.base import Scale
 from whyphi.schemas.errors import ModelRefused
 from whyphi.schemas.signature import Signature
 from whyphi.shapley.arrays import Floats
+from whyphi.shapley.forms import Linear
 from whyphi.tables.rows import Rows
 
 _OBJECTIVES = {
@@ -123,12 +124,17 @@ def predict(fitted: Any, signature: Signature, rows: Rows, scale: Scale) -> Floa
 
 def convert(fitted: Any, signature: Signature) -> dict[Scale, Scorer]:
     document = Document.of(_booster(fitted))
+    count = document.n_features
+    steps = _missing_steps(_missing(fitted), count)
+    head: Head
     if document.is_linear:
-        raise NoFastPath("The linear booster has no portable form.")
-    steps = _missing_steps(_missing(fitted), document.n_features)
-    forest = build_forest(document.trees(_rounds(fitted)), document.base_margin)
-    encoder = Steps(np.arange(document.n_features), steps)
-    return _objective(fitted, document).scorers(encoder, forest, document.n_scores)
+        weights = document.linear_weights
+        head = Linear(weights[:-1], weights[-1] + document.base_margin)
+        steps += (Replace(np.full(count, np.nan), np.zeros(count)),)
+    else:
+        head = build_forest(document.trees(_rounds(fitted)), document.base_margin)
+    encoder = Steps(np.arange(count), steps)
+    return _objective(fitted, document).scorers(encoder, head, document.n_scores)
 
 
 def _booster(fitted: Any) -> Any:
