@@ -1,18 +1,28 @@
 """A setting and a row become a game, for the methods that only evaluate the model."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from whyphi.explain.recipe import RowSolver, Setting
-from whyphi.models.model import Head
+from whyphi.models.links import Link, LinkKind
+from whyphi.models.model import BlackBox, Head
+from whyphi.schemas.base import Label
 from whyphi.shapley.arrays import Flags, Floats, Integers
 from whyphi.shapley.forest import LEAF, Forest
 from whyphi.shapley.forms import Linear, Network
 from whyphi.shapley.game import Budget, Game, Solution
+from whyphi.shapley.hybrids import dense, forest
+from whyphi.shapley.hybrids.batch import Hybrids, mix
 from whyphi.tables.rows import Rows
 
+COUPLING_LINKS = ("softmax", "one_vs_rest")  # in which each target depends on every score
+
 _CELLS_PER_BLOCK = 1 << 20
+_ONE_SIDED: dict[LinkKind, LinkKind] = {"margin": "identity", "logistic": "sigmoid"}
+
+Outputs = Callable[[Hybrids, tuple[Label, ...]], Floats]  # also takes the row's unseen labels
 
 
 def columns_read(head: Head, n_columns: int) -> Flags:
@@ -38,26 +48,29 @@ class GameSolver(RowSolver):
         self._setting = setting
         self._solve = solve
         self._read = columns_read(setting.scorer.head, setting.references.rows.shape[1])
+        self._outputs, width = _prepare_outputs(setting)
+        self._step = max(_CELLS_PER_BLOCK // max(width, setting.references.n_players), 1)
 
     def solve(self, row: Rows, prediction: float, budget: Budget) -> Solution:
         return self._solve(self.game(row, prediction), budget)
 
     def game(self, row: Rows, prediction: float) -> Game:
         """`row` is one encoded row, and `prediction` is the explained output on it."""
-        scorer, target, background, reference_outputs, _ = self._setting
-        step = max(_CELLS_PER_BLOCK // row.values.size, 1)
+        rows, weights, player_of_column, _ = self._setting.references
+        own = row.values[0].copy()
 
         def evaluate(references: Integers, coalitions: Flags) -> Floats:
             outputs = np.empty(len(references))
-            for start in range(0, len(references), step):
-                block = slice(start, start + step)
-                from_row = coalitions[block][:, background.player_of_column]
-                hybrids = np.where(from_row, row.values, background.rows[references[block]])
-                scores = scorer.scores(Rows(np.ascontiguousarray(hybrids), row.unseen))
-                outputs[block] = scorer.link.apply(scores)[:, target]
+            order = np.argsort(references, kind="stable")  # makes the runs as long as can be
+            for start in range(0, len(order), self._step):
+                block = order[start : start + self._step]
+                chosen = references[block].astype(np.int64), coalitions.take(block, axis=0)
+                hybrids = Hybrids(own, rows, player_of_column, *chosen)
+                outputs[block] = self._outputs(hybrids, row.unseen)
             return outputs
 
-        return Game(evaluate, self._differs(row), background.weights, prediction, reference_outputs)
+        outputs = self._setting.reference_outputs
+        return Game(evaluate, self._differs(row), weights, prediction, outputs)
 
     def _differs(self, row: Rows) -> Flags:
         rows, _, player_of_column, n_players = self._setting.references
@@ -66,3 +79,26 @@ class GameSolver(RowSolver):
         differs = np.zeros((len(rows), n_players), np.bool_)
         differs[references, player_of_column[columns]] = True
         return differs
+
+
+def _prepare_outputs(setting: Setting) -> tuple[Outputs, int]:
+    """The fastest way to the explained output, and how many numbers it holds for each hybrid."""
+    (_, head, link), target = setting.scorer, setting.target
+    if isinstance(head, BlackBox):
+
+        def call(hybrids: Hybrids, unseen: tuple[Label, ...]) -> Floats:
+            return link.apply(head.predict(Rows(mix(hybrids), unseen)))[:, target]
+
+        return call, setting.references.rows.shape[1]
+
+    if link.kind in COUPLING_LINKS:
+        wanted = np.arange(head.scores(setting.references.rows[:1]).shape[1])
+    else:  # only one score matters
+        score, factor = link.score_of(target)
+        wanted, target = np.array([score]), 0
+        link = Link(_ONE_SIDED.get(link.kind, link.kind), factor)
+    if isinstance(head, Forest):
+        scores: Callable[[Hybrids], Floats] = partial(forest.scores, head, wanted)
+    else:
+        scores = dense.prepare(head, wanted)
+    return lambda hybrids, unseen: link.apply(scores(hybrids))[:, target], len(wanted)

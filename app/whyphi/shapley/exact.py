@@ -56,7 +56,7 @@ def _values(game: Game, references: Integers, start: int, stop: int) -> Floats:
     values = np.zeros(differs.shape)
     if start == 0:
         values += differs * ((game.prediction - origins) / np.maximum(sizes, 1))[:, None]
-    for owners, coalitions in _calls(differs, sizes, start, stop):
+    for owners, coalitions in _calls(differs, sizes, int(start), int(stop)):
         # Measured from the reference's own output, so that a large offset costs no digits.
         gains = game.evaluate(references[owners], coalitions) - origins[owners]
         _credit(differs, owners, coalitions, gains, values)
@@ -67,27 +67,35 @@ def _calls(
     differs: Flags, sizes: Integers, start: int, stop: int
 ) -> Iterator[tuple[Integers, Flags]]:
     """The hybrids in a range, a bounded number at a time, as (row of `differs`, coalition)."""
-    if stop > count_evaluations(differs) or sizes.max(initial=0) + len(sizes).bit_length() > 62:
+    if not 0 <= start <= stop <= count_evaluations(differs) < 1 << 62:
         raise ValueError("The hybrids asked for can't be numbered.")
     firsts = np.concatenate([[0], np.cumsum(np.maximum((1 << sizes) - 2, 0))])
-    step = max(_CELLS_PER_CALL // differs.shape[1], 1)
-    for first in range(start, stop, step):
-        numbers = np.arange(first, min(first + step, stop))
-        owners = np.searchsorted(firsts, numbers, side="right") - 1
-        yield owners, _coalitions(differs, owners, numbers - firsts[owners] + 1)
+    step = 1 << max((_CELLS_PER_CALL // differs.shape[1]).bit_length() - 1, 0)
+    while start < stop:
+        end = min(start + step, stop)
+        if end < stop:
+            # End on a round mask. Few players then vary within a call, which forests gain from.
+            mask = end - int(firsts[np.searchsorted(firsts, end, side="right") - 1]) + 1
+            end -= min(mask % step, mask - 1)
+        yield _hybrids(differs, firsts, start, end)
+        start = end
 
 
 @compiled()
-def _coalitions(differs: Flags, owners: Integers, masks: Integers) -> Flags:
-    """Deal each mask's bits, lowest first, to the players that differ from its owner."""
-    coalitions = np.empty((len(owners), differs.shape[1]), np.bool_)
-    for hybrid in range(len(owners)):
-        owner, mask = owners[hybrid], masks[hybrid]
+def _hybrids(differs: Flags, firsts: Integers, start: int, stop: int) -> tuple[Integers, Flags]:
+    """A hybrid's place among its owner's is a mask, with a bit for each player that differs."""
+    owners = np.empty(stop - start, np.int64)
+    coalitions = np.empty((stop - start, differs.shape[1]), np.bool_)
+    owner = 0
+    for hybrid in range(stop - start):
+        while start + hybrid >= firsts[owner + 1]:
+            owner += 1
+        owners[hybrid], mask = owner, start + hybrid - firsts[owner] + 1
         for player in range(differs.shape[1]):
-            takes_bit = np.int64(differs[owner, player])
+            takes_bit = int(differs[owner, player])
             coalitions[hybrid, player] = mask & takes_bit
             mask >>= takes_bit
-    return coalitions
+    return owners, coalitions
 
 
 @compiled()

@@ -1,5 +1,6 @@
 """Models that are a few dense arrays. Each maps (n, columns) rows to (n, scores)."""
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -9,6 +10,8 @@ from scipy.special import expit
 from whyphi.shapley.arrays import Floats
 
 Activation = Literal["identity", "relu", "tanh", "logistic"]
+
+_CELLS_PER_BLOCK = 1 << 18  # of a hidden layer, or of similarities
 
 
 class Linear(NamedTuple):
@@ -31,8 +34,14 @@ class Network(NamedTuple):
     layers: tuple[Layer, ...]
 
     def scores(self, rows: Floats) -> Floats:
+        width = max((len(layer.bias) for layer in self.layers), default=1)
+        return _in_blocks(self._block_scores, rows, width)
+
+    def _block_scores(self, rows: Floats) -> Floats:
         for layer in self.layers:
-            rows = activate(layer.activation, rows @ layer.weights + layer.bias)
+            rows = rows @ layer.weights
+            rows += layer.bias
+            activate(layer.activation, rows)
         return rows
 
 
@@ -45,6 +54,9 @@ class RbfMachine(NamedTuple):
     gamma: float
 
     def scores(self, rows: Floats) -> Floats:
+        return _in_blocks(self._block_scores, rows, len(self.support))
+
+    def _block_scores(self, rows: Floats) -> Floats:
         similarity: Floats = np.exp(-self.gamma * cdist(rows, self.support, "sqeuclidean"))
         return similarity @ self.coefficients + self.intercept
 
@@ -58,3 +70,12 @@ def activate(activation: Activation, values: Floats) -> Floats:
     elif activation == "logistic":
         expit(values, out=values)
     return values
+
+
+def _in_blocks(scores: Callable[[Floats], Floats], rows: Floats, width: int) -> Floats:
+    """Bounds the memory of a function that holds `width` numbers for each row."""
+    step = max(_CELLS_PER_BLOCK // max(width, 1), 32)
+    if len(rows) <= step:
+        return scores(rows)
+    starts = range(0, len(rows), step)
+    return np.concatenate([scores(rows[start : start + step]) for start in starts])

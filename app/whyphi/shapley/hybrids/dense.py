@@ -1,0 +1,164 @@
+"""The scores of linear models, networks and RBF machines on hybrids.
+
+Each starts with units that have one term for every player: a sum of them in a linear layer, a
+product in a similarity to a support vector. Within a run the players that differ are taken four
+at a time, and their 16 combinations tabulated. A hybrid then costs one look-up for each four.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from whyphi.shapley.arrays import Floats, Integers
+from whyphi.shapley.compiled import compiled
+from whyphi.shapley.forms import Linear, Network, RbfMachine, activate
+from whyphi.shapley.hybrids.batch import Hybrids, end_of_run
+
+_GROUP = 4  # players
+# Blocks that stay in the processor's cache, yet are long enough to repay their tables.
+_HYBRIDS_PER_BLOCK = 512
+_UNITS_PER_BLOCK = 128
+
+
+class Units(NamedTuple):
+    """Sums of value * weight, or else products of exp(-gamma * (value - weight)^2)."""
+
+    weights: Floats  # (columns, units)
+    start: Floats  # (units,); the first term or factor
+    is_product: bool = False
+    gamma: float = 0.0
+
+
+def prepare(head: Linear | Network | RbfMachine, wanted: Integers) -> Callable[[Hybrids], Floats]:
+    """A function from n hybrids to their wanted scores, (n, wanted)."""
+    if isinstance(head, Linear):
+        units = Units(head.coefficients[:, wanted].copy(), head.intercept[wanted])
+        return lambda hybrids: _evaluate(units, hybrids)
+    if isinstance(head, Network):
+        return _prepare_network(head, wanted)
+    return _prepare_machine(head, wanted)
+
+
+def _prepare_network(network: Network, wanted: Integers) -> Callable[[Hybrids], Floats]:
+    first, rest = network.layers[0], Network(network.layers[1:])
+    units = Units(first.weights.copy(), first.bias.copy())
+
+    def scores(hybrids: Hybrids) -> Floats:
+        return rest.scores(activate(first.activation, _evaluate(units, hybrids)))[:, wanted]
+
+    return _in_blocks(scores, _HYBRIDS_PER_BLOCK)
+
+
+def _prepare_machine(machine: RbfMachine, wanted: Integers) -> Callable[[Hybrids], Floats]:
+    def scores(hybrids: Hybrids) -> Floats:
+        total = np.tile(machine.intercept[wanted], (len(hybrids.references), 1))
+        for block, units in similarities(machine):
+            total += _evaluate(units, hybrids) @ machine.coefficients[block, wanted]
+        return total
+
+    return _in_blocks(scores, 2 * _HYBRIDS_PER_BLOCK)
+
+
+def similarities(machine: RbfMachine) -> Iterator[tuple[slice, Units]]:
+    """The support vectors as units, a block at a time."""
+    for start in range(0, len(machine.support), _UNITS_PER_BLOCK):
+        block = slice(start, start + _UNITS_PER_BLOCK)
+        vectors = machine.support[block].T.copy()
+        yield block, Units(vectors, np.ones(vectors.shape[1]), True, float(machine.gamma))
+
+
+def _in_blocks(scores: Callable[[Hybrids], Floats], size: int) -> Callable[[Hybrids], Floats]:
+    def blocked(hybrids: Hybrids) -> Floats:
+        starts = range(0, len(hybrids.references), size)
+        return np.concatenate([scores(hybrids.between(start, start + size)) for start in starts])
+
+    return blocked
+
+
+@compiled()
+def _evaluate(units: Units, hybrids: Hybrids) -> Floats:
+    """(n, units)."""
+    _, background, player_of_column, references, coalitions = hybrids
+    n_players, width = coalitions.shape[1], len(units.start)
+    results = np.empty((len(references), width))
+    tables = np.empty((((n_players + _GROUP - 1) // _GROUP) << _GROUP, width))
+    own = player_terms(units, hybrids.row, player_of_column, n_players)
+    start = 0
+    while start < len(references):
+        stop = end_of_run(references, start)
+        other = player_terms(units, background[references[start]], player_of_column, n_players)
+        players = _tabulate(units, own, other, tables)
+        for hybrid in range(start, stop):
+            for first in range(0, max(len(players), 1), _GROUP):
+                entry = first // _GROUP << _GROUP
+                for place in range(min(_GROUP, len(players) - first)):
+                    entry += int(coalitions[hybrid, players[first + place]]) << place
+                if first == 0:
+                    for unit in range(width):
+                        results[hybrid, unit] = tables[entry, unit]
+                elif units.is_product:
+                    for unit in range(width):
+                        results[hybrid, unit] *= tables[entry, unit]
+                else:
+                    for unit in range(width):
+                        results[hybrid, unit] += tables[entry, unit]
+        start = stop
+    return results
+
+
+@compiled()
+def player_terms(units: Units, row: Floats, player_of_column: Integers, n_players: int) -> Floats:
+    """Each player's term in each unit, (players, units)."""
+    weights, start, is_product, gamma = units
+    terms = np.zeros((n_players, len(start)))
+    for column, player in enumerate(player_of_column):
+        value = row[column]
+        if is_product:
+            for unit in range(len(start)):
+                terms[player, unit] -= gamma * (value - weights[column, unit]) ** 2
+        elif value != 0:
+            for unit in range(len(start)):
+                terms[player, unit] += value * weights[column, unit]
+    if is_product:
+        for player in range(n_players):
+            for unit in range(len(start)):
+                terms[player, unit] = np.exp(terms[player, unit])
+    return terms
+
+
+@compiled()
+def _tabulate(units: Units, own: Floats, other: Floats, tables: Floats) -> Integers:
+    """Fill in the tables, and return the players that index them. The first takes the rest too."""
+    width, is_product = tables.shape[1], units.is_product
+    players, count = np.empty(len(own), np.int64), 0
+    for unit in range(width):
+        tables[0, unit] = units.start[unit]
+    for player in range(len(own)):
+        differs = False
+        for unit in range(width):
+            differs |= own[player, unit] != other[player, unit]
+        if differs:
+            players[count] = player
+            count += 1
+        else:
+            for unit in range(width):
+                tables[0, unit] = _join(tables[0, unit], own[player, unit], is_product)
+    for position in range(count):
+        player, first = players[position], position // _GROUP << _GROUP
+        filled = 1 << position % _GROUP
+        if filled == 1 and first > 0:
+            for unit in range(width):
+                tables[first, unit] = 1.0 if is_product else 0.0
+        for entry in range(first, first + filled):
+            without, holding = tables[entry], tables[entry + filled]
+            for unit in range(width):
+                holding[unit] = _join(without[unit], own[player, unit], is_product)
+            for unit in range(width):
+                without[unit] = _join(without[unit], other[player, unit], is_product)
+    return players[:count]
+
+
+@compiled(inline="always")
+def _join(one: float, other: float, is_product: bool) -> float:
+    return one * other if is_product else one + other
