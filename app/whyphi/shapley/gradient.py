@@ -1,0 +1,52 @@
+"""Expected gradients: the mean of (x - z) times the gradient at a point between z and x.
+
+These are not Shapley values, and they add up only in expectation. The paths from all reference
+rows are laid end to end, each as long as its weight. A round cuts that line into equal pieces and
+draws one point in each. Rounds are independent, so their scatter gives the standard error.
+"""
+
+import numpy as np
+
+from whyphi.shapley.arrays import Floats
+from whyphi.shapley.game import Budget, References, Solution
+from whyphi.shapley.slopes import Chain
+
+FEWEST_ROUNDS = 32
+_LARGEST_ROUND = 512  # points
+
+
+def solve(chain: Chain, references: References, row: Floats, budget: Budget) -> Solution:
+    """Needs a budget of at least `FEWEST_ROUNDS` evaluations."""
+    generator = np.random.default_rng(budget.seed)
+    size = min(budget.max_evaluations // FEWEST_ROUNDS, _LARGEST_ROUND)
+    ends = np.cumsum(references.weights)
+    mean, squares = np.zeros((2, references.n_players))
+    next_check = FEWEST_ROUNDS
+    for count in range(1, budget.max_evaluations // size + 1):
+        places = (np.arange(size) + generator.random(size)) / size * ends[-1]
+        deviation = _round(chain, references, row, ends, places) - mean
+        mean += deviation / count
+        squares += deviation**2 * (1 - 1 / count)
+        error = np.sqrt(squares / (count * max(count - 1, 1)))
+        # Looking after every round would stop on a lucky dip, and so understate the error.
+        if count == next_check and budget.tolerance is not None:
+            if error.max() <= budget.tolerance:
+                break
+            next_check *= 2
+    converged = budget.tolerance is None or bool(error.max() <= budget.tolerance)
+    return Solution(mean, error, count * size, converged)
+
+
+def _round(
+    chain: Chain, references: References, row: Floats, ends: Floats, places: Floats
+) -> Floats:
+    rows, weights, player_of_column, n_players = references
+    by_column, step = np.zeros(len(row)), chain.rows_per_block
+    for start in range(0, len(places), step):
+        block = places[start : start + step]
+        chosen = np.searchsorted(ends, block)
+        distances = row - rows[chosen]
+        points = row - distances * ((ends[chosen] - block) / weights[chosen])[:, None]
+        trace = chain.trace(points)
+        by_column += (chain.slopes(trace, trace) * distances).sum(axis=0)
+    return np.bincount(player_of_column, by_column, n_players) / len(places)
