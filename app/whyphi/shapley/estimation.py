@@ -16,6 +16,7 @@ from whyphi.shapley.game import Budget, Game, Solution
 from whyphi.shapley.spread import Spread
 
 _CELLS_PER_CALL = 1 << 23  # hybrids times players
+_HYBRIDS_PER_CALL = 1 << 17
 # Leaving a row out costs more accuracy than sampling it thinly, so a heavy row is given more
 # than its least only once it is this many times past being certain to be drawn.
 _BREADTH_FIRST = 8
@@ -78,7 +79,7 @@ class Estimator(NamedTuple):
         drawn = _choose(game, least, most, allowance, generator)
         chosen = drawn.references
         expanded = game.weights[chosen] / drawn.chances
-        allowances = _share(allowance, expanded, least[chosen], most[chosen])
+        allowances = share(allowance, expanded * least[chosen], least[chosen], most[chosen])
         sample = self._sample(game, chosen, allowances, allowances >= most[chosen], generator)
         if len(chosen) == len(sizes):
             phi, spread = game.weights @ sample.values, sample.spread.total(game.weights**2)
@@ -113,16 +114,30 @@ def all_hybrids(sizes: Integers) -> Floats:
     return np.maximum(2.0 ** np.minimum(sizes, 100) - 2, 0)
 
 
-def contrasts(game: Game, references: Integers, coalitions: Flags) -> Floats:
-    """The output on each coalition, less the output on its complement."""
+def evaluate_pairs(game: Game, references: Integers, coalitions: Flags) -> Floats:
+    """The outputs (2, n) on n coalitions and on their complements."""
     both = np.concatenate([coalitions, game.differs[references] & ~coalitions])
-    outputs = game.evaluate(np.tile(references, 2), both)
-    return outputs[: len(references)] - outputs[len(references) :]
+    return game.evaluate(np.tile(references, 2), both).reshape(2, -1)
+
+
+def share(total: int, claims: Floats, least: Floats, most: Floats) -> Integers:
+    """Split a total in proportion to the claims, handing on whatever a row can't use."""
+
+    def shares(level: float) -> Floats:
+        return np.floor(np.clip(level * claims, least, most))
+
+    unit = claims[claims > 0]
+    low, high = 1 / unit.max(initial=1), (total + 1) / unit.min(initial=1)
+    return shares(_largest(lambda level: shares(level).sum(), total, low / 2, high)).astype(
+        np.int64
+    )
 
 
 def calls(evaluations: Integers, n_players: int) -> Iterator[slice]:
     """Group items with these costs into a few calls of bounded memory."""
-    call = (np.cumsum(evaluations) - evaluations) // max(_CELLS_PER_CALL // n_players, 1)
+    call = (np.cumsum(evaluations) - evaluations) // min(
+        _CELLS_PER_CALL // n_players, _HYBRIDS_PER_CALL
+    )
     edges = [0, *(np.flatnonzero(np.diff(call)) + 1).tolist(), len(call)]
     return map(slice, edges[:-1], edges[1:])
 
@@ -146,18 +161,6 @@ def _choose(
     chances = np.where(least > 0, np.minimum(level * priorities, 1), 1)
     chosen = draws.draw(chances, least, generator)
     return draws.Draw(chosen, chances[chosen], priorities[chosen])
-
-
-def _share(allowance: int, weights: Floats, least: Floats, most: Floats) -> Integers:
-    """Split evaluations by weight, handing on whatever a row can't use."""
-    claims = weights * least
-
-    def shares(level: float) -> Floats:
-        return np.floor(np.clip(level * claims, least, most))
-
-    low, high = 1 / weights.max(), allowance / claims[claims > 0].min(initial=1)
-    level = _largest(lambda level: float(shares(level).sum()), allowance, low, high)
-    return shares(level).astype(np.int64)
 
 
 def _largest(cost: Callable[[float], float], limit: float, low: float, high: float) -> float:

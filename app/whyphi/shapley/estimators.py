@@ -1,10 +1,11 @@
 """The estimators by name, and which of them to use."""
 
 from whyphi.schemas.base import Method
-from whyphi.shapley import permutation, sampling
+from whyphi.shapley import kernel, permutation, sampling
 from whyphi.shapley.estimation import Estimator
 
 ESTIMATORS: dict[Method, Estimator] = {
+    "kernel": kernel.ESTIMATOR,
     "permutation": permutation.ESTIMATOR,
     "sampling": sampling.ESTIMATOR,
 }

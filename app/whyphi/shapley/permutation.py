@@ -6,7 +6,7 @@ Every reference row gets its own orderings, so that their errors cancel in the m
 import numpy as np
 
 from whyphi.shapley.arrays import Floats, Integers
-from whyphi.shapley.estimation import Estimator, Sample, calls, contrasts
+from whyphi.shapley.estimation import Estimator, Sample, calls, evaluate_pairs
 from whyphi.shapley.game import Game
 from whyphi.shapley.spread import Spread
 
@@ -22,7 +22,8 @@ def _walk(game: Game, references: Integers, generator: np.random.Generator) -> F
     # The reverse ordering passes through the complements of the same coalitions.
     total = (game.prediction - game.reference_outputs[references])[:, None]
     path = np.where(steps == 0, -total, total)
-    path[walks, lengths] = contrasts(game, references[walks], places[walks] < steps[lengths, None])
+    inside, outside = evaluate_pairs(game, references[walks], places[walks] < steps[lengths, None])
+    path[walks, lengths] = inside - outside
     return np.take_along_axis(np.diff(path, axis=1) / 2, places, axis=1)
 
 
