@@ -1,7 +1,36 @@
 """scikit-learn estimators and pipelines, and any other object with a `predict` method."""
 
-from whyphi.models.libraries.scikit_learn.conversion import convert
-from whyphi.models.libraries.scikit_learn.prediction import predict
-from whyphi.models.libraries.scikit_learn.signatures import signature
+from typing import Any
 
-__all__ = ["convert", "predict", "signature"]
+from whyphi.models.libraries import source_for
+from whyphi.models.libraries.scikit_learn import conversion, prediction, signatures, structure
+from whyphi.models.model import Scorer
+from whyphi.models.source import Hints
+from whyphi.schemas.base import Scale
+from whyphi.schemas.signature import Signature
+from whyphi.shapley.arrays import Floats
+from whyphi.tables.rows import Rows
+
+
+def signature(fitted: Any, hints: Hints) -> Signature:
+    if (booster := _lone_booster(fitted)) is not None:
+        return source_for(booster).signature(booster, hints)
+    return signatures.signature(fitted, hints)
+
+
+def predict(fitted: Any, signature: Signature, rows: Rows, scale: Scale) -> Floats:
+    if (booster := _lone_booster(fitted)) is not None:
+        return source_for(booster).predict(booster, signature, rows, scale)
+    return prediction.predict(fitted, signature, rows, scale)
+
+
+def convert(fitted: Any, signature: Signature) -> dict[Scale, Scorer]:
+    if (booster := _lone_booster(fitted)) is not None:
+        return source_for(booster).convert(booster, signature)
+    return conversion.convert(fitted, signature)
+
+
+def _lone_booster(fitted: Any) -> Any:
+    """Another library's model inside a mere wrapper, such as a search, is that library's matter."""
+    stages = structure.stages(fitted)
+    return stages[0] if len(stages) == 1 and structure.is_booster(stages[0]) else None

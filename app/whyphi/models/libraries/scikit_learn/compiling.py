@@ -106,7 +106,7 @@ def _numeric_step(operation: Fill | Flag | Recode) -> Step:
     return encoders.Match(keys[order][None], table[None])
 
 
-def _shape(step: Any) -> Hashable:
+def _shape(step: Any) -> object:
     """Equal for steps that can be stacked into one."""
     if isinstance(step, Pick):
         return step.width

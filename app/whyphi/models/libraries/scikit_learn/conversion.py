@@ -8,10 +8,11 @@ from whyphi.models.libraries.scikit_learn import boosters, dense, scales, struct
 from whyphi.models.libraries.scikit_learn.columns import Column, Table
 from whyphi.models.libraries.scikit_learn.compiling import compile_columns
 from whyphi.models.libraries.scikit_learn.ensembles import ENSEMBLES
+from whyphi.models.libraries.scikit_learn.inputs import uses_of
 from whyphi.models.libraries.scikit_learn.parts import Part
 from whyphi.models.libraries.scikit_learn.prediction import silence_routine_warnings
 from whyphi.models.libraries.scikit_learn.preprocessing import transform, validated
-from whyphi.models.libraries.scikit_learn.uses import find_uses
+from whyphi.models.libraries.scikit_learn.probing import plain_row
 from whyphi.models.model import Head, Scorer
 from whyphi.models.source import NoFastPath
 from whyphi.schemas.base import Scale
@@ -37,7 +38,9 @@ def convert(fitted: Any, signature: Signature) -> dict[Scale, Scorer]:
     features = signature.features
     raw = Table(tuple(Column(index, feature.name) for index, feature in enumerate(features)))
     part = _convert(fitted, raw)
-    encoder = compile_columns(part.columns, features, find_uses(fitted, len(features)))
+    if plain_row(fitted, signature) is None:
+        raise NoFastPath("It could not be established which values the model accepts.")
+    encoder = compile_columns(part.columns, features, uses_of(fitted, signature))
     if part.last_sources is not None:
         encoder = Steps(encoder.sources[part.last_sources], encoder.steps + part.last_steps)
     return {

@@ -1,18 +1,27 @@
 """The name, type and categories of each raw column."""
 
+import re
 from typing import Any
 
 from whyphi.models.libraries.scikit_learn import structure
 from whyphi.models.libraries.scikit_learn.inputs import held_values, own_names
-from whyphi.models.libraries.scikit_learn.uses import VECTORIZERS, Use, find_uses, label_of
+from whyphi.models.libraries.scikit_learn.uses import (
+    ENCODERS,
+    VECTORIZERS,
+    Use,
+    find_uses,
+    label_of,
+)
 from whyphi.models.naming import feature_names
 from whyphi.models.source import Hints
 from whyphi.schemas.base import Label
 from whyphi.schemas.errors import ModelRefused, did_you_mean, invalid_field
 from whyphi.schemas.signature import Feature
 
+_WHOLE = re.compile(r"-?\d+|True|False")
 
-def describe_features(fitted: Any, hints: Hints) -> tuple[list[Feature], list[Use]]:
+
+def describe_features(fitted: Any, hints: Hints) -> list[Feature]:
     names = feature_names(own_names(fitted), _count(fitted, hints), hints)
     for name in hints.facts.categories.keys() - set(names):
         message = f"The model has no feature {name!r}.{did_you_mean(name, names)}"
@@ -23,7 +32,8 @@ def describe_features(fitted: Any, hints: Hints) -> tuple[list[Feature], list[Us
         _feature(name, use, hints.facts.categories.get(name), _folded(name) in text)
         for name, use in zip(names, uses, strict=True)
     ]
-    return features, uses
+    _refuse_spelled_numbers(fitted, features, uses)
+    return features
 
 
 def _count(fitted: Any, hints: Hints) -> int:
@@ -80,3 +90,23 @@ def _own_categories(use: Use) -> list[Label]:
             accepted = {label_of(value) for value in [*known.values, *use.markers]}
             labels = [label for label in labels if label in accepted]
     return labels
+
+
+def _refuse_spelled_numbers(fitted: Any, features: list[Feature], uses: list[Use]) -> None:
+    """A user's step may spell 3 as "3" for an encoder, and would spell our float as "3.0"."""
+    handed = {f.name: f for f, use in zip(features, uses, strict=True) if use.by_user_code}
+    read_directly = {id(known.values) for use in uses for known in use.vocabularies}
+    for encoder in structure.everything_in(fitted):
+        if structure.kind(encoder) not in ENCODERS:
+            continue
+        names = getattr(encoder, "feature_names_in_", [None] * len(encoder.categories_))
+        for name, values in zip(names, encoder.categories_, strict=True):
+            suspects = [handed[name]] if name in handed else list(handed.values())
+            is_spelled = any(isinstance(v, str) and _WHOLE.fullmatch(v) for v in values)
+            all_numbers = {feature.type for feature in suspects} == {"number"}
+            if is_spelled and all_numbers and id(values) not in read_directly:
+                raise invalid_field(
+                    "categories",
+                    f"A step of your own turns {name or 'a column'!r} into text such as "
+                    f"{values[0]!r}. List that feature's labels, so that the step gets them.",
+                )

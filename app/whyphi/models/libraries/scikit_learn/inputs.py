@@ -1,6 +1,6 @@
 """Turns typed rows into the frame or array that an estimator was fitted on."""
 
-from collections.abc import Sequence
+import weakref
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,11 @@ import pandas as pd
 from whyphi.models.libraries.scikit_learn import structure
 from whyphi.models.libraries.scikit_learn.uses import VECTORIZERS, Use, find_uses, label_of
 from whyphi.schemas.base import Label
-from whyphi.schemas.signature import Feature
+from whyphi.schemas.signature import Feature, Signature
 from whyphi.shapley.arrays import Floats
 from whyphi.tables.rows import Rows
+
+_USES: dict[tuple[int, int], list[Use]] = {}
 
 
 def own_names(fitted: Any) -> list[str] | None:
@@ -46,23 +48,31 @@ def missing_value(use: Use) -> Any:
     return None if any(marker is None for marker in use.markers) else np.nan
 
 
-def model_inputs(fitted: Any, features: Sequence[Feature], rows: Rows) -> list[Any]:
+def uses_of(fitted: Any, signature: Signature) -> list[Use]:
+    """Kept for as long as the signature lives, since a black box is called again and again."""
+    key = (id(fitted), id(signature))
+    if key not in _USES:
+        _USES[key] = find_uses(fitted, len(signature.features))
+        weakref.finalize(signature, _USES.pop, key, None)
+    return _USES[key]
+
+
+def model_inputs(fitted: Any, signature: Signature, rows: Rows) -> list[Any]:
     """The forms to offer: one, unless the first step is a user's and doesn't say what it takes."""
-    first = structure.stages(fitted)[0]
+    features, first = signature.features, structure.stages(fitted)[0]
     names = own_names(fitted)
     if all(feature.type == "number" for feature in features):
         # A copy, since steps with `copy=False` write to their input.
         frame, array = None, rows.values.copy()
     else:
-        uses = find_uses(fitted, len(features))
-        columns = zip(features, uses, rows.values.T, strict=True)
+        columns = zip(features, uses_of(fitted, signature), rows.values.T, strict=True)
         frame = pd.DataFrame(dict(enumerate(_column(*column, rows) for column in columns)))
         array = None
     if structure.kind(first) in VECTORIZERS and frame is not None:
         return [frame[0]]
     forms = []
     says_nothing = names is None and not hasattr(first, "n_features_in_")
-    if names or says_nothing or (frame is not None and structure.is_booster(first)):
+    if names or says_nothing:
         named = pd.DataFrame(array, copy=False) if frame is None else frame
         forms.append(named.set_axis(names or [feature.name for feature in features], axis=1))
     if not forms or says_nothing:

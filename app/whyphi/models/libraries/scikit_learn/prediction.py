@@ -34,7 +34,7 @@ def predict(fitted: Any, signature: Signature, rows: Rows, scale: Scale) -> Floa
         return np.empty((0, len(signature.targets) or 1))
     silence_routine_warnings()
     failures = []
-    for given in model_inputs(fitted, signature.features, rows):
+    for given in model_inputs(fitted, signature, rows):
         try:
             with np.errstate(all="ignore"):
                 return _outputs(fitted, signature, given, scale)
@@ -63,9 +63,10 @@ def is_outlier_detector(estimator: Any) -> bool:
 def _outputs(fitted: Any, signature: Signature, given: Any, scale: Scale) -> Floats:
     final = structure.stages(fitted)[-1]
     is_classifier = signature.task == "classification"
+    has_link = "response" in signature.units
     if scale == "probability":
         return _matrix(fitted.predict_proba(given))
-    if scale == "raw" and structure.is_booster(final):
+    if scale == "raw" and structure.is_booster(final) and (is_classifier or has_link):
         scores = _booster_margins(fitted, given)
     elif is_classifier and hasattr(fitted, "decision_function"):
         scores = _decisions(fitted, final, given)
@@ -75,7 +76,7 @@ def _outputs(fitted: Any, signature: Signature, given: Any, scale: Scale) -> Flo
         return _matrix(fitted.decision_function(given))
     else:
         scores = _matrix(fitted.predict(given))
-        return np.log(scores) if scale == "raw" and "response" in signature.units else scores
+        return np.log(scores) if scale == "raw" and has_link else scores
     return Link("margin").apply(scores) if is_classifier and scores.shape[1] == 1 else scores
 
 
@@ -84,7 +85,11 @@ def _booster_margins(fitted: Any, given: Any) -> Floats:
     for transformer in transformers:
         given = transformer.transform(given)
     library = type(booster).__module__.partition(".")[0]
-    return _matrix(booster.predict(given, **_MARGIN_OPTIONS[library]))
+    margins = _matrix(booster.predict(given, **_MARGIN_OPTIONS[library]))
+    if library == "lightgbm" and booster.booster_.dump_model(1)["average_output"]:
+        # A random forest's raw score is the sum of its trees, but its link takes their mean.
+        return margins / int(booster.best_iteration_ or booster.n_iter_)
+    return margins
 
 
 def _decisions(fitted: Any, final: Any, given: Any) -> Floats:

@@ -1,6 +1,5 @@
-"""What an estimator takes and gives. What its attributes don't tell, a few predictions do."""
+"""What an estimator takes and gives."""
 
-from collections import defaultdict
 from typing import Any, Literal
 
 import numpy as np
@@ -11,21 +10,19 @@ from whyphi.models.libraries import source_for
 from whyphi.models.libraries.scikit_learn import scales, structure
 from whyphi.models.libraries.scikit_learn.features import describe_features
 from whyphi.models.libraries.scikit_learn.prediction import predict
-from whyphi.models.libraries.scikit_learn.uses import Use
+from whyphi.models.libraries.scikit_learn.probing import plain_row, with_input_rules
 from whyphi.models.naming import class_labels
 from whyphi.models.source import Hints
 from whyphi.schemas.base import Label
-from whyphi.schemas.errors import InvalidInput, ModelRefused
-from whyphi.schemas.signature import Feature, Signature
-from whyphi.shapley.arrays import Floats
-from whyphi.tables.rows import Rows
+from whyphi.schemas.errors import ModelRefused
+from whyphi.schemas.signature import Signature
 
-_TEXT = ("text",)
+_SEVERAL_LABELS = "This classifier predicts several labels at once. Register one for each label."
 
 
 def signature(fitted: Any, hints: Hints) -> Signature:
     _require_predictor(fitted)
-    features, uses = describe_features(fitted, hints)
+    features = describe_features(fitted, hints)
     is_classifier = scales.classifies(fitted)
     draft = Signature(
         features=tuple(features),
@@ -34,23 +31,16 @@ def signature(fitted: Any, hints: Hints) -> Signature:
         units=scales.units(fitted),
         precision=_precision(fitted),
     )
-    for number in (1.0, 0.5, 0.0):
-        row = np.array([_plain_value(feature, number) for feature in features])
-        if (outputs := _try(fitted, draft, row)) is not None:
-            break
-    else:
+    row = plain_row(fitted, draft)
+    if row is None:
         # No made-up row suits this model, so it is left to refuse real ones itself.
         return draft
-    if is_classifier and len(outputs) != len(draft.targets):
+    width = predict(fitted, draft, row, draft.default_scale).shape[1]
+    if is_classifier and width != len(draft.targets):
         raise ModelRefused(_SEVERAL_LABELS)
-    targets = draft.targets or (tuple(range(len(outputs))) if len(outputs) > 1 else ())
-    probed = _with_missing_rules(fitted, draft, uses, row)
+    targets = draft.targets or (tuple(range(width)) if width > 1 else ())
+    probed = with_input_rules(fitted, draft, row)
     return draft.model_copy(update={"targets": targets, "features": probed})
-
-
-_SEVERAL_LABELS = (
-    "This classifier predicts several labels at once. Register one model for each label."
-)
 
 
 def _require_predictor(fitted: Any) -> None:
@@ -92,41 +82,3 @@ def _precision(fitted: Any) -> Literal["float32", "float64"]:
 
 def _casts_to_float32(step: Any) -> bool:
     return getattr(step, "dtype", None) in (np.float32, "float32")
-
-
-def _plain_value(feature: Feature, number: float) -> float:
-    return {"number": number, "category": 0.0, "text": -1.0}[feature.type]
-
-
-def _try(fitted: Any, draft: Signature, row: Floats) -> Floats | None:
-    try:
-        outputs: Floats = predict(fitted, draft, Rows(row[None], _TEXT), draft.default_scale)[0]
-    except InvalidInput:
-        return None
-    return outputs
-
-
-def _with_missing_rules(
-    fitted: Any, draft: Signature, uses: list[Use], row: Floats
-) -> tuple[Feature, ...]:
-    """Ask the model itself: first about all the columns that take one route, then about each."""
-
-    def accepts(columns: list[int]) -> bool:
-        gaps = row.copy()
-        gaps[columns] = np.nan
-        outputs = _try(fitted, draft, gaps)
-        return outputs is not None and not np.isnan(outputs).any()
-
-    routes = defaultdict(list)
-    for column, use in enumerate(uses):
-        routes[frozenset(use.readers)].append(column)
-    is_bare = len(list(structure.everything_in(fitted))) == 1 and structure.kind(fitted)
-    refusing: set[int] = set()
-    for columns in routes.values():
-        if not accepts(columns):
-            # One estimator treats all its columns alike; in a pipeline, selection can differ.
-            refusing.update(column for column in columns if is_bare or not accepts([column]))
-    return tuple(
-        feature.model_copy(update={"accepts_missing": column not in refusing})
-        for column, feature in enumerate(draft.features)
-    )

@@ -34,6 +34,7 @@ class Use:
     markers: list[Any] = field(default_factory=list)  # what imputers take for a missing value
     as_number: bool = False
     as_text: bool = False
+    by_user_code: bool = False
     by_booster: bool = False  # as a native category, which needs pandas' categorical dtype
     readers: list[int] = field(default_factory=list)  # the ids of the steps that it reaches
 
@@ -93,6 +94,9 @@ def _follow_stage(stage: Any, positions: Positions, uses: list[Use]) -> Position
     elif isinstance(getattr(stage, "func", None), np.ufunc):
         for use in read.values():
             use.as_number = True
+    else:
+        for use in read.values():
+            use.by_user_code = True
     return []
 
 
