@@ -18,6 +18,7 @@ from whyphi.tables.files import MAX_ROWS
 from whyphi.tables.frames import to_cells
 from whyphi.tables.parser import RowParser
 from whyphi.tables.rows import Rows
+from whyphi.tables.spelling import fold_label, quote
 from whyphi.tables.table import Table
 
 MAX_CELLS = 200_000_000
@@ -98,6 +99,7 @@ def build_background(
     shares = _shares(weights, len(table), weight_column or "weights")
     parser = RowParser(features)
     rows = parser.parse_whole(table)
+    _refuse_misspelt_categories(rows, features)
     own_weight_column = weight_column and table.find(weight_column)
     left_out = tuple(name for name in parser.extra_columns(table) if name != own_weight_column)
 
@@ -148,6 +150,23 @@ def _shares(weights: ArrayLike | None, n_rows: int, field: str) -> Floats:
     numbers /= numbers.max()  # so that the sum can't overflow
     numbers /= numbers.sum()
     return numbers
+
+
+def _refuse_misspelt_categories(rows: Rows, features: Sequence[Feature]) -> None:
+    """Rent for rent, or 7 for 007, would count as unknown and shift every explanation unnoticed."""
+    for feature, codes in zip(features, rows.values.T, strict=True):
+        if not (rows.unseen and feature.categories):
+            continue
+        known = {fold_label(label): label for label in feature.categories}
+        for code in np.unique(codes[codes < 0])[::-1].tolist():
+            label = rows.unseen[-1 - int(code)]
+            if (meant := known.get(fold_label(label))) is not None:
+                raise invalid_field(
+                    feature.name,
+                    f"Row {np.argmax(codes == code) + 1} has {quote(label)}, but the model's "
+                    f"category is {quote(meant)}. Spell it as the model does.",
+                    code="unknown_category",
+                )
 
 
 def _tidy_labels(rows: Rows, features: Sequence[Feature]) -> Rows:

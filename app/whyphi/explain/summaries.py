@@ -1,7 +1,6 @@
 """Ways to shrink a background. Values are (rows, features); weights are (rows,) and sum to 1."""
 
 import hashlib
-import warnings
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -162,7 +161,6 @@ def _clusters(
 ) -> Integers:
     """Centres are fitted on a sample of a large background; then every row joins the nearest."""
     from sklearn.cluster import KMeans
-    from sklearn.exceptions import ConvergenceWarning
     from threadpoolctl import threadpool_limits
 
     n_fitted = min(len(points), max(_FITTED_CELLS // points.shape[1], 10 * size))
@@ -171,13 +169,13 @@ def _clusters(
     fitted, shares = np.arange(len(points)), weights
     if n_fitted < len(points):
         fitted, shares = _sample(weights, n_fitted, generator)
+    # Repeated rows may leave fewer points than there are centres to find.
+    distinct, places = np.unique(points[fitted], axis=0, return_inverse=True)
     seed = int(generator.integers(2**32))
-    model = KMeans(size, n_init=1, max_iter=_ITERATIONS, random_state=seed)
-    # Threads would add in another order on another machine. Repeated rows make fewer clusters
-    # than were asked for, which is right.
-    with threadpool_limits(1), warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)
-        model.fit(points[fitted], sample_weight=shares)
+    model = KMeans(min(size, len(distinct)), n_init=1, max_iter=_ITERATIONS, random_state=seed)
+    # Threads would add in another order on another machine.
+    with threadpool_limits(1):
+        model.fit(distinct, sample_weight=np.bincount(places.ravel(), shares))
         return np.asarray(model.predict(points), dtype=np.int64)
 
 

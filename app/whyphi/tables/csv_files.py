@@ -10,23 +10,22 @@ import pyarrow as pa
 
 from whyphi.schemas.errors import InvalidInput
 from whyphi.tables.columns import Written
-from whyphi.tables.csv_layout import Cells, Layout, find_layout, is_blank, split_rows
+from whyphi.tables.csv_layout import Cells, Layout, find_layout, first_label, is_blank, split_rows
 from whyphi.tables.lines import bounded_lines
-from whyphi.tables.spelling import fold_name, quote
+from whyphi.tables.spelling import quote
 from whyphi.tables.table import Table, check_size, named_table
 
 _HEAD_CHARACTERS = 256_000
 _HEAD_LINES = 20
 # Python's strings take several times the room of Arrow's, so only this many exist at once.
 _BLOCK_CELLS = 100_000
-_TOTALS = frozenset({"total", "totals", "grand total", "sum"})
 
 
 def read_csv(text: TextIO, names: Sequence[str], rows_per_chunk: int) -> Iterator[Table]:
     lines = bounded_lines(text)
     head = _head(lines)
     layout = find_layout(head, names)
-    rows = _data_rows(split_rows(chain(head, lines), layout.separator), layout)
+    rows = _data_rows(split_rows(chain(head, lines), layout.separator, layout.spaced), layout)
     while True:
         table = _table(islice(rows, rows_per_chunk), layout)
         yield table
@@ -72,7 +71,7 @@ def _data_rows(reader: Any, layout: Layout) -> Iterator[Cells]:
     # A run of empty rows at the end is a spreadsheet's padding.
     if empty_rows == 1 or width == 1:
         yield from ([""] * width for _ in range(empty_rows))
-    _refuse_totals(last)
+    _refuse_totals(last, layout)
 
 
 def _fit_width(row: Cells, width: int, line: int) -> Cells:
@@ -84,16 +83,16 @@ def _fit_width(row: Cells, width: int, line: int) -> Cells:
         else "Give every row all its cells, and remove any notes below the table."
     )
     raise InvalidInput(
-        f"Line {line} of the CSV file, which starts with {quote(row[0])}, has {len(row)} cells "
-        f"where the table has {width} columns. {cause}",
+        f"Line {line} of the CSV file, which starts with {quote(row[0])}, doesn't have the table's "
+        f"{width} cells but {len(row)}. {cause}",
         code="invalid_file",
     )
 
 
-def _refuse_totals(last: Cells) -> None:
+def _refuse_totals(last: Cells, layout: Layout) -> None:
     """A row of totals would pass for data if its label is in a column that the model ignores."""
-    label = next((cell for cell in last if cell.strip()), "")
-    if fold_name(label).rstrip(":") in _TOTALS:
+    label = first_label(last)
+    if label in layout.totals:
         raise InvalidInput(
             f"The last row of the CSV file starts with {quote(label)}, so it looks like a summary "
             "of the others. Remove it; or, if it is data, move it up.",

@@ -1,10 +1,12 @@
 """What the start of a CSV file shows: its separator, its header and how it writes numbers."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import islice, pairwise
+from operator import contains
 from typing import Any, NamedTuple
 
 from whyphi.schemas.errors import InvalidInput
@@ -15,24 +17,37 @@ from whyphi.tables.table import check_size, counts_from_zero
 _SEPARATORS = "\t;|, "
 _ROWS_FOR_SEPARATOR = 200
 _MAX_TITLE_ROWS = 50
+_CODE = re.compile(r"0[0-9]")
+_TOTALS = frozenset({"total", "totals", "grand total", "sum"})
 
 Cells = list[str]
 
 
 class Layout(NamedTuple):
     separator: str
+    spaced: bool
     skipped: int  # rows before the first row of data
     header: Cells | None
     width: int
     styles: list[NumberStyle]
     keeps_empty_rows: bool  # whether ",,," is a row of gaps rather than a blank row
+    totals: frozenset[str]  # the labels that mark a last row as a summary of the others
 
 
-def split_rows(lines: Iterable[str], separator: str, *, strict: bool = True) -> Any:
-    """A `csv.reader`. Spaces after a separator are skipped, so that quotes after them count."""
+def split_rows(lines: Iterable[str], separator: str, spaced: bool, *, strict: bool = True) -> Any:
+    """A `csv.reader`. With `spaced`, it skips the spaces that follow a separator."""
     if separator == " ":
         lines = (line.strip() for line in lines)
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+    return csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=strict)
+
+
+def _is_spaced(lines: Sequence[str], separator: str) -> bool:
+    """Spaces are kept where they can be, since " a" and "a" may both be categories."""
+    return separator == " " or any(f'{separator} "' in line for line in lines)
+
+
+def first_label(row: Cells) -> str:
+    return fold_name(next((cell for cell in row if cell.strip()), "")).rstrip(":")
 
 
 def is_blank(row: Cells) -> bool:
@@ -48,29 +63,32 @@ def find_layout(lines: Sequence[str], names: Sequence[str]) -> Layout:
         raise InvalidInput("The file is empty.", code="invalid_file")
     check_size(0, max(map(len, rows)))
     first = _first_row(rows, wanted)
-    below = [row for row in rows[first + 1 :] if not is_blank(row)]
-    header: Cells | None = None
-    if _is_header(rows[first], below[:_ROWS_FOR_SEPARATOR], wanted):
-        header = _names(rows[first], below, separator, wanted)
-    else:
-        below.insert(0, rows[first])
+    has_header = _is_header(rows, first, wanted)
+    # Data never follows a title directly: that was a header with some names left out.
+    if not has_header and first and _could_name(rows[first - 1], rows[first]):
+        first, has_header = first - 1, True
+    below = [row for row in rows[first + has_header :] if not is_blank(row)]
+    header = _names(rows[first], below, separator, wanted) if has_header else None
     width = len(header) if header else _used_width(below)
     columns = [[row[place] for row in below if place < len(row)] for place in range(width)]
     return Layout(
         separator,
-        first + (header is not None),
+        _is_spaced(lines, separator),
+        first + has_header,
         header,
         width,
         _styles(columns, separator),
         width == 1 or all("" in column for column in columns),
+        _TOTALS.difference(map(first_label, below[:-1])),
     )
 
 
 def _sample(lines: Sequence[str], separator: str, count: int) -> list[Cells]:
     rows: list[Cells] = []
+    reader = split_rows(lines, separator, _is_spaced(lines, separator), strict=False)
     # A wrong separator can make one endless cell. With the right one, the reader reports it.
     with suppress(csv.Error):
-        rows.extend(islice(split_rows(lines, separator, strict=False), count))
+        rows.extend(islice(reader, count))
     return rows
 
 
@@ -79,13 +97,15 @@ def _fit(lines: Sequence[str], separator: str, wanted: frozenset[str]) -> tuple[
     rows = [row for row in _sample(lines, separator, _ROWS_FOR_SEPARATOR) if not is_blank(row)]
     if not rows:
         return 0, 0
-    named = max(_matches(row, wanted) for row in rows[:_MAX_TITLE_ROWS])
+    header = max(rows[:_MAX_TITLE_ROWS], key=lambda row: _matches(row, wanted))
+    if named := _matches(header, wanted):
+        return named, sum(len(row) == len(header) for row in rows)
     widths = Counter(len(row) for row in rows if len(row) > 1)
     count = max(widths.values(), default=0)
     is_usual = len(rows[-1]) > 1 or 2 * count > len(rows)
     if separator == " ":
         is_usual = 2 * count > len(rows) and all(is_number(c) or is_gap(c) for c in rows[-1])
-    return named, count if is_usual else 0
+    return 0, count if is_usual else 0
 
 
 def _matches(row: Cells, wanted: frozenset[str]) -> int:
@@ -120,22 +140,29 @@ def _first_row(rows: list[Cells], wanted: frozenset[str]) -> int:
     return filled[0]
 
 
-def _is_header(row: Cells, below: list[Cells], wanted: frozenset[str]) -> bool:
+def _is_header(rows: list[Cells], first: int, wanted: frozenset[str]) -> bool:
+    row = rows[first]
+    below = [other for other in rows[first + 1 :][:_ROWS_FOR_SEPARATOR] if not is_blank(other)]
     cells = [cell.strip() for cell in row if cell.strip()]
-    if 2 * _matches(row, wanted) > len(wanted) or counts_from_zero(cells):
+    columns = [[other[place] for other in below if place < len(other)] for place in range(len(row))]
+    if 2 * _matches(row, wanted) > len(wanted):
         return True
-    if _is_series(cells) and below and not _is_series(below[0]):
+    if counts_from_zero(cells) and not all(map(contains, columns, row)):
+        return True
+    if counts_from_zero(cells) or (_is_series(cells) and below and not _is_series(below[0])):
         raise InvalidInput(
             f"The first row ({', '.join(cells[:3])}, ...) could be column names or data. "
             "Give the columns names that aren't numbers, or save the table as Parquet.",
             code="invalid_file",
         )
     above_numbers = [
-        cell
-        for place, cell in enumerate(row)
-        if _are_numbers([other[place] for other in below if place < len(other)])
-    ] or row
-    return not _are_numbers(above_numbers)
+        cell for cell, column in zip(row, columns, strict=True) if _are_numbers(column)
+    ]
+    return not _are_numbers(above_numbers or row)
+
+
+def _could_name(above: Cells, row: Cells) -> bool:
+    return _filled(above) > 1 and len(above) >= len(row) - 1
 
 
 def _is_series(cells: Cells) -> bool:
@@ -147,8 +174,9 @@ def _is_series(cells: Cells) -> bool:
 
 
 def _are_numbers(cells: Cells) -> bool:
+    """A code such as 007 doesn't count."""
     written = [cell for cell in set(cells) if not is_gap(cell)]
-    return bool(written) and all(map(is_number, written))
+    return bool(written) and all(is_number(cell) and not _CODE.match(cell) for cell in written)
 
 
 def _names(row: Cells, below: list[Cells], separator: str, wanted: frozenset[str]) -> Cells:

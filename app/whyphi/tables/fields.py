@@ -15,10 +15,12 @@ from whyphi.tables.spelling import (
     MISSING_WORDS,
     AmbiguousNumber,
     NumberStyle,
+    is_number,
     plain_number,
     quote,
     read_number,
     spell,
+    trim,
 )
 
 LARGEST = float(np.finfo(np.float32).max)
@@ -44,7 +46,9 @@ class Faults(NamedTuple):
 class Reading:
     """What one call of the parser gathers, kept apart so that the parser can be shared."""
 
-    def __init__(self, known: Mapping[Label, int]) -> None:
+    def __init__(self, known: Mapping[Label, int], *, strict: bool = False) -> None:
+        """`strict` is for JSON rows, whose sender chose each value's type."""
+        self.strict = strict
         self._known = known
         self.added: dict[Label, int] = {}
         self._suggestions: dict[tuple[str, str], str] = {}
@@ -75,6 +79,8 @@ class FieldReader:
             **{spell(label): float(code) for code, label in enumerate(labels)},
             **{label: float(code) for code, label in enumerate(labels)},
         }
+        # What stands for a bad cell: a value that `Rows.cell` can still read.
+        self.filler = 0.0 if self.is_number or labels else math.nan
         self._trimmed = _by_trimmed_text(labels)
 
     def read(self, value: Value, reading: Reading) -> float | Fault:
@@ -121,7 +127,7 @@ class FieldReader:
     def _read_coded(
         self, column: Coded, style: NumberStyle | None, reading: Reading
     ) -> tuple[Floats, Faults | None]:
-        numbers = np.zeros(len(column.distinct))
+        numbers = np.full(len(column.distinct), self.filler)
         is_bad = np.zeros(len(column.distinct), dtype=bool)
         faults = {}
         for code, value in enumerate(column.distinct):
@@ -158,7 +164,7 @@ class FieldReader:
 
     def _label_text(self, text: str, style: NumberStyle, reading: Reading) -> float | Fault:
         """A CSV cell is a category if it is spelt as one; only then may it be a gap or a number."""
-        trimmed = text.strip()
+        trimmed = trim(text)
         code = self.codes.get(text, self._trimmed.get(trimmed))
         if code is not None:
             return code
@@ -166,19 +172,22 @@ class FieldReader:
             return self._label(text, reading) if trimmed else self._missing()
         if trimmed.lower() in MISSING_WORDS:
             return self._missing()
-        if self._takes_numbers and not self._takes_text:
+        if not self._takes_text or (self._takes_numbers and is_number(text)):
             return self._number_text(text, style, reading)
         return self._label(trimmed, reading)
 
     def _label(self, label: Label, reading: Reading) -> float | Fault:
         code = self.codes.get(label)
         if code is None and not isinstance(label, str):
-            # An encoder that was fitted on text fails on a number, and the reverse.
-            if not self._takes_numbers:
-                label = spell(label)
-            elif isinstance(label, bool | float):
-                label = plain_number(float(label))
             code = self.codes.get(spell(label))
+            # An encoder that was fitted on text fails on a number, and the reverse.
+            if self._takes_numbers:
+                is_plain = type(label) is int and abs(label) < 2**63
+                label = label if is_plain else plain_number(float(label))
+            elif code is None and reading.strict:
+                return self._fault("invalid_value", f"Expected text, not {quote(label)}.")
+            else:
+                label = spell(label)
         if code is not None:
             return code
         if isinstance(label, str) and not _is_unicode(label):
@@ -212,7 +221,7 @@ def _by_trimmed_text(labels: Sequence[Label]) -> dict[str, float | None]:
     """None marks a spelling that two labels share."""
     codes: dict[str, float | None] = {}
     for code, label in enumerate(labels):
-        text = spell(label).strip()
+        text = trim(spell(label))
         codes[text] = None if text in codes else float(code)
     return codes
 

@@ -14,6 +14,7 @@ MAX_ROWS = 1_000_000
 """The most rows of a file that is read whole."""
 
 _JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*(\{|\[\s*([\[\]{"\d-]|null|true|false|NaN))')
+_WRAPPED = re.compile(rb"(\xef\xbb\xbf)?\s*(```|/[/*].*\s*[\[{])")
 _OTHER_FORMATS = {
     (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "a spreadsheet or a zip archive",
     (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh91AY"): "compressed",
@@ -61,7 +62,14 @@ def _read(
         yield from read_parquet(file, rows_per_chunk)
         return
     if b"\x00" in head:
-        raise InvalidInput(f"The file is binary, or UTF-16 text. {_ADVICE}", code="invalid_file")
+        raise InvalidInput(
+            f"The file has NUL bytes, so it is not text. {_ADVICE}", code="invalid_file"
+        )
+
+    if _WRAPPED.match(head):
+        raise InvalidInput(
+            "The file starts with a code fence or a comment. Remove it.", code="invalid_file"
+        )
 
     from whyphi.tables.csv_files import read_csv
     from whyphi.tables.json_files import read_json

@@ -1,6 +1,7 @@
 """JSON and JSON Lines files, in the shapes that people and pandas write."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
@@ -9,12 +10,14 @@ from typing import Any, TextIO
 from whyphi.schemas.errors import InvalidInput, TooLarge
 from whyphi.tables.lines import MAX_LINE, bounded_lines
 from whyphi.tables.spelling import quote
-from whyphi.tables.table import Table, check_size, from_lists, from_mappings, keys_of
+from whyphi.tables.table import Table, from_lists, from_mappings, keys_of, refuse_repeats
 
 MAX_DOCUMENT = 128_000_000
 """The most characters of one JSON document, which can't be read in parts."""
 
+_MAX_CONTAINERS = 4_000_000
 _HEAD_ROWS = 1000
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _SHAPES = "Write a list of rows, each an object of values by name or a list of values."
 
 
@@ -26,16 +29,14 @@ def read_json(text: TextIO, names: Sequence[str], rows_per_chunk: int) -> Iterat
     by_name = bool(head) and isinstance(head[0], dict)
     if head and not isinstance(head[0], dict | list):
         raise InvalidInput(f"The JSON file is not a table. {_SHAPES}", code="invalid_file")
-    width = len(head[0]) if head and not by_name else len(keys)
+    width = len(head[0]) if head else 0
     start = 0
     while True:
-        chunk = []
-        for record in islice(records, rows_per_chunk):
-            chunk.append(record)
-            check_size(len(chunk), width)
-        yield from_mappings(chunk, keys, start) if by_name else from_lists(chunk, width, start)
-        start += len(chunk)
-        if len(chunk) < rows_per_chunk:
+        chunk = islice(records, rows_per_chunk)
+        table = from_mappings(chunk, keys, start) if by_name else from_lists(chunk, width, start)
+        yield table
+        start += len(table)
+        if len(table) < rows_per_chunk:
             return
 
 
@@ -52,7 +53,12 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)
 
 def _decode(text: str, line: int | None = None) -> Any:
     try:
-        return _DECODER.decode(text)
+        decoded = _DECODER.decode(text)
+        if _SURROGATE.search(text):
+            json.dumps(decoded, ensure_ascii=False).encode()
+        return decoded
+    except UnicodeEncodeError:
+        cause = "it has half of a surrogate pair, which is not valid Unicode text"
     except json.JSONDecodeError as error:
         line, cause = line or error.lineno, f"{error.msg.lower()}, at column {error.colno}"
     except InvalidInput as error:
@@ -88,9 +94,10 @@ def _lines(text: TextIO) -> Iterator[Any]:
 
 def _document(text: TextIO, names: Sequence[str]) -> list[Any]:
     content = text.read(MAX_DOCUMENT + 1)
-    if len(content) > MAX_DOCUMENT:
+    if len(content) > MAX_DOCUMENT or content.count("[") + content.count("{") > _MAX_CONTAINERS:
         raise TooLarge(
-            f"The JSON file has more than {MAX_DOCUMENT:,} characters. Use JSON Lines or Parquet."
+            f"The JSON file has more than {MAX_DOCUMENT:,} characters, or {_MAX_CONTAINERS:,} "
+            "lists and objects. Use JSON Lines or Parquet."
         )
     document = _decode(content)
     if isinstance(document, dict):
@@ -121,9 +128,7 @@ def _records(document: dict[str, Any], names: Sequence[str]) -> list[Any]:
 
 def _named(columns: list[Any], rows: list[Any]) -> list[Any]:
     names = [str(column) for column in columns]
-    for name, count in Counter(names).most_common(1):
-        if count > 1:
-            raise InvalidInput(f"The column {quote(name)} is repeated.", code="repeated_column")
+    refuse_repeats(names)
     for number, row in enumerate(rows, 1):
         if not isinstance(row, list) or len(row) != len(names):
             raise InvalidInput(f"Row {number} is not a list of {len(names)} values.")

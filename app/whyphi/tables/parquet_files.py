@@ -33,14 +33,20 @@ def _read(file: BinaryIO, rows_per_chunk: int) -> Iterator[Table]:
     metadata = pq.read_metadata(file)
     schema = metadata.schema.to_arrow_schema()
     check_size(min(metadata.num_rows, rows_per_chunk), len(schema))
-    for group in range(metadata.num_row_groups):
-        _check_bytes(metadata.row_group(group).total_byte_size)
     # A nested column is never unpacked, and text that is stored once is held once.
     flat = [field.name for field in schema if not pa.types.is_nested(field.type)]
+    delta_coded, row_bytes = _survey(metadata)
+    _check_bytes(row_bytes)
     parquet = pq.ParquetFile(
-        file, metadata=metadata, read_dictionary=flat, buffer_size=1 << 16, pre_buffer=False
+        file,
+        metadata=metadata,
+        read_dictionary=[name for name in flat if name not in delta_coded],
+        buffer_size=1 << 16,
+        pre_buffer=False,
     )
-    batch_size = min(rows_per_chunk, max(_BATCH_CELLS // max(len(flat), 1), 1))
+    batch_size = min(
+        rows_per_chunk, _BATCH_CELLS // (len(schema) or 1), MAX_UNPACKED_BYTES // row_bytes
+    )
     held: list[pa.RecordBatch] = []
     n_rows = n_bytes = 0
     for batch in parquet.iter_batches(batch_size, columns=flat, use_threads=False):
@@ -56,6 +62,24 @@ def _read(file: BinaryIO, rows_per_chunk: int) -> Iterator[Table]:
     yield _table(pa.Table.from_batches(held) if held else schema.empty_table(), schema)
 
 
+def _survey(metadata: pq.FileMetaData) -> tuple[set[str], int]:
+    """The text columns that pyarrow can't read as dictionaries, and the most that a row can take.
+
+    A delta-coded value borrows from the one before, so each may be as long as its whole column.
+    """
+    longest: dict[str, int] = {}
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        _check_bytes(group.total_byte_size)
+        for column in map(group.column, range(group.num_columns)):
+            if {"DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY"}.intersection(column.encodings):
+                name = column.path_in_schema
+                longest[name] = max(longest.get(name, 0), column.total_uncompressed_size)
+    fixed = sum(
+        max(metadata.schema.column(place).length, 8) for place in range(metadata.num_columns)
+    )
+    return set(longest), max(fixed + sum(longest.values()), 1)
+
+
 def _check_bytes(count: int) -> None:
     if count > MAX_UNPACKED_BYTES:
         raise TooLarge(
@@ -65,11 +89,15 @@ def _check_bytes(count: int) -> None:
 
 
 def _table(arrow: pa.Table, schema: pa.Schema) -> Table:
-    nested = Coded(np.zeros(len(arrow), dtype=np.int64), [Unusable("nested value")])
+    nested = _unusable(len(arrow), "nested value")
     # Columns that share a name are refused by `named_table`.
     flat = dict(zip(arrow.column_names, arrow.columns, strict=True))
     data = [_column(flat[name]) if name in flat else nested for name in schema.names]
     return named_table(schema.names, data, len(arrow), _pandas_index(schema))
+
+
+def _unusable(n_rows: int, kind: str) -> Coded:
+    return Coded(np.zeros(n_rows, dtype=np.int64), [Unusable(kind)])
 
 
 def _pandas_index(schema: pa.Schema) -> list[str]:
@@ -83,6 +111,8 @@ def _column(column: pa.ChunkedArray) -> Column:
     is_whole = pa.types.is_integer(kind) or pa.types.is_boolean(kind)
     if pa.types.is_floating(kind) or (is_whole and not column.null_count):
         return np.asarray(column.to_numpy())
+    if pa.types.is_duration(kind):
+        return _unusable(len(column), "duration")
     if pa.types.is_temporal(kind) or pa.types.is_null(kind):
         column = column.cast(pa.string())
     array = column.combine_chunks()

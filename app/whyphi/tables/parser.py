@@ -48,7 +48,7 @@ class RowParser:
 
     def parse(self, records: Sequence[Any]) -> ParsedRows:
         """JSON rows: each a dict by feature name, or a list in the model's order."""
-        return self._parse_records(records, nan_is_missing=False)
+        return self._parse_records(records, strict=True)
 
     def parse_table(self, table: Table, *, allow_extra: bool = False) -> ParsedRows:
         """Raises if a column is missing or ambiguous, or is extra and that isn't allowed."""
@@ -82,7 +82,7 @@ class RowParser:
         elif isinstance(obj, Table | np.ndarray | str | PathLike):
             parsed = None
         else:
-            parsed = self._parse_records(as_records(obj), nan_is_missing=True)
+            parsed = self._parse_records(as_records(obj), strict=False)
         return parsed or self.parse_table(as_table(obj, self.features))
 
     def extra_columns(self, table: Table) -> tuple[str, ...]:
@@ -93,16 +93,16 @@ class RowParser:
     def cells(self, rows: Rows) -> list[list[Cell]]:
         return to_cells(rows, self.features)
 
-    def _parse_records(self, records: Sequence[Any], *, nan_is_missing: bool) -> ParsedRows:
+    def _parse_records(self, records: Sequence[Any], *, strict: bool) -> ParsedRows:
         packed = bytearray()
         errors = {}
         reading = None
         for place, record in enumerate(records):
             numbers = self._ordinary_row(record)
             if numbers is None:
-                reading = reading or Reading(self._known)
-                numbers = [0.0] * len(self._names)
-                found = self._fill_row(numbers, record, reading, nan_is_missing)
+                reading = reading or Reading(self._known, strict=strict)
+                numbers = [reader.filler for reader in self._readers]
+                found = self._fill_row(numbers, record, reading)
                 if faults := list(islice(found, MAX_FAULTS)):
                     errors[place] = _error(faults)
             packed += struct.pack(self._layout, *numbers)
@@ -133,9 +133,7 @@ class RowParser:
             return None
         return [math.nan if cell is None else cell for cell in cells]
 
-    def _fill_row(
-        self, numbers: list[float], record: Any, reading: Reading, nan_is_missing: bool
-    ) -> Iterator[Fault]:
+    def _fill_row(self, numbers: list[float], record: Any, reading: Reading) -> Iterator[Fault]:
         """Writes the good cells into `numbers`, and yields the faults."""
         if isinstance(record, Mapping):
             yield from self._unknown_names(record, reading)
@@ -147,7 +145,7 @@ class RowParser:
             yield self._wrong_width("row", len(record), "values")
             return
         for place, (reader, cell) in enumerate(zip(self._readers, record, strict=True)):
-            as_it_is = type(cell) is float and not nan_is_missing
+            as_it_is = reading.strict and type(cell) is float  # JSON's gap is null, not NaN
             result = reader.read(cell if as_it_is else plain_value(cell), reading)
             if isinstance(result, Fault):
                 yield result
@@ -185,13 +183,18 @@ class RowParser:
         return ParsedRows(Rows(values, self.unseen), {})
 
     def _parse_frame(self, frame: Any) -> ParsedRows | None:
-        if frame.columns.tolist() != self._names:
-            return None
+        columns = frame.columns.tolist()
+        order: slice | list[int] = slice(None)
+        if columns != self._names:
+            places = {name: place for place, name in enumerate(columns)}
+            if len(places) < len(columns) or places.keys() != self._name_set:
+                return None
+            order = [places[name] for name in self._names]
         if not self._lookups:
-            return self._parse_matrix(frame.to_numpy())
+            return self._parse_matrix(frame.to_numpy()[:, order])
         if len(frame) > _FEW_ROWS:
             return None
-        parsed = self._parse_records(frame.to_numpy(dtype=object).tolist(), nan_is_missing=True)
+        parsed = self._parse_records(frame.to_numpy(dtype=object)[:, order].tolist(), strict=False)
         return None if parsed.errors else parsed
 
     def _read_table(self, table: Table, allow_extra: bool) -> tuple[Rows, list[Faults]]:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -33,6 +34,7 @@ UNGROUPED = r"[+-]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][+-]?[0-9]+)?"
 
 _AMBIGUOUS = re.compile(AMBIGUOUS)
 _UNGROUPED = re.compile(UNGROUPED)
+_PADDED_INTEGER = re.compile(r"0{0,30}([0-9]+)(?:\.0+)?")
 _GROUPED = re.compile(
     r"[+-]?[1-9][0-9]{0,2}(?P<group>[.,' ])(?:[0-9]{2,3}(?P=group))*[0-9]{3}"
     r"(?:(?!(?P=group))(?P<decimal>[.,])[0-9]+)?"
@@ -106,7 +108,19 @@ def spell(label: Label) -> str:
 
 def fold_name(name: str) -> str:
     """What is left of a column's name once case and the kind of space are ignored."""
-    return " ".join(name.casefold().replace("_", " ").split())
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+
+
+def trim(text: str) -> str:
+    """Text without the differences that can't be seen: outer spaces, and how accents are stored."""
+    return unicodedata.normalize("NFC", text.strip())
+
+
+def fold_label(label: Label) -> str:
+    """What is left of a category once a typist or a spreadsheet has been at it."""
+    text = fold_name(spell(label)).rstrip(".")
+    number = _PADDED_INTEGER.fullmatch(text)
+    return number[1] if number else text
 
 
 def quote(value: object) -> str:

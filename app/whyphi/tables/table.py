@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -30,8 +30,8 @@ MAX_COLUMNS = 20_000
 MAX_CELLS = 50_000_000
 """The most cells of a file that are held in memory at once."""
 
-# The names that pandas and Spark give to an index that had none.
-_UNNAMED = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__|_c0")
+# The names that pandas gives to an index that had none.
+_UNNAMED = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__")
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,18 +136,22 @@ def named_table(
 ) -> Table:
     """Sets aside the columns in `index` and those without a name."""
     names = [name if name.strip() else f"Unnamed: {place}" for place, name in enumerate(names)]
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise InvalidInput(
-                f"The column {quote(name)} appears {count} times. Remove or rename the repeats.",
-                code="repeated_column",
-            )
+    refuse_repeats(names)
     columns = dict(zip(names, data, strict=True))
     aside = {name: columns.pop(name) for name in names if name in index or _UNNAMED.fullmatch(name)}
     bare = counts_from_zero(list(columns))
     if bare:
         aside |= columns
     return Table(None if bare else tuple(columns), tuple(columns.values()), n_rows, aside)
+
+
+def refuse_repeats(names: Sequence[str]) -> None:
+    if len(set(names)) < len(names):
+        [(name, count)] = Counter(names).most_common(1)
+        raise InvalidInput(
+            f"The column {quote(name)} appears {count} times. Remove or rename the repeats.",
+            code="repeated_column",
+        )
 
 
 def counts_from_zero(names: Sequence[str]) -> bool:
@@ -224,8 +228,7 @@ def _as_record(row: Any) -> Any:
         return row._asdict()
     if is_pandas(row, "Series"):
         names = [str(name) for name in row.index.tolist()]
-        if len(set(names)) < len(names):
-            raise InvalidInput("The row repeats a name.", code="repeated_column")
+        refuse_repeats(names)
         values = row.tolist()
         return values if counts_from_zero(names) else dict(zip(names, values, strict=True))
     return row
@@ -249,22 +252,27 @@ def keys_of(records: Sequence[Any]) -> dict[Any, bool]:
     return {key: 2 * count >= len(records) for key, count in counts.items()}
 
 
-def from_mappings(records: Sequence[Any], keys: Mapping[Any, bool], start: int = 0) -> Table:
+def from_mappings(records: Iterable[Any], keys: Mapping[Any, bool], start: int = 0) -> Table:
     """`start` is how many rows came before these."""
-    check_size(len(records), len(keys))
-    for number, record in enumerate(records, start + 1):
-        if not isinstance(record, dict | Mapping):
-            raise InvalidInput(f"Row {number} is not an object of values by name, as row 1 is.")
-    data = [from_values([record.get(key, ABSENT) for record in records]) for key in keys]
+
+    def rows() -> Iterator[list[Any]]:
+        for number, record in enumerate(records, start + 1):
+            if not isinstance(record, dict | Mapping):
+                raise InvalidInput(f"Row {number} is not an object of values by name, as row 1 is.")
+            yield [record.get(key, ABSENT) for key in keys]
+
+    bare = from_lists(rows(), len(keys))
     rare = {str(key) for key, is_column in keys.items() if not is_column}
-    return named_table([str(key) for key in keys], data, len(records), rare)
+    return named_table([str(key) for key in keys], bare.data, len(bare), rare)
 
 
-def from_lists(records: Sequence[Any], width: int, start: int = 0) -> Table:
+def from_lists(records: Iterable[Any], width: int, start: int = 0) -> Table:
     """`start` is how many rows came before these."""
-    check_size(len(records), width)
-    for number, record in enumerate(records, start + 1):
+    cells: list[Any] = []
+    n_rows = 0
+    for n_rows, record in enumerate(records, 1):
         if not _is_list(record) or len(record) != width:
-            raise InvalidInput(f"Row {number} is not a list of {width} values.")
-    data = [from_values([record[place] for record in records]) for place in range(width)]
-    return Table(None, tuple(data), len(records))
+            raise InvalidInput(f"Row {start + n_rows} is not a list of {width} values.")
+        check_size(n_rows, width)
+        cells.extend(record)
+    return Table(None, tuple(from_values(cells[place::width]) for place in range(width)), n_rows)
