@@ -92,6 +92,9 @@ SAVED_AS = {
     "parquet with an index": FRAME.set_index(pd.Index([9, 4, 7, 1], name="id")).to_parquet(),
     "parquet row groups": FRAME.convert_dtypes().to_parquet(row_group_size=3),
     "parquet categories": FRAME.astype({"home": "category"}).to_parquet(row_group_size=1),
+    "parquet ordered categories": FRAME.astype(
+        {"home": pd.CategoricalDtype(ordered=True)}
+    ).to_parquet(row_group_size=3),
     "delta-coded parquet": FRAME.to_parquet(
         use_dictionary=False, column_encoding={"home": "DELTA_BYTE_ARRAY"}
     ),
@@ -302,3 +305,11 @@ def test_a_file_past_a_limit_is_refused():
     ):
         with pytest.raises(TooLarge):
             read_table(data)
+
+
+def test_long_parquet_columns_of_text_keep_their_order_across_batches():
+    ids = [f"c{number}" if number % 7 else None for number in range(30_000)]
+    padding = {f"x{place}": pa.nulls(len(ids), pa.int8()) for place in range(100)}
+    data = parquet(pa.table({"id": ids, **padding}), row_group_size=17_000)
+    chunks = read_chunks(io.BytesIO(data), None, 4000)
+    assert [label for chunk in chunks for label in chunk.labels("id")] == ids

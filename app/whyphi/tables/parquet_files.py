@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from whyphi.schemas.errors import InvalidInput, TooLarge, WhyphiError
+from whyphi.shapley.arrays import Integers
 from whyphi.tables.columns import Coded, Column, Unusable, plain_value
 from whyphi.tables.table import Table, check_size, named_table
 
@@ -44,17 +45,15 @@ def _read(file: BinaryIO, rows_per_chunk: int) -> Iterator[Table]:
         buffer_size=1 << 16,
         pre_buffer=False,
     )
-    batch_size = min(
-        rows_per_chunk, _BATCH_CELLS // (len(schema) or 1), MAX_UNPACKED_BYTES // row_bytes
-    )
+    batch_size = min(_BATCH_CELLS // (len(schema) or 1), MAX_UNPACKED_BYTES // row_bytes)
     held: list[pa.RecordBatch] = []
     n_rows = n_bytes = 0
-    for batch in parquet.iter_batches(batch_size, columns=flat, use_threads=False):
+    for batch in map(_compact, parquet.iter_batches(batch_size, columns=flat, use_threads=False)):
         held.append(batch)
         n_rows, n_bytes = n_rows + len(batch), n_bytes + batch.nbytes
         _check_bytes(n_bytes)
         check_size(min(n_rows, rows_per_chunk), len(schema))
-        if n_rows >= rows_per_chunk:
+        while n_rows >= rows_per_chunk:
             joined = pa.Table.from_batches(held)
             yield _table(joined.slice(0, rows_per_chunk), schema)
             rest = joined.slice(rows_per_chunk)
@@ -119,8 +118,23 @@ def _column(column: pa.ChunkedArray) -> Column:
     if isinstance(array, pa.ExtensionArray) or pa.types.is_decimal(kind):
         return Coded(np.arange(len(array)), [plain_value(value) for value in array.to_pylist()])
     array = array.dictionary_encode()
-    # A dictionary may hold the labels of the whole row group; only those in use are converted.
+    codes, labels = _labels_in_use(array)
+    return Coded(codes, [*map(plain_value, labels.to_pylist()), None])
+
+
+def _labels_in_use(array: pa.DictionaryArray) -> tuple[Integers, pa.Array]:
+    """New codes (n,), in which a gap is -1, and their labels."""
     indices = array.indices.cast(pa.int64()).fill_null(-1).to_numpy()
-    used, codes = np.unique(indices, return_inverse=True)
-    distinct = array.dictionary.take(pa.array(used, mask=used < 0)).to_pylist()
-    return Coded(codes.astype(np.int64), [plain_value(value) for value in distinct])
+    used, places = np.unique(indices, return_inverse=True)
+    return places - np.count_nonzero(used < 0), array.dictionary.take(used[used >= 0])
+
+
+def _compact(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Each batch comes with a copy of every label so far, which for ids is the whole column."""
+    for place, field in enumerate(batch.schema):
+        if pa.types.is_dictionary(field.type):
+            codes, labels = _labels_in_use(batch.column(place))
+            indices = pa.array(codes, field.type.index_type, mask=codes < 0)
+            array = pa.DictionaryArray.from_arrays(indices, labels, ordered=field.type.ordered)
+            batch = batch.set_column(place, field, array)
+    return batch
