@@ -10,6 +10,7 @@ from whyphi.models.encoders import Binary
 from whyphi.models.libraries.scikit_learn.columns import Column, Fill, Flag, Recode, Table
 from whyphi.models.libraries.scikit_learn.uses import label_of
 from whyphi.models.source import NoFastPath
+from whyphi.schemas.base import Label
 
 
 def impute(imputer: Any, table: Table) -> Table:
@@ -17,16 +18,21 @@ def impute(imputer: Any, table: Table) -> Table:
         raise NoFastPath("An imputer follows a step whose output is sparse.")
     kept = np.flatnonzero(pd.notna(imputer.statistics_))
     fills = imputer.statistics_[kept].astype(getattr(imputer, "_fill_dtype", object))
-    marker = label_of(imputer.missing_values)
-    filled = table.take(kept).each(Fill(marker, label_of(fill)) for fill in fills)
+    marker, only_nan = _marker(imputer)
+    filled = table.take(kept).each(Fill(marker, label_of(fill), only_nan) for fill in fills)
     flags = flag_missing(imputer.indicator_, table).columns if imputer.add_indicator else ()
     return Table(filled.columns + flags)
 
 
 def flag_missing(indicator: Any, table: Table) -> Table:
-    flags = [Flag(label_of(indicator.missing_values))] * len(indicator.features_)
+    flags = [Flag(*_marker(indicator))] * len(indicator.features_)
     is_sparse = table.is_sparse if indicator.sparse == "auto" else indicator.sparse
     return table.take(indicator.features_).each(flags)._replace(is_sparse=is_sparse)
+
+
+def _marker(imputer: Any) -> tuple[Label | None, bool]:
+    marker = label_of(imputer.missing_values)
+    return marker, marker is None and isinstance(imputer.missing_values, float)
 
 
 def ordinal(encoder: Any, table: Table) -> Table:

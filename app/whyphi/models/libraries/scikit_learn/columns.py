@@ -16,12 +16,18 @@ class Fill(NamedTuple):
 
     old: Label | None
     new: Label | None
+    only_nan: bool = False  # a gap that reaches the model as Python's None is left alone
 
 
 class Flag(NamedTuple):
     """1 where the value is this one, else 0."""
 
     value: Label | None
+    only_nan: bool = False
+
+
+class AsText(NamedTuple):
+    """Marks a column that a booster reads as labels which it doesn't list."""
 
 
 class Recode(NamedTuple):
@@ -39,7 +45,7 @@ class Pick(NamedTuple):
 
 
 # A `Step` here is for one column: each of its arrays has a first axis of length one.
-Operation = Fill | Flag | Recode | Pick | Step
+Operation = Fill | Flag | AsText | Recode | Pick | Step
 
 
 class Column(NamedTuple):

@@ -8,8 +8,16 @@ import numpy as np
 
 from whyphi.models import encoders
 from whyphi.models.encoders import Step, Steps
-from whyphi.models.libraries.scikit_learn.columns import Column, Fill, Flag, Operation, Pick, Recode
-from whyphi.models.libraries.scikit_learn.inputs import category_values
+from whyphi.models.libraries.scikit_learn.columns import (
+    AsText,
+    Column,
+    Fill,
+    Flag,
+    Operation,
+    Pick,
+    Recode,
+)
+from whyphi.models.libraries.scikit_learn.inputs import category_values, missing_value
 from whyphi.models.libraries.scikit_learn.uses import Use, label_of
 from whyphi.models.source import NoFastPath
 from whyphi.schemas.base import Label
@@ -17,7 +25,8 @@ from whyphi.schemas.signature import Feature
 
 Chain = tuple[Step | Pick, ...]
 
-_UNSEEN = "\x00"  # equal to no category
+# Stand-ins that equal no category.
+_UNSEEN, _PYTHON_NONE = "\0 unseen", "\0 None"
 
 
 def compile_columns(
@@ -50,7 +59,10 @@ class _Lowering:
 
     def chain(self, column: Column) -> Chain:
         operations = column.operations
-        if self._features[column.source].type == "number":
+        kind = self._features[column.source].type
+        if kind == "text" and [type(operation) for operation in operations] == [AsText]:
+            return ()
+        if kind == "number":
             return tuple(map(self._on_numbers, operations))
         count = next((i for i, o in enumerate(operations) if type(o) is not Fill), len(operations))
         if count < len(operations) and isinstance(operations[count], Flag | Recode):
@@ -62,15 +74,20 @@ class _Lowering:
 
     def _lookup(self, source: int, operations: Sequence[Operation]) -> encoders.Lookup:
         feature = self._features[source]
-        if feature.type == "text":
+        use = self._uses[source]
+        tests = [operation.value for operation in operations if isinstance(operation, Flag)]
+        if feature.type == "text" and (len(operations), tests) != (1, [None]):
             raise NoFastPath(f"The model reads {feature.name!r} as free text.")
-        known = [label_of(value) for value in category_values(feature, self._uses[source])]
-        missing, unseen, *values = (_on_label(operations, x) for x in [None, _UNSEEN, *known])
+        known = [label_of(value) for value in category_values(feature, use)]
+        gap = _PYTHON_NONE if missing_value(use) is None else None
+        missing, unseen, *values = (_on_label(operations, x) for x in [gap, _UNSEEN, *known])
         unseen = None if isinstance(unseen, str) else unseen
         table = np.array([_number(value) for value in [missing, unseen, *values]])
         return encoders.Lookup(np.zeros(1, np.int64), np.array([2]), table)
 
     def _on_numbers(self, operation: Operation) -> Step | Pick:
+        if isinstance(operation, AsText):
+            raise NoFastPath("The pipeline changes the labels that its booster reads.")
         if not isinstance(operation, Fill | Flag | Recode):
             return operation
         if id(operation) not in self._steps:
@@ -80,13 +97,15 @@ class _Lowering:
 
 def _on_label(operations: Sequence[Operation], label: Label | None) -> Label | None:
     for operation in operations:
+        if label == _PYTHON_NONE and not getattr(operation, "only_nan", False):
+            label = None
         if isinstance(operation, Fill):
             label = operation.new if label == operation.old else label
         elif isinstance(operation, Flag):
             label = label == operation.value
         elif isinstance(operation, Recode):
             label = operation.table.get(label, operation.default)
-    return label
+    return None if label == _PYTHON_NONE else label
 
 
 def _number(label: Label | None) -> float:

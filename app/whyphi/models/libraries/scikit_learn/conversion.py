@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from whyphi.models.encoders import Steps
 from whyphi.models.libraries.scikit_learn import boosters, dense, scales, structure, trees
 from whyphi.models.libraries.scikit_learn.columns import Column, Table
 from whyphi.models.libraries.scikit_learn.compiling import compile_columns
@@ -12,7 +11,6 @@ from whyphi.models.libraries.scikit_learn.inputs import uses_of
 from whyphi.models.libraries.scikit_learn.parts import Part
 from whyphi.models.libraries.scikit_learn.prediction import silence_routine_warnings
 from whyphi.models.libraries.scikit_learn.preprocessing import transform, validated
-from whyphi.models.libraries.scikit_learn.probing import plain_row
 from whyphi.models.model import Head, Scorer
 from whyphi.models.source import NoFastPath
 from whyphi.schemas.base import Scale
@@ -38,11 +36,8 @@ def convert(fitted: Any, signature: Signature) -> dict[Scale, Scorer]:
     features = signature.features
     raw = Table(tuple(Column(index, feature.name) for index, feature in enumerate(features)))
     part = _convert(fitted, raw)
-    if plain_row(fitted, signature) is None:
-        raise NoFastPath("It could not be established which values the model accepts.")
-    encoder = compile_columns(part.columns, features, uses_of(fitted, signature))
-    if part.last_sources is not None:
-        encoder = Steps(encoder.sources[part.last_sources], encoder.steps + part.last_steps)
+    steps = compile_columns(part.columns, features, uses_of(fitted, signature))
+    encoder = steps if part.last_encoder is None else boosters.chained(steps, part.last_encoder)
     return {
         scale: Scorer(encoder, part.head, part.links[scale])
         for scale in signature.units

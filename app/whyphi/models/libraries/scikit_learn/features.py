@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from whyphi.models.libraries.categories import stated_categories, text_columns
 from whyphi.models.libraries.scikit_learn import structure
 from whyphi.models.libraries.scikit_learn.inputs import held_values, own_names
 from whyphi.models.libraries.scikit_learn.uses import (
@@ -15,7 +16,7 @@ from whyphi.models.libraries.scikit_learn.uses import (
 from whyphi.models.naming import feature_names
 from whyphi.models.source import Hints
 from whyphi.schemas.base import Label
-from whyphi.schemas.errors import ModelRefused, did_you_mean, invalid_field
+from whyphi.schemas.errors import ModelRefused, invalid_field
 from whyphi.schemas.signature import Feature
 
 _WHOLE = re.compile(r"-?\d+|True|False")
@@ -23,14 +24,11 @@ _WHOLE = re.compile(r"-?\d+|True|False")
 
 def describe_features(fitted: Any, hints: Hints) -> list[Feature]:
     names = feature_names(own_names(fitted), _count(fitted, hints), hints)
-    for name in hints.facts.categories.keys() - set(names):
-        message = f"The model has no feature {name!r}.{did_you_mean(name, names)}"
-        raise invalid_field("categories", message)
-    text = {_folded((hints.columns or names)[index]) for index in _text_positions(names, hints)}
+    stated, text = stated_categories(names, hints), text_columns(names, hints)
     uses = find_uses(fitted, len(names))
     features = [
-        _feature(name, use, hints.facts.categories.get(name), _folded(name) in text)
-        for name, use in zip(names, uses, strict=True)
+        _feature(name, use, stated.get(column), column in text)
+        for column, (name, use) in enumerate(zip(names, uses, strict=True))
     ]
     _refuse_spelled_numbers(fitted, features, uses)
     return features
@@ -45,14 +43,6 @@ def _count(fitted: Any, hints: Hints) -> int:
     if not count:
         raise ModelRefused("The model doesn't say which features it takes. List `features`.")
     return int(count)
-
-
-def _text_positions(names: tuple[str, ...], hints: Hints) -> list[int]:
-    return [index for index in hints.text_columns if index < len(hints.columns or names)]
-
-
-def _folded(name: str) -> str:
-    return name.strip().casefold()
 
 
 def _feature(name: str, use: Use, stated: list[Label] | None, holds_text: bool) -> Feature:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from whyphi.models.encoders import Step
+from whyphi.models.encoders import Encoder
 from whyphi.models.libraries.scikit_learn.columns import Column
 from whyphi.models.links import Link
 from whyphi.models.model import Head
@@ -22,16 +22,14 @@ class Part(NamedTuple):
     columns: tuple[Column, ...]
     head: Head
     links: dict[Scale, Link]
-    # A booster's own encoder, which runs last, and the column behind each of its outputs.
-    last_steps: tuple[Step, ...] = ()
-    last_sources: Integers | None = None
+    last_encoder: Encoder | None = None  # a booster's own, between the columns and the head
 
 
 def weighted_sum(
     parts: Sequence[Part], weights: Sequence[float], firsts: Sequence[int] | None = None
 ) -> tuple[tuple[Column, ...], Forest | Linear]:
     """One head for all parts. A part adds to the scores from its entry in `firsts` onwards."""
-    if any(part.last_steps for part in parts):
+    if any(part.last_encoder is not None for part in parts):
         raise NoFastPath("A booster in the ensemble recodes its input in a way of its own.")
     columns, places = _merged_columns(parts)
     firsts = firsts or [0] * len(parts)

@@ -20,7 +20,7 @@ _LOGISTIC = ("LogisticRegression", "LogisticRegressionCV")
 def classifies(fitted: Any) -> bool:
     final = structure.stages(fitted)[-1]
     if not structure.kind(final):
-        return getattr(final, "classes_", None) is not None
+        return np.size(getattr(final, "classes_", ())) > 1
     if not (is_classifier(final) or is_regressor(final) or is_outlier_detector(final)):
         raise ModelRefused(
             f"{type(final).__name__} is not a classifier, a regressor or an outlier detector, "
@@ -44,6 +44,8 @@ def units(fitted: Any) -> dict[Scale, str]:
         offered["probability"] = "probability"
     if not hasattr(fitted, "decision_function"):
         return offered or {"raw": "1 if the class is predicted, else 0"}
+    if structure.kind(final) in ("RFE", "RFECV"):
+        final = final.estimator_
     raw: dict[Scale, str] = {"raw": _raw_unit(final)}
     return raw | offered if _defaults_to_raw(final) else offered | raw
 

@@ -1,5 +1,6 @@
 """What an estimator takes and gives."""
 
+from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
@@ -7,17 +8,16 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
 from whyphi.models.libraries import source_for
+from whyphi.models.libraries.categories import as_label
 from whyphi.models.libraries.scikit_learn import scales, structure
 from whyphi.models.libraries.scikit_learn.features import describe_features
 from whyphi.models.libraries.scikit_learn.prediction import predict
-from whyphi.models.libraries.scikit_learn.probing import plain_row, with_input_rules
 from whyphi.models.naming import class_labels
 from whyphi.models.source import Hints
 from whyphi.schemas.base import Label
-from whyphi.schemas.errors import ModelRefused
+from whyphi.schemas.errors import InvalidInput, ModelRefused
 from whyphi.schemas.signature import Signature
-
-_SEVERAL_LABELS = "This classifier predicts several labels at once. Register one for each label."
+from whyphi.tables.rows import Rows
 
 
 def signature(fitted: Any, hints: Hints) -> Signature:
@@ -31,16 +31,24 @@ def signature(fitted: Any, hints: Hints) -> Signature:
         units=scales.units(fitted),
         precision=_precision(fitted),
     )
-    row = plain_row(fitted, draft)
-    if row is None:
-        # No made-up row suits this model, so it is left to refuse real ones itself.
+    if is_classifier:
         return draft
-    width = predict(fitted, draft, row, draft.default_scale).shape[1]
-    if is_classifier and width != len(draft.targets):
-        raise ModelRefused(_SEVERAL_LABELS)
-    targets = draft.targets or (tuple(range(width)) if width > 1 else ())
-    probed = with_input_rules(fitted, draft, row)
-    return draft.model_copy(update={"targets": targets, "features": probed})
+    width = _count_outputs(fitted, draft)
+    return draft.model_copy(update={"targets": tuple(range(width)) if width > 1 else ()})
+
+
+def _count_outputs(fitted: Any, draft: Signature) -> int:
+    """Regressors have no common attribute for this, so ask about a made-up row."""
+    for number in (1.0, 0.0, 1e6, np.nan):
+        by_type = {"number": number, "category": 0.0, "text": -1.0}
+        row = Rows(np.array([[by_type[feature.type] for feature in draft.features]]), ("text",))
+        with suppress(InvalidInput):
+            return int(predict(fitted, draft, row, draft.default_scale).shape[1])
+    # The preprocessing takes none of these, but the estimator after it may.
+    final = structure.stages(fitted)[-1]
+    with suppress(ValueError, TypeError, AttributeError):
+        return int(np.size(final.predict(np.ones((1, final.n_features_in_)))))
+    return 1
 
 
 def _require_predictor(fitted: Any) -> None:
@@ -61,9 +69,10 @@ def _classes(fitted: Any, hints: Hints) -> tuple[Label, ...]:
     final = structure.stages(fitted)[-1]
     binarizer = getattr(final, "label_binarizer_", None) or getattr(final, "_label_binarizer", None)
     if np.ndim(final.classes_[0]) or "multilabel" in getattr(binarizer, "y_type_", ""):
-        raise ModelRefused(_SEVERAL_LABELS)
-    own = np.asarray(final.classes_).tolist()
-    labels = [label if isinstance(label, Label) else str(label) for label in own]
+        raise ModelRefused(
+            "This classifier predicts several labels at once. Register one for each."
+        )
+    labels = [as_label(label) for label in final.classes_]
     if len(labels) < 2:
         raise ModelRefused(f"The model knows only the class {labels[0]!r}. Fit it on two or more.")
     return class_labels(labels, len(labels), hints)

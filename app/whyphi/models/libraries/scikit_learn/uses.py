@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from whyphi.models.libraries import source_for
+from whyphi.models.libraries.categories import as_label
 from whyphi.models.libraries.scikit_learn import structure
 from whyphi.models.source import Hints
 from whyphi.schemas.base import Label
@@ -36,18 +37,14 @@ class Use:
     as_text: bool = False
     by_user_code: bool = False
     by_booster: bool = False  # as a native category, which needs pandas' categorical dtype
-    readers: list[int] = field(default_factory=list)  # the ids of the steps that it reaches
 
 
 def label_of(value: Any) -> Label | None:
     """A value that a library holds, as it is written on the wire. None if it is missing."""
     if pd.isna(value):
         return None
-    if isinstance(value, np.number | np.bool_ | np.str_):
-        value = value.item()
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    return value if isinstance(value, Label) else str(value)
+    label = as_label(value)
+    return int(label) if isinstance(label, float) and label.is_integer() else label
 
 
 def find_uses(fitted: Any, count: int) -> list[Use]:
@@ -76,8 +73,6 @@ def _follow_stage(stage: Any, positions: Positions, uses: list[Use]) -> Position
             _follow(member, positions if subset is None else [positions[i] for i in subset], uses)
         return []
     read = {index: uses[raw] for index, raw in enumerate(positions) if raw is not None}
-    for use in read.values():
-        use.readers.append(id(stage))
     if name in ("SimpleImputer", "MissingIndicator"):
         return _follow_imputer(stage, positions, read)
     if structure.is_booster(stage):
