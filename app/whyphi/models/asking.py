@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from whyphi.models.probes import Prober
-from whyphi.schemas.errors import RemoteTimeout
+from whyphi.schemas.errors import RemoteFailure
 from whyphi.schemas.signature import Feature
 from whyphi.shapley.arrays import Flags, Floats
 from whyphi.tables.rows import Rows
@@ -94,7 +94,7 @@ def _refused(predict: Predict, bases: Rows, candidates: Flags, value: float) -> 
 def _attempt(predict: Predict, rows: Rows) -> Floats | None:
     try:
         return predict(rows)
-    except (MemoryError, RemoteTimeout):  # these say nothing about the rows
+    except (MemoryError, RemoteFailure):  # these say nothing about the rows
         raise
     except Exception:  # each library refuses in its own way
         return None

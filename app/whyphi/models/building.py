@@ -69,7 +69,7 @@ def as_found(truth: Predict, signature: Signature, rows: Rows) -> Signature:
     features = as_accepted(truth, Prober(signature.features, rows))
     signature = signature.model_copy(update={"features": features})
     _refuse_unaccepted(signature, rows)
-    _check_answers(truth, signature, rows)
+    check_answers(truth, signature, rows)
     return signature
 
 
@@ -130,7 +130,7 @@ def _refuse_unaccepted(signature: Signature, rows: Rows) -> None:
             raise invalid_field(feature.name, message, code="unknown_category")
 
 
-def _check_answers(truth: Predict, signature: Signature, rows: Rows) -> None:
+def check_answers(truth: Predict, signature: Signature, rows: Rows) -> None:
     """A game needs one finite output for each row, whichever rows it is asked with."""
     with refusing(_FAILS):
         outputs = truth(rows)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from whyphi.models.encoders import Encoder, Steps
+from whyphi.models.encoders import Branches, Encoder, Step, Steps, Within
 from whyphi.shapley.arrays import Floats, Integers
 from whyphi.tables.rows import Rows
 
@@ -56,6 +56,23 @@ def steps_of(encoder: Encoder, grid: Rows, columns: Integers) -> tuple[Integers,
     rises = encoded[1:] > encoded[:-1]
     step, position = np.nonzero(rises & (rises.mean(axis=0) < 0.5))
     return columns[position], encoded[step, position]
+
+
+def unguarded(encoder: Encoder) -> Encoder:
+    """The encoder, giving NaN or infinity outside its domain where it would refuse all the rows."""
+    if not isinstance(encoder, Steps):
+        return encoder
+    return encoder._replace(steps=_without_guards(encoder.steps))
+
+
+def _without_guards(steps: tuple[Step, ...]) -> tuple[Step, ...]:
+    return tuple(
+        Branches(tuple(each._replace(steps=_without_guards(each.steps)) for each in step.branches))
+        if isinstance(step, Branches)
+        else step
+        for step in steps
+        if not isinstance(step, Within)
+    )
 
 
 def _flip_negatives(bits: Integers) -> Integers:

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from whyphi.models.crossings import Crossings, find_crossings, steps_of
+from whyphi.models.crossings import Crossings, find_crossings, steps_of, unguarded
 from whyphi.models.encoders import Encoder
 from whyphi.models.model import Scorer
 from whyphi.schemas.signature import Feature
@@ -81,7 +81,7 @@ class Prober:
 
     def thresholds(self, scorer: Scorer) -> Floats:
         """Both sides of the edges of the encoder's bins and of the head's splits."""
-        encoder, head = scorer.encoder, scorer.head
+        encoder, head = unguarded(scorer.encoder), scorer.head
         if not self.is_number.any():
             return self.background[:0]
         grid = self._grid(encoder)

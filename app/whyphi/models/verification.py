@@ -33,15 +33,15 @@ def discrepancy(
 ) -> str | None:
     """A sentence on where `scorer` differs from `truth`, or None if it doesn't."""
     width = max(1, len(signature.targets))
-    rows = {kind: prober.rows(values) for kind, values in probes.items()}
-    expected = np.vstack([answers(truth, each, width) for each in rows.values()])
-    actual = np.vstack([answers(scorer.predict, each, width) for each in rows.values()])
+    expected = np.vstack([answers(truth, prober.rows(each), width) for each in probes.values()])
     kinds = np.repeat(list(probes), [len(values) for values in probes.values()])
 
     is_answered = np.isfinite(expected).all(axis=1)
     if not is_answered[kinds == _BACKGROUND].any():
         return "The model gives no finite output on this scale to check a fast path against."
-    expected, actual, kinds = expected[is_answered], actual[is_answered], kinds[is_answered]
+    expected, kinds = expected[is_answered], kinds[is_answered]
+    answered = prober.rows(np.vstack(list(probes.values()))[is_answered])
+    actual = answers(scorer.predict, answered, width)
     is_wrong = disagrees(actual, expected, signature, expected[kinds == _BACKGROUND])
     if not is_wrong.any():
         return None if _is_separable(scorer.encoder, prober) else _MIXES
@@ -51,12 +51,15 @@ def discrepancy(
     return f"The fast path differed from the model's own predictions on {kind}, {how}."
 
 
-def disagrees(actual: Floats, expected: Floats, signature: Signature, ordinary: Floats) -> Flags:
+def disagrees(
+    actual: Floats, expected: Floats, signature: Signature, ordinary: Floats | None = None
+) -> Flags:
     """For each of (n, targets) rows, whether it is further from `expected` than rounding allows.
 
-    `ordinary` are outputs on ordinary rows, which set the scale: one huge output, far out of range,
-    must not excuse errors on the others.
+    `ordinary` are outputs on ordinary rows, if not all are. They set the scale: one huge output,
+    far out of range, must not excuse errors on the others.
     """
+    ordinary = expected if ordinary is None else ordinary
     typical = np.maximum(np.abs(ordinary).max(axis=0), np.median(np.abs(expected), axis=0))
     scale = np.maximum(typical, np.abs(expected))
     if signature.task == "classification":

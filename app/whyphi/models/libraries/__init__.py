@@ -16,10 +16,10 @@ _MODULES = {
 
 
 def source_for(fitted: Any) -> Source:
-    return cast(Source, import_module(f"{__name__}.{_module_for(fitted)}"))
+    return cast(Source, import_module(f"{__name__}.{library_of(fitted)}"))
 
 
-def _module_for(fitted: Any) -> str:
+def library_of(fitted: Any) -> str:
     for kind in type(fitted).__mro__:
         if kind.__module__.startswith(f"{__name__}."):
             return kind.__module__.removeprefix(f"{__name__}.").partition(".")[0]

@@ -1,0 +1,1 @@
+"""The parts of a model package, and the other formats in which a model can arrive."""

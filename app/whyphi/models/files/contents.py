@@ -1,0 +1,130 @@
+"""What a package holds besides its manifest, and how that is laid out in the archive."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from pydantic import Field
+
+from whyphi.models.encoders import Steps
+from whyphi.models.files import portable
+from whyphi.models.files.formats import LibraryFormat
+from whyphi.models.files.structure import check_scorer, require
+from whyphi.models.links import Link
+from whyphi.models.model import BlackBox, Scorer
+from whyphi.schemas.base import Label, Request, Scale
+from whyphi.schemas.signature import Signature
+from whyphi.schemas.specs import RemoteSpec
+from whyphi.shapley.arrays import Floats
+from whyphi.tables.rows import Rows
+
+_LAYOUT = "model.json"
+_LIBRARY_FILE = "library-file"
+
+
+class LibraryFile(NamedTuple):
+    format: LibraryFormat
+    data: bytes
+
+
+class Contents(NamedTuple):
+    """A scale that is in neither `portable` nor `reasons` is converted from `origin` on loading."""
+
+    portable: dict[Scale, Scorer]
+    reasons: dict[Scale, str]  # why each black-box scale is one
+    origin: LibraryFile | RemoteSpec | None  # what computes the scales that are not portable
+    probes: Rows
+    expected: dict[Scale, Floats]  # the model's own (probes, targets) predictions
+
+
+class _StoredScorer(Request):
+    """Positions in the layout's lists, so that what scales share is stored once."""
+
+    encoder: int = Field(ge=0)
+    head: int = Field(ge=0)
+    link: Any
+
+
+class _Layout(Request):
+    encoders: list[Any]
+    heads: list[Any]
+    portable: dict[Scale, _StoredScorer]
+    reasons: dict[Scale, str]
+    origin: LibraryFormat | RemoteSpec | None
+    probes: Any
+    unseen: tuple[Label, ...]
+    expected: dict[Scale, Any]
+
+
+def is_portable(scorer: Scorer) -> bool:
+    return not isinstance(scorer.head, BlackBox) and isinstance(scorer.encoder, Steps)
+
+
+def to_members(contents: Contents) -> dict[str, bytes]:
+    members: dict[str, bytes] = {}
+    encoders = {id(scorer.encoder): scorer.encoder for scorer in contents.portable.values()}
+    heads = {id(scorer.head): scorer.head for scorer in contents.portable.values()}
+    origin = contents.origin
+    layout = _Layout(
+        encoders=[portable.dump(each, Steps, members) for each in encoders.values()],
+        heads=[portable.dump(each, portable.PortableHead, members) for each in heads.values()],
+        portable={
+            scale: _StoredScorer(
+                encoder=list(encoders).index(id(scorer.encoder)),
+                head=list(heads).index(id(scorer.head)),
+                link=portable.dump(scorer.link, Link, members),
+            )
+            for scale, scorer in contents.portable.items()
+        },
+        reasons=contents.reasons,
+        origin=origin.format if isinstance(origin, LibraryFile) else origin,
+        probes=portable.dump(contents.probes.values, Floats, members),
+        unseen=contents.probes.unseen,
+        expected={
+            scale: portable.dump(outputs, Floats, members)
+            for scale, outputs in contents.expected.items()
+        },
+    )
+    if isinstance(origin, LibraryFile):
+        members[_LIBRARY_FILE] = origin.data
+    return {_LAYOUT: layout.model_dump_json().encode(), **members}
+
+
+def from_members(members: Mapping[str, bytes], signature: Signature) -> Contents:
+    """Contents that are safe to run. Raises `ValueError`, `TypeError` or `LookupError` if not."""
+    layout = _Layout.model_validate_json(members[_LAYOUT])
+    encoders = [portable.load(each, Steps, members) for each in layout.encoders]
+    heads = [portable.load(each, portable.PortableHead, members) for each in layout.heads]
+    origin = layout.origin
+    contents = Contents(
+        portable={
+            scale: Scorer(
+                encoders[each.encoder], heads[each.head], portable.load(each.link, Link, members)
+            )
+            for scale, each in layout.portable.items()
+        },
+        reasons=layout.reasons,
+        origin=LibraryFile(origin, members[_LIBRARY_FILE]) if isinstance(origin, str) else origin,
+        probes=Rows(portable.load(layout.probes, Floats, members), layout.unseen),
+        expected={
+            scale: portable.load(each, Floats, members) for scale, each in layout.expected.items()
+        },
+    )
+    _check(contents, signature)
+    return contents
+
+
+def _check(contents: Contents, signature: Signature) -> None:
+    names = [feature.name for feature in signature.features]
+    require(names and len(set(names)) == len(names), "its features are absent or repeated")
+    require(len(set(signature.targets)) == len(signature.targets), "its classes are repeated")
+    scales, probes = signature.units.keys(), contents.probes.values
+    require(scales and contents.expected.keys() == scales, "its scales lack predictions")
+    require(contents.origin or contents.portable.keys() == scales, "a scale has no model")
+    require(probes.shape[1:] == (len(names),) and len(probes), "its probes have the wrong shape")
+    shape = (len(probes), max(1, len(signature.targets)))
+    require(
+        all(outputs.shape == shape for outputs in contents.expected.values()),
+        "its predictions have the wrong shape",
+    )
+    for scorer in contents.portable.values():
+        check_scorer(scorer, signature, contents.probes)

@@ -1,0 +1,68 @@
+"""Tells the format of a model file from its content, without loading it."""
+
+import re
+from typing import Literal
+
+from whyphi.models.files.archive import open_archive
+from whyphi.schemas.errors import ModelRefused
+
+LibraryFormat = Literal["skops", "xgboost", "lightgbm", "catboost", "onnx"]
+Format = Literal["package", LibraryFormat]
+
+MANIFEST = "whyphi.json"
+SKOPS_SCHEMA = "schema.json"
+REGISTER = "`whyphi register model.joblib --background data.csv --description ...`"
+
+_TEXT = rb"(?:\xef\xbb\xbf)?\s*"
+_ACCEPTED = (
+    "Send a skops file, XGBoost JSON or UBJSON, LightGBM text, CatBoost .cbm or ONNX. For a "
+    f"pickle or joblib file, run {REGISTER} where the model was trained."
+)
+_FORMATS: dict[bytes, Format] = {
+    rb"CBM1": "catboost",
+    _TEXT + rb"tree\s+version=": "lightgbm",
+    _TEXT + rb"\{.{0,200}learner": "xgboost",
+    rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]": "onnx",  # a version, then another field
+}
+_MISTAKES = {
+    rb"\s*\Z": "empty",
+    rb"\x80[\x02-\x05]|c[\w.]+\n\w+\n": (
+        "a pickle or joblib file, which the server never opens, since it can run any code"
+    ),
+    rb"\x78[\x01\x5e\x9c\xda]|\x1f\x8b|BZh|\xfd7zXZ|\x5d\x00\x00|\x04\x22\x4d\x18": (
+        "compressed, like a joblib file saved with `compress`; the server never opens pickles"
+    ),
+    rb"\x89HDF": "an HDF5 file, as Keras saves; export the model to ONNX",
+    rb"binf": "in XGBoost's retired binary format; save it with `save_model('model.json')`",
+    rb"version https://git-lfs": "a Git LFS pointer; fetch the model with `git lfs pull`",
+    rb"\xff\xfe|\xfe\xff": "UTF-16 text; send the file as its library saved it",
+    _TEXT + rb"[\[{]": "JSON, but not as XGBoost's `save_model` writes it",
+}
+
+
+def format_of(data: bytes) -> Format:
+    """Raises `ModelRefused`, saying what the file is instead, if that can be told."""
+    if data.startswith(b"PK\x03\x04"):
+        return _format_of_archive(data)
+    start = data[:1024]
+    for pattern, format in _FORMATS.items():
+        if re.match(pattern, start, re.DOTALL):
+            return format
+    found = (what for pattern, what in _MISTAKES.items() if re.match(pattern, start))
+    raise _refusal(next(found, "in no format that whyphi reads"))
+
+
+def _format_of_archive(data: bytes) -> Format:
+    with open_archive(data) as archive:
+        names = archive.namelist()
+    if MANIFEST in names:
+        return "package"
+    if SKOPS_SCHEMA in names:
+        return "skops"
+    if any(name.endswith(("/data.pkl", ".weights.h5")) for name in names):
+        raise _refusal("a PyTorch or Keras archive; export the model to ONNX")
+    raise _refusal("a zip archive of something else; send the model file itself")
+
+
+def _refusal(what: str) -> ModelRefused:
+    return ModelRefused(f"The model file is {what}. {_ACCEPTED}")

@@ -1,0 +1,83 @@
+"""Gets a model ready for skops, and makes the file's bytes depend on the model alone."""
+
+import copy
+import json
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+from types import FunctionType
+from typing import Any
+
+import pandas as pd
+from sklearn.compose import ColumnTransformer
+from sklearn.model_selection._search import BaseSearchCV
+
+from whyphi.models.files.archive import read_archive, write_archive
+from whyphi.models.files.formats import SKOPS_SCHEMA
+from whyphi.models.files.objects import objects_in
+from whyphi.models.files.skops.trust import nodes_in
+from whyphi.schemas.errors import ModelRefused
+
+# What a search needed only while it searched. It can hold anything: scorers, samplers, folds.
+_SEARCH_SETTINGS = ("estimator", "param_grid", "param_distributions", "cv", "scoring", "scorer_")
+_SEARCH_RESULTS = ("cv_results_", "best_params_")
+
+
+def saveable(fitted: Any) -> Any:
+    """A copy that predicts the same, without what skops can't save or load."""
+    fitted = copy.deepcopy(fitted)
+    for each in objects_in(fitted):
+        if isinstance(each, ColumnTransformer):
+            _list_columns(each)
+        elif isinstance(each, BaseSearchCV):
+            vars(each).update(dict.fromkeys(vars(each).keys() & _SEARCH_SETTINGS))
+            vars(each).update({name: {} for name in _SEARCH_RESULTS}, refit=bool(each.refit))
+            # The search's tags and methods are those of its `estimator`.
+            each.estimator = each.best_estimator_
+        elif isinstance(each, FunctionType) and "<" in each.__qualname__:
+            raise ModelRefused(
+                f"The model holds a lambda or a nested function ({each.__qualname__}), and no file "
+                "can. Use a numpy function such as `np.log1p`, or define it at the top of a module "
+                "that the server can import and has in WHYPHI_TRUSTED_TYPES."
+            )
+    return fitted
+
+
+def _list_columns(transformer: Any) -> None:
+    def listed(columns: Any) -> Any:
+        return columns.tolist() if isinstance(columns, pd.Index | pd.Series) else columns
+
+    state = vars(transformer)
+    for name in state.keys() & {"transformers", "transformers_"}:
+        state[name] = [(label, step, listed(columns)) for label, step, columns in state[name]]
+    if "_columns" in state:
+        # The fitted selection is in `_columns`, so a function that made it is needed no longer.
+        state["_columns"] = [listed(columns) for columns in state["_columns"]]
+        state["transformers"] = [
+            (label, step, columns)
+            for (label, step, _), columns in zip(
+                state["transformers"], state["_columns"], strict=True
+            )
+        ]
+
+
+def renumbered(members: Mapping[str, bytes]) -> dict[str, bytes]:
+    """skops names objects and files by memory address, and nested archives carry the time."""
+    schema = json.loads(members[SKOPS_SCHEMA])
+    numbers: dict[int, int] = {}
+    files: dict[str, str] = {}
+    for node in nodes_in(schema):
+        # Whether equal scalars are one object is an accident, and makes no difference.
+        if node["__loader__"] == "JsonNode":
+            node.pop("__id__", None)
+        elif "__id__" in node:
+            node["__id__"] = numbers.setdefault(node["__id__"], len(numbers) + 1)
+        if "file" in node:
+            suffix = PurePosixPath(node["file"]).suffix
+            node["file"] = files.setdefault(node["file"], f"{len(files)}{suffix}")
+    renamed = {
+        new: write_archive(read_archive(members[old], 2**20))
+        if new.endswith(".npz")
+        else members[old]
+        for old, new in files.items()
+    }
+    return {SKOPS_SCHEMA: json.dumps(schema).encode(), **renamed}

@@ -1,0 +1,190 @@
+"""The model package: one versioned file of JSON and plain arrays, checked whenever it is opened."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from whyphi.models.asking import quietly
+from whyphi.models.building import (
+    as_found,
+    black_box,
+    build_model,
+    hints_from,
+    refusing,
+    sample_of,
+    verified_scorers,
+)
+from whyphi.models.files import library_files
+from whyphi.models.files.archive import read_archive, write_archive
+from whyphi.models.files.contents import (
+    Contents,
+    LibraryFile,
+    from_members,
+    is_portable,
+    to_members,
+)
+from whyphi.models.files.describing import changed_versions, describe
+from whyphi.models.files.examples import examples
+from whyphi.models.files.formats import MANIFEST
+from whyphi.models.files.manifest import FORMAT, Manifest, read_manifest
+from whyphi.models.files.structure import require
+from whyphi.models.libraries import library_of, source_for
+from whyphi.models.model import BlackBox, Model, Scorer
+from whyphi.models.policy import ModelPolicy
+from whyphi.models.verification import disagrees
+from whyphi.schemas.base import Scale
+from whyphi.schemas.errors import ModelRefused
+from whyphi.schemas.signature import Signature
+from whyphi.schemas.specs import ModelFacts, RemoteSpec
+from whyphi.shapley.arrays import Floats
+from whyphi.tables.rows import Rows
+from whyphi.tables.table import Table
+
+__all__ = ["Manifest", "open_package", "pack", "pack_file", "pack_remote", "read_manifest"]
+
+
+def pack(fitted: Any, background: Table, facts: ModelFacts = ModelFacts()) -> bytes:  # noqa: B008
+    """Convert and verify a model where it was trained. The same inputs give the same bytes."""
+    if library_of(fitted) == "function":
+        raise ModelRefused(
+            f"A {type(fitted).__name__} is not a model that a file can hold. Pass a fitted model, "
+            "or serve this one yourself and register it as `remote`."
+        )
+    model = build_model(fitted, background, facts)
+    file = None if _is_portable(model) else library_files.dump(fitted)
+    data = _write(fitted, model, file, background)
+    # The user's own types are trusted here. Whether the server trusts them is its own decision.
+    own_types: tuple[str, ...] = ()
+    if file is not None and file.format == "skops":
+        own_types = library_files.module_for("skops").types_in(file.data)
+    open_package(data, ModelPolicy(trusted_types=own_types, max_unpacked_mb=2**20))
+    return data
+
+
+def pack_file(
+    file: LibraryFile, background: Table, facts: ModelFacts, policy: ModelPolicy
+) -> bytes:
+    """Loads a file that nobody has vouched for, so this belongs in the sandbox."""
+    if file.format == "skops":
+        with refusing("The skops file can't be loaded"):
+            library_files.module_for("skops").check_version(file.data, policy)
+    fitted = library_files.load(file, policy)
+    if library_of(fitted) == "function":
+        raise ModelRefused(f"The file holds a {type(fitted).__name__}, and not a fitted model.")
+    model = build_model(fitted, background, facts)
+    return _write(fitted, model, None if _is_portable(model) else file, background)
+
+
+def pack_remote(
+    spec: RemoteSpec, background: Table, facts: ModelFacts, policy: ModelPolicy
+) -> bytes:
+    """Holds the address and the server's answers on the probes, but no credential."""
+    from whyphi.models.libraries import remote
+    from whyphi.models.libraries.remote.connection import Rejected
+
+    fitted = remote.connect(spec, policy)
+    signature = remote.signature(fitted, hints_from(background, facts))
+    rows = sample_of(background, signature)
+    remote.check(fitted, signature, rows)
+
+    def truth(rows: Rows) -> Floats:
+        """Unlike an outage, a rejection tells which rows the model doesn't take."""
+        try:
+            return remote.predict(fitted, signature, rows, signature.default_scale)
+        except Rejected as error:
+            raise ModelRefused(error.detail) from None
+
+    signature = as_found(truth, signature, rows)
+    probes, expected = examples({signature.default_scale: truth}, signature, background)
+    return _to_bytes(fitted, signature, Contents({}, {}, spec, probes, expected))
+
+
+def open_package(data: bytes, policy: ModelPolicy) -> Model:
+    """Raises `ModelRefused` unless the model predicts here what it did where it was packed."""
+    members = read_archive(data, policy.max_unpacked_mb)
+    manifest = read_manifest(data)
+    if manifest.format != FORMAT:
+        raise ModelRefused(
+            f"The package has format {manifest.format}, and this release of whyphi reads format "
+            f"{FORMAT}. Upgrade whyphi here, or make the package with this release."
+        )
+    signature = manifest.signature
+    with quietly():
+        with refusing("The package is damaged, or from a later release of whyphi"):
+            contents = from_members(members, signature)
+        try:
+            with refusing("The model fails on its own probe rows"):
+                scorers = _from_origin(contents, signature, policy) | contents.portable
+                for scale in signature.units:
+                    _reproduce(scorers[scale], scale, contents, signature)
+        except ModelRefused as error:
+            if not (changes := changed_versions(manifest.library_versions)):
+                raise
+            raise ModelRefused(f"{error.detail} {changes}") from error
+    return Model(signature, {scale: scorers[scale] for scale in signature.units})
+
+
+def _is_portable(model: Model) -> bool:
+    return all(map(is_portable, model.scorers.values()))
+
+
+def _write(fitted: Any, model: Model, origin: LibraryFile | None, background: Table) -> bytes:
+    signature, source = model.signature, source_for(fitted)
+    truths = {
+        scale: partial(source.predict, fitted, signature, scale=scale) for scale in signature.units
+    }
+    with quietly():
+        probes, expected = examples(truths, signature, background)
+    contents = Contents(
+        portable={scale: each for scale, each in model.scorers.items() if is_portable(each)},
+        reasons={
+            scale: each.head.reason
+            for scale, each in model.scorers.items()
+            if isinstance(each.head, BlackBox)
+        },
+        origin=origin,
+        probes=probes,
+        expected=expected,
+    )
+    return _to_bytes(fitted, signature, contents)
+
+
+def _to_bytes(fitted: Any, signature: Signature, contents: Contents) -> bytes:
+    manifest = describe(fitted, signature, contents)
+    return write_archive({MANIFEST: manifest.model_dump_json().encode(), **to_members(contents)})
+
+
+def _from_origin(
+    contents: Contents, signature: Signature, policy: ModelPolicy
+) -> dict[Scale, Scorer]:
+    if contents.origin is None:
+        return {}
+    if isinstance(contents.origin, RemoteSpec):
+        from whyphi.models.libraries import remote
+
+        connected = remote.connect(contents.origin, policy)
+        expected = contents.expected[signature.default_scale]
+        return remote.scorers(connected, signature, contents.probes, expected)
+    fitted = library_files.load(contents.origin, policy)
+    source = source_for(fitted)
+    scorers = {
+        scale: black_box(source, fitted, signature, scale, reason)
+        for scale, reason in contents.reasons.items()
+    }
+    if signature.units.keys() - scorers.keys() - contents.portable.keys():
+        # A closed form behind an encoder that has no portable form.
+        return verified_scorers(source, fitted, signature, contents.probes) | scorers
+    return scorers
+
+
+def _reproduce(scorer: Scorer, scale: Scale, contents: Contents, signature: Signature) -> None:
+    expected, actual = contents.expected[scale], scorer.predict(contents.probes)
+    require(actual.shape == expected.shape, "its output has another shape")
+    is_wrong = disagrees(actual, expected, signature)
+    if is_wrong.any():
+        raise ModelRefused(
+            f"The model doesn't predict what it did when it was packed: on the scale `{scale}`, "
+            f"{is_wrong.sum()} of {len(is_wrong)} probe rows differ, by up to "
+            f"{np.abs(actual - expected).max():.3g}."
+        )
