@@ -1,9 +1,10 @@
 """Asks a model about rows that it may refuse."""
 
+import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
@@ -20,10 +21,34 @@ _MAX_REFUSALS = 32
 _MAX_TRIAL_CELLS = 1_000_000
 
 
+class _Silence:
+    """Warning filters belong to the process, so threads that overlap share one change to them."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._filters = ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._filters.enter_context(warnings.catch_warnings(action="ignore"))
+            self._users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._filters.close()
+
+
+_SILENCE = _Silence()
+
+
 @contextmanager
 def quietly() -> Iterator[None]:
     """Probes are odd on purpose, and what libraries say about them means nothing to a user."""
-    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+    with _SILENCE, np.errstate(all="ignore"):
         yield
 
 

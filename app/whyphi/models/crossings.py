@@ -47,7 +47,7 @@ def find_crossings(
         is_before = (outcome <= thresholds) == starts_left
         low, high = np.where(is_before, middle, low), np.where(is_before, high, middle)
     values = _flip_negatives(np.column_stack([low, high])).view(np.float64)
-    return Crossings(features, np.where(changes.any(axis=0)[:, None], values, np.nan))
+    return Crossings(features, np.where(changes.any(axis=0, keepdims=True).T, values, np.nan))
 
 
 def steps_of(encoder: Encoder, grid: Rows, columns: Integers) -> tuple[Integers, Floats]:

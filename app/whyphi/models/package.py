@@ -16,7 +16,7 @@ from whyphi.models.building import (
     verified_scorers,
 )
 from whyphi.models.files import library_files
-from whyphi.models.files.archive import read_archive, write_archive
+from whyphi.models.files.archive import NO_LIMIT_MB, read_archive, write_archive
 from whyphi.models.files.contents import (
     Contents,
     LibraryFile,
@@ -58,7 +58,7 @@ def pack(fitted: Any, background: Table, facts: ModelFacts = ModelFacts()) -> by
     own_types: tuple[str, ...] = ()
     if file is not None and file.format == "skops":
         own_types = library_files.module_for("skops").types_in(file.data)
-    open_package(data, ModelPolicy(trusted_types=own_types, max_unpacked_mb=2**20))
+    open_package(data, ModelPolicy(trusted_types=own_types, max_unpacked_mb=NO_LIMIT_MB))
     return data
 
 

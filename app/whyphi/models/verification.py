@@ -3,6 +3,7 @@
 import numpy as np
 
 from whyphi.models.asking import Predict, answers
+from whyphi.models.crossings import unguarded
 from whyphi.models.encoders import Encoder
 from whyphi.models.model import Scorer
 from whyphi.models.probes import Prober
@@ -17,6 +18,8 @@ def probes_for(scorer: Scorer, prober: Prober) -> dict[str, Floats]:
     """(n, features) probes, by words that say what they are."""
     at_thresholds = prober.thresholds(scorer)
     bases = np.vstack([prober.hybrids(), prober.random.permutation(at_thresholds)[: prober.count]])
+    unusual = prober.unusual()
+    is_undefined = _undefined_cells(scorer.encoder, prober, unusual)
     return {
         _BACKGROUND: prober.background,
         "mixtures of background rows": prober.hybrids(),
@@ -24,7 +27,11 @@ def probes_for(scorer: Scorer, prober: Prober) -> dict[str, Floats]:
         "values at the model's thresholds": at_thresholds,
         "missing values": prober.missing(bases),
         "unseen categories": prober.unknown(bases),
-        "values outside the background's range": prober.unusual(),
+        "values outside the background's range": np.where(
+            is_undefined, prober.hybrids(len(unusual)), unusual
+        ),
+        # Few, and apart from the rest, since one of them makes a model refuse its whole batch.
+        "values for which a step is undefined": unusual[is_undefined.any(axis=1)][-2:],
     }
 
 
@@ -36,7 +43,7 @@ def discrepancy(
     expected = np.vstack([answers(truth, prober.rows(each), width) for each in probes.values()])
     kinds = np.repeat(list(probes), [len(values) for values in probes.values()])
 
-    is_answered = np.isfinite(expected).all(axis=1)
+    is_answered = np.asarray(np.isfinite(expected).all(axis=1))
     if not is_answered[kinds == _BACKGROUND].any():
         return "The model gives no finite output on this scale to check a fast path against."
     expected, kinds = expected[is_answered], kinds[is_answered]
@@ -65,7 +72,16 @@ def disagrees(
     if signature.task == "classification":
         scale = scale.max(axis=1, keepdims=True)
     is_close: Flags = np.abs(actual - expected) <= signature.tolerance * scale
-    return ~np.all(is_close, axis=1)
+    return ~np.asarray(is_close.all(axis=1))
+
+
+def _undefined_cells(encoder: Encoder, prober: Prober, values: Floats) -> Flags:
+    """The numbers that are encoded as NaN or infinity, as a logarithm does with negative ones."""
+    rows, columns = np.nonzero(~np.isfinite(unguarded(encoder).encode(prober.rows(values)).values))
+    is_undefined = np.zeros(values.shape, np.bool_)
+    is_undefined[rows, encoder.sources[columns]] = True
+    is_undefined &= prober.is_number & ~np.isnan(values)
+    return is_undefined
 
 
 def _is_separable(encoder: Encoder, prober: Prober) -> bool:

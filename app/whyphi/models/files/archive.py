@@ -8,6 +8,7 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
 from whyphi.schemas.errors import ModelRefused, TooLarge
 
+NO_LIMIT_MB = 2**30  # for an archive of our own making
 _UNIX = 3
 
 

@@ -25,12 +25,13 @@ _LIBRARIES = {
 def describe(fitted: Any, signature: Signature, contents: Contents) -> Manifest:
     modules = {_module_of(each) for each in objects_in(fitted)} & _LIBRARIES.keys()
     names = {"whyphi", "numpy", *(name for each in modules for name in _LIBRARIES[each][1:])}
+    versions = {name: found for name in sorted(names) if (found := _version(name))}
     return Manifest(
         format=FORMAT,
         signature=signature,
         source=_source(fitted, contents),
-        library_versions={name: found for name in sorted(names) if (found := _version(name))},
-        embeds_training_rows=_may_embed_rows(signature, contents),
+        library_versions=versions,
+        embeds_training_rows=_may_embed_rows(contents),
     )
 
 
@@ -60,13 +61,11 @@ def _source(fitted: Any, contents: Contents) -> str:
     return f"{library} {kind}"
 
 
-def _may_embed_rows(signature: Signature, contents: Contents) -> bool:
+def _may_embed_rows(contents: Contents) -> bool:
     """The boosters' own files hold only trees. Any other file may hold anything."""
     origin = contents.origin
-    return (
-        (isinstance(origin, LibraryFile) and origin.format in ("skops", "onnx"))
-        or any(isinstance(scorer.head, RbfMachine) for scorer in contents.portable.values())
-        or any(feature.type == "text" for feature in signature.features)  # its probes' words
+    return (isinstance(origin, LibraryFile) and origin.format in ("skops", "onnx")) or any(
+        isinstance(scorer.head, RbfMachine) for scorer in contents.portable.values()
     )
 
 

@@ -1,5 +1,6 @@
 """The probe rows that travel in a package. A package may be shared, so none is a real row."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 import numpy as np
@@ -9,13 +10,14 @@ from whyphi.models.probes import Prober
 from whyphi.schemas.base import Scale
 from whyphi.schemas.errors import ModelRefused
 from whyphi.schemas.signature import Signature
-from whyphi.shapley.arrays import Flags, Floats
+from whyphi.shapley.arrays import Flags, Floats, Integers
 from whyphi.tables.parser import RowParser
 from whyphi.tables.rows import Rows
 from whyphi.tables.table import Table
 
 _ROWS = 64
 _OF_EACH_KIND = 16
+_COMMON = 5  # a label or word that this many cells share is no one's name or id
 
 
 def examples(
@@ -25,7 +27,8 @@ def examples(
 
     None is placed at a threshold, where another machine's last bit could tip it over.
     """
-    prober = Prober(signature.features, RowParser(signature.features).parse_whole(background))
+    real = RowParser(signature.features).parse_whole(background)
+    prober = Prober(signature.features, _without_rare_labels(signature, real))
     hybrids = prober.hybrids(min(_ROWS, prober.count))
     invented = _invented(prober, hybrids)
     odd = [
@@ -33,58 +36,96 @@ def examples(
         prober.missing(invented[:_OF_EACH_KIND]),
         prober.unknown(invented[:_OF_EACH_KIND]),
     ]
+    known = set(_keys(prober.background))
     # A model may take only the numbers that it was trained on, which leaves plain mixtures.
     for candidates in ([invented, *odd], [hybrids]):
-        blocks = [_made_up(prober, values) for values in candidates]
-        width = max(1, len(signature.targets))
-        expected = {
-            scale: np.vstack([answers(truth, block, width) for block in blocks])
-            for scale, truth in truths.items()
-        }
-        keep = np.isfinite(np.hstack(list(expected.values()))).all(axis=1)
-        if keep.any():
-            values = np.vstack([block.values for block in blocks])[keep]
-            return Rows(values, blocks[0].unseen), {
-                scale: outputs[keep] for scale, outputs in expected.items()
-            }
+        blocks = [values[_is_new(values, known)] for values in candidates]
+        if found := _answered(truths, signature, [prober.rows(values) for values in blocks]):
+            return found
+    # Every row that the model takes is in the background, so none is anyone's in particular.
+    if found := _answered(truths, signature, [prober.rows(_every_combination(prober))]):
+        return found
     raise ModelRefused(
         "The model fails on every row but the background's own, so it can't be explained: "
         "Shapley values need its output on mixtures of rows."
     )
 
 
+def _answered(
+    truths: Mapping[Scale, Predict], signature: Signature, blocks: list[Rows]
+) -> tuple[Rows, dict[Scale, Floats]] | None:
+    width = max(1, len(signature.targets))
+    expected = {
+        scale: np.vstack([answers(truth, block, width) for block in blocks])
+        for scale, truth in truths.items()
+    }
+    keep = np.isfinite(np.hstack(list(expected.values()))).all(axis=1)
+    if not keep.any():
+        return None
+    values = np.vstack([block.values for block in blocks])[keep]
+    # Only the labels that these rows use go with them.
+    is_label = _is_label(signature, values)
+    used, positions = np.unique(_positions(values[is_label]), return_inverse=True)
+    values[is_label] = -1.0 - positions
+    rows = Rows(values, tuple(blocks[0].unseen[position] for position in used))
+    return rows, {scale: outputs[keep] for scale, outputs in expected.items()}
+
+
 def _invented(prober: Prober, values: Floats) -> Floats:
     """Each number moves by a random amount within its range. Whole numbers stay whole."""
-    is_constant = prober.low == prober.high
-    high = np.where(is_constant, prober.high + prober.span, prober.high)
+    high = np.where(prober.low == prober.high, prober.high + prober.span, prober.high)
     towards = prober.random.uniform(prober.low, high, values.shape)
     moved = values + prober.random.random(values.shape) * (towards - values)
     is_whole = ~(np.nan_to_num(prober.background) % 1).any(axis=0)
     return np.where(prober.is_number, np.where(is_whole, np.rint(moved), moved), values)
 
 
-def _made_up(prober: Prober, values: Floats) -> Rows:
-    """Without the real rows, and with the background's own labels, such as names, replaced."""
-    is_label = ~prober.is_number & (values < 0)
-    is_text = np.array([feature.type == "text" for feature in prober.features])
-    # Text in the background's own words tries a vocabulary, but no phrase of anyone's survives.
-    words = sorted({word for label in prober.unseen for word in str(label).split()})
-    random = np.random.default_rng(0)
-    count = _ROWS if is_text.any() and words else 0
-    phrases = dict.fromkeys(" ".join(random.choice(words, 5)) for _ in range(count))
-    unseen = (prober.unseen[-1], *phrases)
-    codes = -1.0 - prober.random.integers(len(unseen), size=values.shape) * is_text
-    is_real = _is_among(values, prober.background) & ~is_label.any(axis=1)
-    if is_real.all() and not prober.is_number.any():
-        # Every combination occurs, so a draw that ignores the background gives nobody away.
-        sizes = [max(1, len(feature.categories)) for feature in prober.features]
-        return Rows(prober.random.integers(sizes, size=values.shape).astype(np.float64), unseen)
-    return Rows(np.where(is_label, codes, values)[~is_real], unseen)
+def _every_combination(prober: Prober) -> Floats:
+    """Categories, and 0 or 1 for numbers, drawn with no regard to the background."""
+    sizes = [len(feature.categories) or 2 for feature in prober.features]
+    values = prober.random.integers(sizes, size=(min(_ROWS, prober.count), len(sizes)))
+    is_text = [feature.type == "text" for feature in prober.features]
+    return np.where(is_text, prober.unseen_code, values)
 
 
-def _is_among(values: Floats, others: Floats) -> Flags:
-    def keys(matrix: Floats) -> list[bytes]:
-        return [row.tobytes() for row in np.where(np.isnan(matrix), np.inf, matrix + 0.0)]
+def _without_rare_labels(signature: Signature, rows: Rows) -> Rows:
+    """Text keeps only its common words, which still try a vocabulary, and an id becomes "?"."""
+    is_label = _is_label(signature, rows.values)
+    positions = _positions(rows.values[is_label])
+    counts = np.bincount(positions, minlength=len(rows.unseen)).tolist()
+    words: Counter[str] = Counter()
+    for label, count in zip(rows.unseen, counts, strict=True):
+        words.update(dict.fromkeys(str(label).split(), count))
 
-    known = set(keys(others))
-    return np.array([key in known for key in keys(values)], dtype=np.bool_)
+    def common_words(text: str) -> str:
+        return " ".join(sorted({word for word in text.split() if words[word] >= _COMMON}))
+
+    kept = [
+        label if count >= _COMMON else common_words(str(label)) or "?"
+        for label, count in zip(rows.unseen, counts, strict=True)
+    ]
+    codes = {label: code for code, label in enumerate(dict.fromkeys(kept))}
+    recoded = np.array([codes[label] for label in kept], dtype=np.float64)
+    values = rows.values.copy()
+    values[is_label] = -1 - recoded[positions]
+    return Rows(values, tuple(codes))
+
+
+def _is_label(signature: Signature, values: Floats) -> Flags:
+    """The cells that refer to `Rows.unseen`."""
+    is_number = np.array([feature.type == "number" for feature in signature.features])
+    is_label: Flags = (values < 0) & ~is_number
+    return is_label
+
+
+def _positions(codes: Floats) -> Integers:
+    return (-1 - codes).astype(np.int64)
+
+
+def _is_new(values: Floats, known: set[bytes]) -> Flags:
+    return np.array([key not in known for key in _keys(values)], dtype=np.bool_)
+
+
+def _keys(values: Floats) -> list[bytes]:
+    """Equal for equal rows, whatever the bits of their gaps and the signs of their zeros."""
+    return [row.tobytes() for row in np.where(np.isnan(values), np.inf, values + 0.0)]

@@ -33,7 +33,7 @@ FORMS: dict[str, Any] = {
 def dump(value: Any, kind: Any, members: dict[str, bytes]) -> Any:
     """JSON for `value`, which is annotated as `kind`. Its arrays are added to `members`."""
     if hasattr(value, "_fields") and FORMS.get(type(value).__name__) is type(value):
-        fields = _field_kinds(type(value)).items()
+        fields = _field_kinds(type(value).__name__).items()
         stored = {name: dump(getattr(value, name), each, members) for name, each in fields}
         return {"form": type(value).__name__, "fields": stored}
     if get_origin(kind) is tuple:
@@ -65,10 +65,10 @@ def load(stored: Any, kind: Any, members: Mapping[str, bytes]) -> Any:
         if type(stored) is not kind and stored not in get_args(kind):
             raise ValueError(f"{stored!r} is not a valid setting")
         return stored
-    form = FORMS.get(stored["form"])
+    form: Any = FORMS.get(stored["form"])
     if form not in _forms_of(kind):
         raise ValueError(f"the form {stored['form']!r} is unknown here, or out of place")
-    kinds = _field_kinds(form)
+    kinds = _field_kinds(form.__name__)
     return form(
         **{name: load(each, kinds[name], members) for name, each in stored["fields"].items()}
     )
@@ -99,5 +99,5 @@ def _dtype_of(kind: Any) -> np.dtype[Any] | None:
 
 
 @cache
-def _field_kinds(form: Any) -> dict[str, Any]:
-    return get_type_hints(form)
+def _field_kinds(name: str) -> dict[str, Any]:
+    return get_type_hints(FORMS[name])

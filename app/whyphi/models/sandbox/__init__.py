@@ -20,7 +20,7 @@ def inspect_upload(
     """Load and verify a model file, or `spec.remote`, and return it as a package.
 
     Blocks until that is done. The package has been opened under `policy`, and has predicted on
-    the background, whose weight column (if the spec names one) is left out.
+    the background, which comes without its weight column.
     """
     if (upload is None) == (spec.remote is None):
         raise invalid_field("model", "Send either a model file or `remote` in the spec.")

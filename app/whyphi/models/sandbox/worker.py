@@ -65,8 +65,6 @@ def _as_reported(error: WhyphiError) -> WhyphiError:
 def _inspect(
     upload: bytes | None, spec: ModelSpec, background: Table, policy: ModelPolicy
 ) -> bytes:
-    if spec.background.weight_column is not None:
-        background = background.without(spec.background.weight_column)
     if upload is None:
         return pack_remote(cast(RemoteSpec, spec.remote), background, spec, policy)
     check_unpacked_size(len(upload), policy.max_unpacked_mb)

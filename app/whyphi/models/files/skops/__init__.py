@@ -5,8 +5,9 @@ from typing import Any
 
 import sklearn
 import skops.io
+from skops.io.exceptions import UntrustedTypesFoundException
 
-from whyphi.models.files.archive import read_archive, write_archive
+from whyphi.models.files.archive import NO_LIMIT_MB, read_archive, write_archive
 from whyphi.models.files.formats import REGISTER, SKOPS_SCHEMA
 from whyphi.models.files.skops.contents import make_safe
 from whyphi.models.files.skops.saving import renumbered, saveable
@@ -20,25 +21,27 @@ def load(data: bytes, policy: ModelPolicy) -> Any:
     trusted = trusted_in(json.loads(members[SKOPS_SCHEMA]), policy.trusted_types)
     # skops reads an archive without limits, so it gets one that is known to be within them.
     data = write_archive(members, compress=False)
-    if untrusted := sorted(set(skops.io.get_untrusted_types(data=data)) - trusted):
+    try:
+        fitted = skops.io.loads(data, trusted=sorted(trusted))
+    except UntrustedTypesFoundException:
+        untrusted = sorted(set(types_in(data)) - trusted)
         raise ModelRefused(
             f"The model holds types that the server doesn't trust: {', '.join(untrusted[:10])}. "
             "The operator can list them in WHYPHI_TRUSTED_TYPES, if the server can import them. "
             f"If they play no part in predicting, run {REGISTER}, which sends most models as "
             "plain arrays."
-        )
-    fitted = skops.io.loads(data, trusted=sorted(trusted))
+        ) from None
     make_safe(fitted)
     return fitted
 
 
 def dump(fitted: Any) -> bytes:
-    members = read_archive(skops.io.dumps(saveable(fitted)), max_unpacked_mb=2**20)
+    members = read_archive(skops.io.dumps(saveable(fitted)), NO_LIMIT_MB)
     return write_archive(renumbered(members), compress=False)
 
 
 def types_in(data: bytes) -> tuple[str, ...]:
-    """The types to trust in a file that the caller made."""
+    """Those that skops doesn't trust by itself."""
     return tuple(skops.io.get_untrusted_types(data=data))
 
 

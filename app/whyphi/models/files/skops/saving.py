@@ -1,17 +1,20 @@
 """Gets a model ready for skops, and makes the file's bytes depend on the model alone."""
 
 import copy
+import io
 import json
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from sklearn.compose import ColumnTransformer
 from sklearn.model_selection._search import BaseSearchCV
+from sklearn.neighbors import BallTree, KDTree
 
-from whyphi.models.files.archive import read_archive, write_archive
+from whyphi.models.files.archive import NO_LIMIT_MB, read_archive, write_archive
 from whyphi.models.files.formats import SKOPS_SCHEMA
 from whyphi.models.files.objects import objects_in
 from whyphi.models.files.skops.trust import nodes_in
@@ -33,6 +36,10 @@ def saveable(fitted: Any) -> Any:
             vars(each).update({name: {} for name in _SEARCH_RESULTS}, refit=bool(each.refit))
             # The search's tags and methods are those of its `estimator`.
             each.estimator = each.best_estimator_
+        elif isinstance(each, KDTree | BallTree):
+            # These count the work of past queries.
+            each.query(each.get_arrays()[0][:1])
+            each.reset_n_calls()
         elif isinstance(each, FunctionType) and "<" in each.__qualname__:
             raise ModelRefused(
                 f"The model holds a lambda or a nested function ({each.__qualname__}), and no file "
@@ -61,7 +68,7 @@ def _list_columns(transformer: Any) -> None:
 
 
 def renumbered(members: Mapping[str, bytes]) -> dict[str, bytes]:
-    """skops names objects and files by memory address, and nested archives carry the time."""
+    """skops names objects and files by memory address, and lists a set in any order."""
     schema = json.loads(members[SKOPS_SCHEMA])
     numbers: dict[int, int] = {}
     files: dict[str, str] = {}
@@ -71,13 +78,22 @@ def renumbered(members: Mapping[str, bytes]) -> dict[str, bytes]:
             node.pop("__id__", None)
         elif "__id__" in node:
             node["__id__"] = numbers.setdefault(node["__id__"], len(numbers) + 1)
+        if node["__loader__"] == "SetNode":
+            node["content"].sort(key=lambda member: str(member.get("content")))
         if "file" in node:
             suffix = PurePosixPath(node["file"]).suffix
             node["file"] = files.setdefault(node["file"], f"{len(files)}{suffix}")
-    renamed = {
-        new: write_archive(read_archive(members[old], 2**20))
-        if new.endswith(".npz")
-        else members[old]
-        for old, new in files.items()
-    }
+    renamed = {new: _settled(new, members[old]) for old, new in files.items()}
     return {SKOPS_SCHEMA: json.dumps(schema).encode(), **renamed}
+
+
+def _settled(name: str, content: bytes) -> bytes:
+    """Without the time in a nested archive, or leftover memory between a record's fields."""
+    if name.endswith(".npz"):
+        return write_archive(read_archive(content, NO_LIMIT_MB))
+    if not name.endswith(".npy") or not (records := np.load(io.BytesIO(content))).dtype.names:
+        return content
+    clean = np.zeros(records.shape, records.dtype)
+    for field in records.dtype.names:
+        clean[field] = records[field]
+    return content[: len(content) - clean.nbytes] + clean.data.tobytes()
