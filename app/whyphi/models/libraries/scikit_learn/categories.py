@@ -57,16 +57,14 @@ def target(encoder: Any, table: Table) -> Table:
 
 def one_hot(encoder: Any, table: Table) -> Table:
     """Each category is recoded to the position of its 1, or to -1 if it has none."""
-    hot = _encode_known(encoder).tocsc()
+    # Where an unknown category goes among the infrequent ones has changed between versions.
+    asks_unknown = encoder._infrequent_enabled and encoder.handle_unknown != "error"
+    hot = _encode_known(encoder, then_unknown=asks_unknown).tocsc()
     columns: list[Column] = []
     for index, column in enumerate(table.separate()):
         width = encoder._n_features_outs[index]
-        block = hot[:, len(columns) : len(columns) + width]
-        places = block @ np.arange(1.0, width + 1) - 1
-        default = -1.0
-        if encoder.handle_unknown != "ignore" and encoder._infrequent_enabled:
-            rare = encoder._infrequent_indices[index]
-            default = -1.0 if rare is None else places[rare[0]]
+        places = hot[:, len(columns) : len(columns) + width] @ np.arange(1.0, width + 1) - 1
+        default = places[-1] if asks_unknown else -1.0
         placed = column.then(_recode(encoder.categories_[index], places, default))
         columns += [placed.then(Binary("equal", np.array([at]))) for at in np.arange(float(width))]
     return Table(tuple(columns), encoder.sparse_output)
@@ -77,14 +75,19 @@ def _recode(known: Any, values: Any, default: float) -> Recode:
     return Recode(dict(zip(map(label_of, known), map(float, values), strict=False)), float(default))
 
 
-def _encode_known(encoder: Any) -> Any:
+def _encode_known(encoder: Any, *, then_unknown: bool = False) -> Any:
     """The encoder's own output for a table whose row i holds each feature's category i."""
     length = max(map(len, encoder.categories_))
-    columns = (
-        pd.Series(np.resize(known, length), dtype=known.dtype) for known in encoder.categories_
-    )
+    arrays = [np.resize(known, length) for known in encoder.categories_]
+    if then_unknown:
+        arrays = [np.append(array, _stranger(array)) for array in arrays]
+    columns = (pd.Series(array, dtype=array.dtype) for array in arrays)
     plain = copy(encoder)
     plain.sparse_output = True
     plain._sklearn_output_config = {"transform": "default"}
     vars(plain).pop("feature_names_in_", None)
     return plain.transform(pd.DataFrame(dict(enumerate(columns))))
+
+
+def _stranger(known: Any) -> Any:
+    return "an unknown category" if known.dtype.kind in "OUS" else np.fmax.reduce(known) + 2
