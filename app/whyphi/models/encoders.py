@@ -93,7 +93,7 @@ class Branches(NamedTuple):
 
     def apply(self, values: Floats) -> Floats:
         # Column-major, so that placing a column is one contiguous copy.
-        joined = np.empty((sum(len(branch.positions) for branch in self.branches), len(values)))
+        joined = np.zeros((sum(len(branch.positions) for branch in self.branches), len(values)))
         for branch in self.branches:
             part = values
             for step in branch.steps:
@@ -119,7 +119,7 @@ class Match(NamedTuple):
     table: Floats  # (columns, keys + 1); the last entry is for any other number
 
     def apply(self, values: Floats) -> Floats:
-        matched = np.empty_like(values)
+        matched = np.zeros_like(values)
         for column, (keys, table) in enumerate(zip(self.keys, self.table, strict=True)):
             nearest = keys[:-1].searchsorted(values[:, column])
             found = _same(values[:, column], keys[nearest])
@@ -133,7 +133,7 @@ class Bins(NamedTuple):
     edges: Floats  # (columns, edges), ascending
 
     def apply(self, values: Floats) -> Floats:
-        bins = np.empty_like(values)
+        bins = np.zeros_like(values)
         for column, edges in enumerate(self.edges):
             bins[:, column] = edges.searchsorted(values[:, column], side="right")
         return bins
@@ -187,7 +187,7 @@ class Ranks(NamedTuple):
     margin: float  # a value this close to the first or last quantile counts as beyond it
 
     def apply(self, values: Floats) -> Floats:
-        ranked = np.empty_like(values)
+        ranked = np.zeros_like(values)
         for column, (points, ranks) in enumerate(zip(self.quantiles, self.ranks, strict=True)):
             upwards = np.interp(values[:, column], points, ranks)
             downwards = np.interp(-values[:, column], -points[::-1], -ranks[::-1])
