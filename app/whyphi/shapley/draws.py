@@ -45,12 +45,15 @@ def draw(chances: Floats, costs: Floats, generator: np.random.Generator) -> Inte
     return np.flatnonzero(taken)
 
 
-def extend(game: Game, drawn: Draw, values: Floats) -> tuple[Floats, Floats, Spread]:
+def extend(
+    game: Game, drawn: Draw, values: Floats, uncertain: Floats
+) -> tuple[Floats, Floats, Spread]:
     """Estimate the mean over all rows from the values (drawn, players) of the drawn ones.
 
     The values are regressed on the reference's output, which is known for every row, and read
     off at its true mean. The slopes sum to -1, so the estimate adds up exactly. Returns it, the
-    weight (drawn,) that each row has in it, and its spread over draws.
+    weight (drawn,) that each row has in it, and its spread over draws, in which each row's
+    squared residual counts by its `uncertain` share.
     """
     expanded = game.weights[drawn.references] / drawn.chances
     trust = (game.weights[drawn.references] / drawn.priorities) ** 2
@@ -72,7 +75,7 @@ def extend(game: Game, drawn: Draw, values: Floats) -> tuple[Floats, Floats, Spr
     influence = expanded + trust * (missing_weight + missing_output * centred / scatter)
     leverage = np.minimum(trust * (1 + centred**2 / scatter), 0.9)
     residuals = values - level - np.outer(centred, slopes)
-    scale = influence * np.sqrt(1 - drawn.chances) / (1 - leverage)
+    scale = influence * np.sqrt(uncertain) / (1 - leverage)
     spread = Spread.of_squares((scale[:, None] * residuals) ** 2)
     return phi, influence, spread + _unseen(prevalence, game.differs[drawn.references], values)
 

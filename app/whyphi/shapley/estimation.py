@@ -11,15 +11,16 @@ import numpy as np
 
 from whyphi.schemas.errors import invalid_field
 from whyphi.shapley import draws, exact
+from whyphi.shapley.allocation import Costs, allocate
 from whyphi.shapley.arrays import Flags, Floats, Integers
 from whyphi.shapley.game import Budget, Game, Solution
 from whyphi.shapley.spread import Spread
 
 _CELLS_PER_CALL = 1 << 23  # hybrids times players
 _HYBRIDS_PER_CALL = 1 << 17
-# Leaving a row out costs more accuracy than sampling it thinly, so a heavy row is given more
-# than its least only once it is this many times past being certain to be drawn.
-_BREADTH_FIRST = 8
+# An error worked out from a skewed sample is most often too small when the estimate is furthest
+# off. This factor restores the coverage; docs/sampling-error.md says how it was set.
+_CALIBRATION = 1.06
 _FIRST_ROUND = 2000  # evaluations, when a tolerance is given
 _LARGEST_GROWTH = 8  # from one round to the next
 
@@ -34,8 +35,10 @@ class Sample(NamedTuple):
 
 class Estimator(NamedTuple):
     max_players: int
-    # From the number of players that differ from a row to the fewest evaluations for it.
-    least_per_reference: Callable[[Integers], Floats]
+    # From the number of players that differ from a row to the fewest evaluations for an estimate,
+    # and to the fewest for an estimate with its variance.
+    bare_cost: Callable[[Integers], Floats]
+    least_cost: Callable[[Integers], Floats]
     # With fewer drawn rows, or fewer evaluations for each player, the errors don't hold.
     fewest_references: int
     fewest_per_player: int
@@ -44,7 +47,7 @@ class Estimator(NamedTuple):
 
     def minimum(self, n_players: int, n_references: int) -> int:
         """The smallest budget that serves any row."""
-        per_reference = int(self._least(np.array([n_players]))[0])
+        per_reference = int(self._costs(np.array([n_players])).least[0])
         sampled = max(
             per_reference * min(n_references, self.fewest_references),
             self.fewest_per_player * n_players,
@@ -62,31 +65,33 @@ class Estimator(NamedTuple):
         def estimate(allowance: int) -> Solution:
             if everything <= allowance:
                 return exact.solve(game)
-            return self._estimate(game, sizes, allowance, generator)
+            return self._estimate(game, self._costs(sizes), allowance, generator)
 
         cap = min(budget.max_evaluations, 1 << 53)
         if budget.tolerance is None:
             return estimate(cap)
         return _until(budget.tolerance, estimate, max(minimum, _FIRST_ROUND), cap, everything)
 
-    def _least(self, sizes: Integers) -> Floats:
-        return np.minimum(self.least_per_reference(sizes), all_hybrids(sizes))
+    def _costs(self, sizes: Integers) -> Costs:
+        most = all_hybrids(sizes)
+        bare, least = np.clip([self.bare_cost(sizes), self.least_cost(sizes)], 0, most)
+        return Costs(bare, least, most)
 
     def _estimate(
-        self, game: Game, sizes: Integers, allowance: int, generator: np.random.Generator
+        self, game: Game, costs: Costs, total: int, generator: np.random.Generator
     ) -> Solution:
-        least, most = self._least(sizes), all_hybrids(sizes)
-        drawn = _choose(game, least, most, allowance, generator)
+        drawn, allowances = allocate(game, costs, total, generator)
         chosen = drawn.references
-        expanded = game.weights[chosen] / drawn.chances
-        allowances = share(allowance, expanded * least[chosen], least[chosen], most[chosen])
-        sample = self._sample(game, chosen, allowances, allowances >= most[chosen], generator)
-        if len(chosen) == len(sizes):
-            phi, spread = game.weights @ sample.values, sample.spread.total(game.weights**2)
+        sample = self._sample(game, chosen, allowances, allowances >= costs.most[chosen], generator)
+        if costs.least.sum() <= total:
+            phi = game.weights @ sample.values
+            spread = sample.spread.total((_CALIBRATION * game.weights) ** 2)
         else:
-            phi, influence, spread = draws.extend(game, drawn, sample.values)
-            # The scatter between the drawn rows already holds the rest of their own variance.
-            spread += sample.spread.total(influence**2 * drawn.chances)
+            # A row's own variance stands for the share of it that is certain, and the scatter
+            # between the rows for the rest.
+            certain = np.where(allowances < costs.least[chosen], 0, drawn.chances)
+            phi, influence, spread = draws.extend(game, drawn, sample.values, 1 - certain)
+            spread += sample.spread.total((_CALIBRATION * influence) ** 2 * certain)
         return Solution(phi, spread.standard_error(), sample.evaluations)
 
     def _sample(
@@ -120,19 +125,6 @@ def evaluate_pairs(game: Game, references: Integers, coalitions: Flags) -> Float
     return game.evaluate(np.tile(references, 2), both).reshape(2, -1)
 
 
-def share(total: int, claims: Floats, least: Floats, most: Floats) -> Integers:
-    """Split a total in proportion to the claims, handing on whatever a row can't use."""
-
-    def shares(level: float) -> Floats:
-        return np.floor(np.clip(level * claims, least, most))
-
-    unit = claims[claims > 0]
-    low, high = 1 / unit.max(initial=1), (total + 1) / unit.min(initial=1)
-    return shares(_largest(lambda level: shares(level).sum(), total, low / 2, high)).astype(
-        np.int64
-    )
-
-
 def calls(evaluations: Integers, n_players: int) -> Iterator[slice]:
     """Group items with these costs into a few calls of bounded memory."""
     call = (np.cumsum(evaluations) - evaluations) // min(
@@ -140,35 +132,6 @@ def calls(evaluations: Integers, n_players: int) -> Iterator[slice]:
     )
     edges = [0, *(np.flatnonzero(np.diff(call)) + 1).tolist(), len(call)]
     return map(slice, edges[:-1], edges[1:])
-
-
-def _choose(
-    game: Game, least: Floats, most: Floats, allowance: int, generator: np.random.Generator
-) -> draws.Draw:
-    """Every row if the allowance covers them, or else as many as it is sure to cover."""
-    if least.sum() <= allowance:
-        return draws.Draw(np.arange(len(least)), np.ones_like(least), game.weights)
-    priorities = draws.priorities(game, least)
-    ceilings = np.divide(most, least, out=np.ones_like(least), where=least > 0)
-
-    def cost(level: float) -> float:
-        wanted = level * priorities
-        depth = np.clip(wanted / _BREADTH_FIRST, 1, ceilings)
-        return float(least @ (np.minimum(wanted, 1) * depth))
-
-    room = allowance - least.max()
-    level = _largest(cost, room, room / (least @ priorities), 1 / priorities.min())
-    chances = np.where(least > 0, np.minimum(level * priorities, 1), 1)
-    chosen = draws.draw(chances, least, generator)
-    return draws.Draw(chosen, chances[chosen], priorities[chosen])
-
-
-def _largest(cost: Callable[[float], float], limit: float, low: float, high: float) -> float:
-    """The largest level, to a thousandth, at which a rising cost is within the limit."""
-    while high > 1.001 * low:
-        middle = float(np.sqrt(low) * np.sqrt(high))
-        low, high = (middle, high) if cost(middle) <= limit else (low, middle)
-    return low
 
 
 def _until(

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from whyphi.shapley.allocation import share
 from whyphi.shapley.arrays import Flags, Floats, Integers
 from whyphi.shapley.estimation import (
     Estimator,
@@ -17,7 +18,6 @@ from whyphi.shapley.estimation import (
     all_hybrids,
     calls,
     evaluate_pairs,
-    share,
 )
 from whyphi.shapley.game import Game
 from whyphi.shapley.spread import Spread
@@ -144,11 +144,16 @@ def _unit(vectors: Floats) -> Floats:
     return np.asarray(vectors / np.where(lengths > 0, lengths, 1))
 
 
+def _least_cost(sizes: Integers) -> Floats:
+    """Two for each player's ends, and enough for a variance in every stratum."""
+    return 5 * sizes.astype(np.float64)
+
+
 ESTIMATOR = Estimator(
     max_players=MAX_PLAYERS,
-    # Two for each player's ends, and enough for a variance in every stratum.
-    least_per_reference=lambda sizes: 5 * sizes.astype(np.float64),
-    fewest_references=12,
-    fewest_per_player=24,
+    bare_cost=_least_cost,
+    least_cost=_least_cost,
+    fewest_references=24,
+    fewest_per_player=32,
     sample=_sample,
 )

@@ -5,10 +5,15 @@ Every reference row gets its own orderings, so that their errors cancel in the m
 
 import numpy as np
 
+from whyphi.shapley.allocation import share
 from whyphi.shapley.arrays import Floats, Integers
 from whyphi.shapley.estimation import Estimator, Sample, calls, evaluate_pairs
 from whyphi.shapley.game import Game
 from whyphi.shapley.spread import Spread
+
+
+def _walk_cost(sizes: Integers) -> Floats:
+    return 2 * (sizes.astype(np.float64) - 1)
 
 
 def _walk(game: Game, references: Integers, generator: np.random.Generator) -> Floats:
@@ -31,8 +36,9 @@ def _sample(
     game: Game, references: Integers, allowances: Integers, generator: np.random.Generator
 ) -> Sample:
     n_players = game.differs.shape[1]
-    costs = 2 * (game.differs[references].sum(axis=1) - 1)
-    counts = allowances // costs
+    costs = _walk_cost(game.differs[references].sum(axis=1)).astype(np.int64)
+    walks = allowances / costs
+    counts = share(int(allowances.sum()), walks, np.floor(walks), np.ceil(walks), costs)
     owners = np.repeat(np.arange(len(references)), counts)
     # Sums of powers are taken about each row's first walk, where they lose no digits.
     origins = np.zeros((len(references), n_players))
@@ -48,17 +54,18 @@ def _sample(
         powers[:, rows] += np.add.reduceat(terms, starts, axis=1)
     n = counts[:, None].astype(np.float64)
     mean, second, third, fourth = powers / n
-    variance = np.maximum(second - mean**2, 0) / (n - 1)
+    free = np.maximum(n - 1, 1)  # a row's residuals sum to zero
+    variance = np.maximum(second - mean**2, 0) / free
     kurtosis = np.maximum(fourth - 4 * mean * third + 6 * mean**2 * second - 3 * mean**4, 0)
-    # A row's residuals sum to zero, so n of them are only as good as n - 1 free ones.
-    spread = Spread(variance, kurtosis / (n - 1) ** 3)
+    spread = Spread(variance, kurtosis / free**3)
     return Sample(origins + mean, spread, int(counts @ costs))
 
 
 ESTIMATOR = Estimator(
     max_players=2000,
-    least_per_reference=lambda sizes: 4.0 * np.maximum(sizes - 1, 0),  # two walks give a variance
-    fewest_references=12,
-    fewest_per_player=24,
+    bare_cost=_walk_cost,
+    least_cost=lambda sizes: 2 * _walk_cost(sizes),
+    fewest_references=24,
+    fewest_per_player=32,
     sample=_sample,
 )

@@ -4,8 +4,9 @@ from whyphi.shapley.estimation import Estimator, all_hybrids
 
 ESTIMATOR = Estimator(
     max_players=20,
-    least_per_reference=all_hybrids,
-    fewest_references=12,
+    bare_cost=all_hybrids,
+    least_cost=all_hybrids,
+    fewest_references=24,
     fewest_per_player=0,
     sample=None,
 )
