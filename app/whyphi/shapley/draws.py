@@ -23,7 +23,7 @@ def priorities(game: Game, costs: Floats) -> Floats:
     """
     weights = game.weights
     distance = np.abs(game.reference_outputs - weights @ game.reference_outputs)
-    prevalence = _prevalence(game)
+    prevalence = _weigh(game.weights, game)
     scarcity = np.divide(1, prevalence, out=np.zeros_like(prevalence), where=prevalence > 0)
     rarity = np.einsum("rp,p->r", game.differs, scarcity)
     parts = (weights * distance, weights * rarity, np.ones_like(weights))
@@ -63,7 +63,7 @@ def extend(
     # Where the drawn outputs hardly vary, the slopes fall back to an even split.
     damping = 0.1 * (game.weights @ outputs**2) / len(expanded)
     scatter = (trust @ centred**2 + damping) or 1.0
-    prevalence = _prevalence(game)
+    prevalence = _weigh(game.weights, game)
     even_split = -prevalence / prevalence.sum()
     slopes = ((trust * centred) @ values + damping * even_split) / scatter
 
@@ -77,15 +77,26 @@ def extend(
     residuals = values - level - np.outer(centred, slopes)
     scale = influence * np.sqrt(uncertain) / (1 - leverage)
     spread = Spread.of_squares((scale[:, None] * residuals) ** 2)
-    return phi, influence, spread + _unseen(prevalence, game.differs[drawn.references], values)
+    shortfall = _least_variance(game, drawn.references, residuals) - spread.variance
+    return phi, influence, spread + Spread.of_squares(np.maximum(shortfall, 0)[None])
 
 
-def _prevalence(game: Game) -> Floats:
-    """The weight (players,) of the rows in which each player differs."""
-    return np.asarray(np.einsum("r,rp->p", game.weights, game.differs))
+def _weigh(weights: Floats, game: Game) -> Floats:
+    """For each player, the sum of the weights of the rows in which it differs."""
+    # Unlike a matrix product, this makes no copy of the flags as floats.
+    return np.asarray(np.einsum("r,rp->p", weights, game.differs))
 
 
-def _unseen(prevalence: Floats, differs: Flags, values: Floats) -> Spread:
-    """A player that differs only in rows that were not drawn may be worth as much as any other."""
-    typical_square = (values**2).sum() / max(differs.sum(), 1)
-    return Spread.of_squares((prevalence**2 * typical_square * ~differs.any(axis=0))[None])
+def _least_variance(game: Game, references: Integers, residuals: Floats) -> Floats:
+    """What the rows left out would add (players,), were they like the drawn ones.
+
+    It matters where the draw can't speak for them: if nearly every drawn row was certain, or if a
+    player differs in none. Such a player may be worth as much as any other.
+    """
+    differs = game.differs[references]
+    left_out = game.weights.copy()
+    left_out[references] = 0
+    squares, counts = (residuals**2).sum(axis=0), differs.sum(axis=0)
+    alike = _weigh(left_out**2, game) * squares / np.maximum(counts, 1)
+    unseen = _weigh(left_out, game) ** 2 * squares.sum() / max(counts.sum(), 1)
+    return np.where(counts > 0, alike, unseen)

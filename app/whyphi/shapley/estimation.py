@@ -56,10 +56,14 @@ class Estimator(NamedTuple):
 
     def solve(self, game: Game, budget: Budget) -> Solution:
         sizes = game.differs.sum(axis=1)
+        if sizes.max() > self.max_players:
+            raise invalid_field("explainer", f"It serves up to {self.max_players:,} players.")
         minimum = self.minimum(int(sizes.max()), len(sizes))
         everything = exact.count_evaluations(game.differs)
         if budget.max_evaluations < min(minimum, everything):
-            raise invalid_field("max_evaluations", f"this row needs at least {minimum}.")
+            message = f"This row needs at least {min(minimum, everything)} evaluations."
+            raise invalid_field("max_evaluations", message, code="budget_too_small")
+        game = _finite_only(game)
         generator = np.random.default_rng(budget.seed)
 
         def estimate(allowance: int) -> Solution:
@@ -68,9 +72,12 @@ class Estimator(NamedTuple):
             return self._estimate(game, self._costs(sizes), allowance, generator)
 
         cap = min(budget.max_evaluations, 1 << 53)
-        if budget.tolerance is None:
-            return estimate(cap)
-        return _until(budget.tolerance, estimate, max(minimum, _FIRST_ROUND), cap, everything)
+        try:
+            if budget.tolerance is None:
+                return estimate(cap)
+            return _until(budget.tolerance, estimate, max(minimum, _FIRST_ROUND), cap, everything)
+        except _NotFinite:
+            return Solution(np.full(game.differs.shape[1], np.nan), converged=False)
 
     def _costs(self, sizes: Integers) -> Costs:
         most = all_hybrids(sizes)
@@ -132,6 +139,21 @@ def calls(evaluations: Integers, n_players: int) -> Iterator[slice]:
     )
     edges = [0, *(np.flatnonzero(np.diff(call)) + 1).tolist(), len(call)]
     return map(slice, edges[:-1], edges[1:])
+
+
+class _NotFinite(Exception):
+    """The model has no number for some hybrid, so the game has no values."""
+
+
+def _finite_only(game: Game) -> Game:
+    def evaluate(references: Integers, coalitions: Flags) -> Floats:
+        # A model is never called without rows, which many refuse.
+        outputs = game.evaluate(references, coalitions) if len(references) else np.empty(0)
+        if not np.isfinite(outputs).all():
+            raise _NotFinite
+        return outputs
+
+    return game._replace(evaluate=evaluate)
 
 
 def _until(

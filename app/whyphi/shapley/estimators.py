@@ -1,7 +1,5 @@
 """The estimators by name, and which of them to use."""
 
-import numpy as np
-
 from whyphi.schemas.base import Method
 from whyphi.shapley import kernel, permutation, sampling
 from whyphi.shapley.estimation import Estimator
@@ -15,9 +13,10 @@ ESTIMATORS: dict[Method, Estimator] = {
 
 def best_estimator(n_players: int, n_references: int, max_evaluations: int) -> Method:
     """The estimator with the smallest error in this budget, or else the one that needs least."""
-    # Leaving rows out costs far more accuracy than any estimator wins back. So `kernel` is best
-    # only if it can cover every row, and `sampling`, which covers the fewest, never is.
-    every_row = kernel.ESTIMATOR.least_cost(np.array([n_players]))[0] * n_references
-    needed = max(every_row, kernel.ESTIMATOR.minimum(n_players, n_references))
+    # Leaving rows out costs more accuracy than any estimator wins back, so `sampling`, which
+    # covers the fewest, is never best. `kernel` overtakes `permutation` once it covers every row,
+    # at 5 evaluations a player, with some to spare where its regression is wide.
+    overtakes = (5 + n_players / 64) * n_players * n_references
+    needed = max(overtakes, kernel.ESTIMATOR.minimum(n_players, n_references))
     fits = n_players <= kernel.ESTIMATOR.max_players and needed <= max_evaluations
     return "kernel" if fits else "permutation"

@@ -73,7 +73,7 @@ def _evaluate_ends(game: Game, references: Integers) -> _Ends:
     all_rows, all_players = np.nonzero(game.differs[references])
     for call in calls(np.full(len(all_rows), 2), n_players):
         rows, players = all_rows[call], all_players[call]
-        singles = np.eye(n_players, dtype=np.bool_)[players]
+        singles = np.arange(n_players) == players[:, None]
         alone, without = evaluate_pairs(game, references[rows], singles)
         first[rows, players] = alone - game.reference_outputs[references[rows]]
         last[rows, players] = game.prediction - without

@@ -21,8 +21,8 @@ def _walk(game: Game, references: Integers, generator: np.random.Generator) -> F
     differs = game.differs[references]
     sizes = differs.sum(axis=1)
     order = np.argsort(generator.random(differs.shape) + ~differs, axis=1)  # dummies come last
-    places = np.argsort(order, axis=1).astype(np.int16)
-    steps = np.arange(differs.shape[1] + 1, dtype=np.int16)
+    places = np.argsort(order, axis=1).astype(np.int32)
+    steps = np.arange(differs.shape[1] + 1, dtype=np.int32)
     walks, lengths = np.nonzero((steps > 0) & (steps < sizes[:, None]))
     # The reverse ordering passes through the complements of the same coalitions.
     total = (game.prediction - game.reference_outputs[references])[:, None]

@@ -54,21 +54,21 @@ def draw_pairs(
     coalitions = np.zeros((n_draws.sum(), ranked.shape[1]), np.bool_)
     filled = 0
     for run in range(len(sizes)):
-        n_players, players = sizes[run], ranked[run].copy()
+        n_players, ranks = sizes[run], np.arange(sizes[run])
         drawn = stratify(n_players, n_draws[run]).drawn
         for size in range(2, len(drawn) + 1):
             # Of two halves, take the one with the player that happens to be in front.
             fixed = 1 if 2 * size == n_players else 0
             seen = {-1}
             while len(seen) <= drawn[size - 1]:
-                fingerprint = _KEYS[players[0]] * fixed
+                fingerprint = _KEYS[ranks[0]] * fixed
                 for place in range(fixed, size):
                     other = place + int(generator.random() * (n_players - place))
-                    players[place], players[other] = players[other], players[place]
-                    fingerprint ^= _KEYS[players[place]]
+                    ranks[place], ranks[other] = ranks[other], ranks[place]
+                    fingerprint ^= _KEYS[ranks[place]]
                 if fingerprint not in seen:
                     seen.add(fingerprint)
                     for place in range(size):
-                        coalitions[filled, players[place]] = True
+                        coalitions[filled, ranked[run, ranks[place]]] = True
                     filled += 1
     return coalitions
