@@ -21,7 +21,7 @@ def coded_features(
     """A column whose labels neither the model nor the spec gives takes the codes, as numbers.
 
     `accepts_unknown` is what the library does for the columns in `own_labels`. Elsewhere an
-    unlisted label has no code to pass to the model. `reads_text` are the columns that need no codes.
+    unlisted label has no code to pass to the model. The columns in `reads_text` need none.
     """
     stated = stated_categories(names, hints)
     holds_text = text_columns(names, hints) - reads_text

@@ -131,7 +131,7 @@ def _thresholds(borders: list[float]) -> list[float]:
 
 
 def _symmetric(tree: dict[str, Any], splits: list[Split]) -> Tree:
-    """One split for each level. The first gives the lowest bit of a leaf's index, so it goes last."""
+    """One split for each level. The first is the lowest bit of a leaf index, so it goes last."""
     levels = [splits[split["split_index"]] for split in reversed(tree["splits"] or [])]
     n_leaves = 2 ** len(levels)
     if not tree["leaf_values"] or len(tree["leaf_values"]) % n_leaves:

@@ -69,7 +69,8 @@ def check(fitted: Remote, signature: Signature, rows: Rows) -> None:
     except Rejected as error:
         said = f" It said: {error.said}" if error.said else ""
         raise ModelRefused(f"{error.detail}{said}") from None
-    if disagrees(np.vstack(again), np.vstack([first[::-1], first[:1], first[:1]]), signature).any():
+    expected = np.vstack([first[::-1], first[:1], first[:1]])
+    if disagrees(np.vstack(again), expected, signature, first).any():
         raise ModelRefused(
             "The model server answers the same row differently from one call to the next, so the "
             "model has no Shapley values. Turn off its randomness and any split of traffic."
@@ -86,6 +87,7 @@ def scorers(
     is_answered = np.isfinite(expected).all(axis=1)
     probes = to_cells(Rows(probe_rows.values[is_answered], probe_rows.unseen), signature.features)
     expected = expected[is_answered]
+    typical = np.median(np.abs(expected), axis=0, keepdims=True)
     n_witnesses = min(len(probes), _WITNESSES, _block_size(signature))
     n_turns, turns = len(probes) // n_witnesses, count()
 
@@ -94,7 +96,7 @@ def scorers(
         outputs = _outputs(fitted, signature, cells + [probes[at] for at in chosen])
         actual = expected.copy()
         actual[chosen] = outputs[len(cells) :]
-        if disagrees(actual, expected, signature).any():
+        if disagrees(actual, expected, signature, typical).any():
             raise RemoteFailure(
                 "The model server no longer answers as it did when this version was registered. "
                 "Restore that model, or register the new one as a new version.",
