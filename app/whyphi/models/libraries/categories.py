@@ -1,6 +1,6 @@
-"""The features of a model that reads numbers, some of which are codes for categories."""
+"""The names and categories of a model's features, from its file and from the spec."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 
 import numpy as np
 
@@ -49,6 +49,14 @@ def coded_features(
             )
         )
     return tuple(features)
+
+
+def original_names(names: Sequence[str], hints: Hints, mangle: Callable[[str], str]) -> list[str]:
+    """The spec's or the background's spelling of each name that a library has mangled."""
+    spellings: dict[str, list[str]] = {}
+    for column in hints.facts.features or hints.columns or ():
+        spellings.setdefault(mangle(column), []).append(column)
+    return [spellings[name][0] if len(spellings.get(name, ())) == 1 else name for name in names]
 
 
 def stated_categories(names: Sequence[str], hints: Hints) -> dict[int, list[Label]]:

@@ -12,6 +12,7 @@ from whyphi.models.libraries import objectives
 from whyphi.models.libraries.categories import (
     as_label,
     coded_features,
+    original_names,
     stated_categories,
     text_columns,
 )
@@ -152,11 +153,7 @@ def _own_names(document: Document, hints: Hints) -> list[str] | None:
     names = document.header["feature_names"].split(" ")
     if names == [f"Column_{column}" for column in range(len(names))]:
         return None
-    # LightGBM writes `a b` as `a_b`. The spec's or the background's spelling is the user's.
-    spellings: dict[str, list[str]] = {}
-    for column in hints.facts.features or hints.columns or ():
-        spellings.setdefault(column.replace(" ", "_"), []).append(column)
-    return [spellings[name][0] if len(spellings.get(name, ())) == 1 else name for name in names]
+    return original_names(names, hints, lambda column: column.replace(" ", "_"))
 
 
 def _labels(
