@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
+from scipy.interpolate import BSpline
 from sklearn.base import BaseEstimator
 from sklearn.ensemble._forest import BaseForest
 from sklearn.ensemble._gb import BaseGradientBoosting
@@ -28,6 +29,8 @@ def make_safe(fitted: Any) -> None:
             _check_trees_of(each)
         elif isinstance(each, KDTree | BallTree):
             _check_neighbour_tree(each)
+        elif isinstance(each, BSpline):
+            BSpline(each.t, each.c, each.k)  # the constructor checks what restoring one skips
         elif sparse.issparse(each) and each.format in ("csr", "csc"):
             each.check_format(full_check=True)
         if isinstance(each, BaseEstimator):
@@ -52,7 +55,7 @@ def _check_trees_of(owner: Any) -> None:
 
     for each in objects_in(owner, is_part):
         if isinstance(each, Tree):
-            _check_tree(each, owner.n_features_in_)
+            _check_tree(each, min(owner.n_features_in_, each.n_features))
         elif isinstance(each, TreePredictor):
             _check_predictor(each, owner.n_features_in_)
 

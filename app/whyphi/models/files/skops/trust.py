@@ -22,7 +22,7 @@ _OBJECTS = _names(
         "catboost.core": "CatBoost CatBoostClassifier CatBoostRanker CatBoostRegressor",
         "lightgbm.basic": "Booster",
         "lightgbm.sklearn": "LGBMClassifier LGBMRanker LGBMRegressor",
-        "scipy.interpolate._bsplines": "BSpline",
+        "scipy.interpolate._bsplines": "BSpline _BSpline",
         "sklearn._loss.loss": "HalfTweedieLoss HalfTweedieLossIdentity",
         "sklearn.calibration": "_CalibratedClassifier _SigmoidCalibration _TemperatureScaling",
         "sklearn.compose._column_transformer": "make_column_selector",
@@ -36,7 +36,7 @@ _OBJECTS = _names(
         "sklearn.metrics._dist_metrics": (
             "ChebyshevDistance64 EuclideanDistance64 ManhattanDistance64 MinkowskiDistance64"
         ),
-        "sklearn.metrics._scorer": "_MultimetricScorer _PassthroughScorer _Scorer",
+        "sklearn.metrics._scorer": "_CurveScorer _MultimetricScorer _PassthroughScorer _Scorer",
         "sklearn.model_selection._search_successive_halving": (
             "HalvingGridSearchCV HalvingRandomSearchCV"
         ),
@@ -48,6 +48,7 @@ _OBJECTS = _names(
         "sklearn.neighbors._ball_tree": "BallTree",
         "sklearn.neighbors._kd_tree": "KDTree",
         "sklearn.neural_network._stochastic_optimizers": "AdamOptimizer SGDOptimizer",
+        "sklearn.utils._metadata_requests": "MetadataRequest MethodMetadataRequest",
         "xgboost.core": "Booster",
         "xgboost.sklearn": "XGBClassifier XGBRFClassifier XGBRFRegressor XGBRanker XGBRegressor",
     }
@@ -55,6 +56,7 @@ _OBJECTS = _names(
 _FUNCTIONS = _names(
     {
         "numpy": "clip mean median nan_to_num",
+        "scipy._lib.array_api_compat.numpy._aliases": "asarray",
         "sklearn.feature_selection._mutual_info": "mutual_info_classif mutual_info_regression",
         "sklearn.feature_selection._univariate_selection": "chi2 f_classif f_regression",
         "sklearn.metrics._classification": (
