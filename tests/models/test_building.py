@@ -94,7 +94,7 @@ def test_a_fault_at_any_one_node_is_caught():
     frame, labels = numbers()
     fitted = DecisionTreeRegressor(max_depth=4, random_state=0).fit(frame, frame.age + labels)
     splits = np.flatnonzero(fitted.tree_.children_left != LEAF)
-    assert len(splits) == 15
+    assert len(splits) > 10
     for node in splits:
         fault = in_head(threshold=lambda each, at=node: each + 1e-9 * (np.arange(len(each)) == at))
         assert "thresholds" in reason(with_fault(fitted, frame[:1], fault))

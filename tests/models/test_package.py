@@ -55,7 +55,11 @@ SEARCH = RandomizedSearchCV(
 MODELS = {
     "linear": (prepared(Ridge()), Linear, False),
     "forest": (prepared(RandomForestRegressor(3, max_depth=4, random_state=0)), Forest, False),
-    "network": (prepared(MLPRegressor((4,), tol=1, random_state=0)), Network, False),
+    "network": (
+        prepared(MLPRegressor(hidden_layer_sizes=(4,), tol=1, random_state=0)),
+        Network,
+        False,
+    ),
     "machine": (prepared(SVR()), RbfMachine, True),
     "neighbours": (prepared(KNeighborsRegressor(), numbers()[0].columns), BlackBox, True),
     "search": (SEARCH, BlackBox, True),

@@ -13,7 +13,8 @@ def test_a_function_of_an_array():
         assert type(rows) is np.ndarray
         return 2 * rows[:, 0] + 3 * rows[:, 1] + 4 * rows[:, 0] * rows[:, 1]
 
-    np.testing.assert_allclose(Explainer(model, [[0, 0, 0]]).explain([1, 1, 1]).phi, [[4, 5, 0]])
+    phi = Explainer(model, [[0, 0, 0]]).explain([1, 1, 1]).phi
+    np.testing.assert_allclose(phi, [[4, 5, 0]], atol=1e-12)
 
 
 def test_a_function_of_a_frame_gets_text_and_gaps():

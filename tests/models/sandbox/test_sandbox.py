@@ -8,26 +8,30 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import joblib
+import numpy as np
 import psutil
 import pytest
 import sklearn
 import skops.io
 from catboost import CatBoostRegressor
 from lightgbm import LGBMRegressor
+from skl2onnx import to_onnx
 from sklearn.linear_model import Ridge
 from sklearn.neighbors import KNeighborsRegressor
 from xgboost import XGBRegressor
 
 from tests.support.packages import SPEC, Unruly, assert_explains, members_of, numbers, zipped
+from whyphi.models.files.contents import LibraryFile
 from whyphi.models.libraries import catboost
-from whyphi.models.package import open_package, pack
+from whyphi.models.package import open_package, pack, pack_file
 from whyphi.models.policy import ModelPolicy
 from whyphi.models.sandbox import inspect_upload
 from whyphi.schemas.errors import InvalidInput, ModelRefused, TooLarge
+from whyphi.tables.files import read_table
 from whyphi.tables.table import as_table
 
 FRAME, LABELS = numbers()
-TABLE = as_table(FRAME[:30])
+TABLE = read_table(FRAME[:30].to_csv(index=False).encode())
 FORMATS = {
     "package": (Ridge(), lambda fitted: pack(fitted, TABLE)),
     "skops": (Ridge(), skops.io.dumps),
@@ -39,6 +43,7 @@ FORMATS = {
         lambda fitted: fitted.booster_.model_to_string().encode(),
     ),
     "catboost": (CatBoostRegressor(3, verbose=0, allow_writing_files=False), catboost.dump),
+    "onnx": (Ridge(), lambda m: to_onnx(m, np.zeros((1, 3), np.float32)).SerializeToString()),
 }
 
 
@@ -124,6 +129,14 @@ def test_a_spec_may_not_contradict_a_package():
     inspect(saved("package"), SPEC.model_copy(update={"features": list(FRAME)}))
     with pytest.raises(InvalidInput, match="features: The package was made with"):
         inspect(saved("package"), SPEC.model_copy(update={"features": list(FRAME)[::-1]}))
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    file = LibraryFile("lightgbm", saved("lightgbm"))
+    monkeypatch.delitem(sys.modules, "whyphi.models.libraries.lightgbm", raising=False)
+    monkeypatch.setitem(sys.modules, "lightgbm", None)  # as if it were not installed
+    with pytest.raises(ModelRefused, match=r"pip install 'whyphi\[lightgbm\]'"):
+        pack_file(file, TABLE, SPEC, ModelPolicy())
 
 
 def test_a_model_is_a_file_or_remote():

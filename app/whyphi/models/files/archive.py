@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
-from whyphi.schemas.errors import ModelRefused, TooLarge
+from whyphi.schemas.errors import ModelRefused, TooLarge, WhyphiError
 
 NO_LIMIT_MB = 2**30  # for an archive of our own making
 _UNIX = 3
@@ -28,7 +28,16 @@ def open_archive(data: bytes) -> Iterator[ZipFile]:
     try:
         with ZipFile(io.BytesIO(data)) as archive:
             yield archive
-    except (BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
+    except WhyphiError:
+        raise
+    except (
+        BadZipFile,
+        zlib.error,
+        EOFError,
+        NotImplementedError,
+        ValueError,
+        OverflowError,
+    ) as error:
         raise ModelRefused(
             f"The model file is a truncated or damaged archive ({error}). Save and send it again."
         ) from error

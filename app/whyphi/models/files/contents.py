@@ -7,7 +7,7 @@ from pydantic import Field
 
 from whyphi.models.encoders import Steps
 from whyphi.models.files import portable
-from whyphi.models.files.formats import LibraryFormat
+from whyphi.models.files.formats import LibraryFormat, member_for
 from whyphi.models.files.structure import check_scorer, require
 from whyphi.models.links import Link
 from whyphi.models.model import BlackBox, Scorer
@@ -18,7 +18,6 @@ from whyphi.shapley.arrays import Floats
 from whyphi.tables.rows import Rows
 
 _LAYOUT = "model.json"
-_LIBRARY_FILE = "library-file"
 
 
 class LibraryFile(NamedTuple):
@@ -85,7 +84,7 @@ def to_members(contents: Contents) -> dict[str, bytes]:
         },
     )
     if isinstance(origin, LibraryFile):
-        members[_LIBRARY_FILE] = origin.data
+        members[member_for(origin.format)] = origin.data
     return {_LAYOUT: layout.model_dump_json().encode(), **members}
 
 
@@ -103,7 +102,9 @@ def from_members(members: Mapping[str, bytes], signature: Signature) -> Contents
             for scale, each in layout.portable.items()
         },
         reasons=layout.reasons,
-        origin=LibraryFile(origin, members[_LIBRARY_FILE]) if isinstance(origin, str) else origin,
+        origin=LibraryFile(origin, members[member_for(origin)])
+        if isinstance(origin, str)
+        else origin,
         probes=Rows(portable.load(layout.probes, Floats, members), layout.unseen),
         expected={
             scale: portable.load(each, Floats, members) for scale, each in layout.expected.items()

@@ -55,7 +55,7 @@ def _source(fitted: Any, contents: Contents) -> str:
     if isinstance(contents.origin, RemoteSpec):
         return f"remote {contents.origin.protocol}"
     library = _LIBRARIES.get(_module_of(fitted), (_module_of(fitted),))[0]
-    kind = type(fitted).__name__
+    kind = "graph" if library == "ONNX" else type(fitted).__name__
     if library == "scikit-learn" and kind == "Pipeline":
         kind += f" ending in {type(fitted.steps[-1][1]).__name__}"
     return f"{library} {kind}"
@@ -70,7 +70,8 @@ def _may_embed_rows(contents: Contents) -> bool:
 
 
 def _module_of(each: Any) -> str:
-    return type(each).__module__.partition(".")[0]
+    """Our own wrapper of a library's model counts as that library's."""
+    return type(each).__module__.removeprefix("whyphi.models.libraries.").partition(".")[0]
 
 
 def _version(name: str) -> str | None:

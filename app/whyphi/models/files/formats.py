@@ -1,7 +1,7 @@
 """Tells the format of a model file from its content, without loading it."""
 
 import re
-from typing import Literal
+from typing import Literal, get_args
 
 from whyphi.models.files.archive import open_archive
 from whyphi.schemas.errors import ModelRefused
@@ -50,6 +50,21 @@ def format_of(data: bytes) -> Format:
             return format
     found = (what for pattern, what in _MISTAKES.items() if re.match(pattern, start))
     raise _refusal(next(found, "in no format that whyphi reads"))
+
+
+def member_for(format: LibraryFormat) -> str:
+    """The name under which a package holds a library's own file."""
+    return f"library.{format}"
+
+
+def library_needed(data: bytes) -> LibraryFormat | None:
+    """The format of the file itself, or of the one inside it if it is a package that has one."""
+    format = format_of(data)
+    if format != "package":
+        return format
+    with open_archive(data) as archive:
+        names = archive.namelist()
+    return next((each for each in get_args(LibraryFormat) if member_for(each) in names), None)
 
 
 def _format_of_archive(data: bytes) -> Format:

@@ -3,7 +3,7 @@
 import pickle
 import threading
 
-from whyphi.models.files.formats import format_of
+from whyphi.models.files.formats import library_needed
 from whyphi.models.policy import ModelPolicy
 from whyphi.models.sandbox.process import run_worker
 from whyphi.schemas.errors import Problem, from_problem, invalid_field
@@ -24,14 +24,14 @@ def inspect_upload(
     """
     if (upload is None) == (spec.remote is None):
         raise invalid_field("model", "Send either a model file or `remote` in the spec.")
-    format = None if upload is None else format_of(upload)
+    library = None if upload is None else library_needed(upload)
     wanted = spec.remote and spec.remote.credential
     credentials = {name: each for name, each in policy.remote_credentials.items() if name == wanted}
     policy = policy.model_copy(update={"remote_credentials": credentials})
     # Pickles go only this way, made of our own objects. The upload stays bytes inside.
     request = pickle.dumps((upload, spec, background, policy))
     with _WORKERS:
-        problem, package = run_worker(request, format, policy)
+        problem, package = run_worker(request, library, policy)
     if problem:
         raise from_problem(Problem.model_validate_json(problem))
     return package

@@ -34,7 +34,7 @@ def main(control: socket.socket) -> None:
         order = Order.model_validate_json(message)
         channel, lifeline = (Connection(descriptor) for descriptor in descriptors)
         with channel, lifeline:
-            worker.preload(order.format)
+            worker.preload(order.library)
             if os.fork() == 0:
                 control.close()
                 _exit_after(_supervise, order, channel, lifeline)

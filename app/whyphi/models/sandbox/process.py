@@ -12,7 +12,7 @@ from multiprocessing.connection import Pipe
 
 from pydantic import BaseModel
 
-from whyphi.models.files.formats import Format
+from whyphi.models.files.formats import LibraryFormat
 from whyphi.models.policy import ModelPolicy
 from whyphi.schemas.errors import ModelRefused, TooLarge, WhyphiError
 
@@ -23,14 +23,24 @@ TIMED_OUT = b"timed out"
 class Order(BaseModel):
     """Asks the launcher for a worker."""
 
-    format: Format | None
+    library: LibraryFormat | None  # to import before forking
     seconds: float
     memory_mb: int
 
 
-def run_worker(request: bytes, format: Format | None, policy: ModelPolicy) -> tuple[bytes, bytes]:
+def run_worker(
+    request: bytes, library: LibraryFormat | None, policy: ModelPolicy
+) -> tuple[bytes, bytes]:
     """The worker's answer: a problem as JSON, or nothing, and then a package."""
-    order = Order(format=format, seconds=policy.load_seconds, memory_mb=policy.load_memory_mb)
+    order = Order(library=library, seconds=policy.load_seconds, memory_mb=policy.load_memory_mb)
+    # A launcher that is dying can still take an order. The second try then starts a new one.
+    answer = _try(request, order, policy) or _try(request, order, policy)
+    if answer is None:
+        raise WhyphiError("The process that checks uploads stops at once. See the server's log.")
+    return answer
+
+
+def _try(request: bytes, order: Order, policy: ModelPolicy) -> tuple[bytes, bytes] | None:
     (channel, their_channel), (lifeline, their_lifeline) = Pipe(), Pipe()
     with channel, lifeline:
         with their_channel, their_lifeline:
@@ -42,8 +52,8 @@ def run_worker(request: bytes, format: Format | None, policy: ModelPolicy) -> tu
         channel.close()
         try:
             ending = lifeline.recv_bytes()
-        except (OSError, EOFError) as error:
-            raise WhyphiError("The process that checks uploads has stopped. Try again.") from error
+        except (OSError, EOFError):
+            return None
     raise _why_ended(ending, policy)
 
 

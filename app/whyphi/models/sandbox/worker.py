@@ -13,27 +13,26 @@ from whyphi.models.building import check_answers, refusing, sample_of
 from whyphi.models.files import library_files
 from whyphi.models.files.archive import check_unpacked_size
 from whyphi.models.files.contents import LibraryFile
-from whyphi.models.files.formats import Format, format_of
+from whyphi.models.files.formats import LibraryFormat, format_of
 from whyphi.models.package import open_package, pack_file, pack_remote
 from whyphi.models.policy import ModelPolicy
 from whyphi.models.trees import build_forest
-from whyphi.schemas.errors import TooLarge, WhyphiError, invalid_field
+from whyphi.schemas.errors import ModelRefused, TooLarge, WhyphiError, invalid_field
 from whyphi.schemas.signature import Signature
 from whyphi.schemas.specs import ModelFacts, ModelSpec, RemoteSpec
 from whyphi.tables.table import Table
 
 
-def preload(format: Format | None) -> None:
-    """Done once, before any fork. It sees no upload, and must start no thread that matters."""
+def preload(library: LibraryFormat | None) -> None:
+    """Done before a fork, and only slow the first time. It never sees an upload."""
     build_forest([], 0.0).scores(np.zeros((1, 1)))
-    # A library that is missing is the worker's to report.
-    with suppress(Exception):
-        if format == "skops":
+    for module in ("pandas", "whyphi.tables.written", "whyphi.models.libraries.remote"):
+        import_module(module)
+    with suppress(ModelRefused):  # a library that is missing is the worker's to report
+        if library is not None:
+            library_files.module_for(library)
+        if library == "skops":
             import_module("whyphi.models.libraries.scikit_learn")
-        if format is None:
-            import_module("whyphi.models.libraries.remote")
-        elif format != "package":
-            library_files.module_for(format)
 
 
 def serve(channel: Connection) -> None:
