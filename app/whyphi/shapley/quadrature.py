@@ -62,10 +62,6 @@ def reach(origins: Floats, shifts: Floats) -> Floats:
     return np.maximum(highest, -lowest)
 
 
-def count_waves(reach: float) -> int:
-    return int(_HIGHEST_FREQUENCY * (reach + _SCORE_MARGIN) / (2 * np.pi)) + 1
-
-
 def sigmoid_error(reach: float) -> float:
     """A bound on the absolute error of `sigmoid_values`. Rounding the phases is most of it."""
     return 1e-16 * (reach + _SCORE_MARGIN)
@@ -83,16 +79,13 @@ def sigmoid_values(origins: Floats, shifts: Floats, weights: Floats) -> Floats:
     ):
         players = np.flatnonzero(shift)
         step = 2 * np.pi / (largest + _SCORE_MARGIN)
-        values = _wave_values(
-            origin, shift[players], step, count_waves(largest), _rule(len(players))
-        )
-        phi[players] += weight * values
+        phi[players] += weight * _wave_values(origin, shift[players], step, _rule(len(players)))
     return phi
 
 
 @compiled()
-def _wave_values(origin: float, shifts: Floats, step: float, count: int, rule: Rule) -> Floats:
-    phi = np.zeros(len(shifts))
+def _wave_values(origin: float, shifts: Floats, step: float, rule: Rule) -> Floats:
+    phi, count = np.zeros(len(shifts)), int(_HIGHEST_FREQUENCY / step) + 1
     for first in range(0, count, _WAVES_PER_BLOCK):
         shape = len(shifts), min(_WAVES_PER_BLOCK, count - first)
         turns, values = np.empty(shape, np.complex128), np.zeros(shape, np.complex128)

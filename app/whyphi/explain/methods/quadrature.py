@@ -9,8 +9,9 @@ from whyphi.shapley.forms import Linear, RbfMachine
 from whyphi.shapley.game import Budget, Solution
 from whyphi.tables.rows import Rows
 
-# Of a hybrid's log-odds. The largest takes about ten times the work of the usual one.
-_USUAL_REACH = 15.0
+# For each reference row, an estimator evaluates about this many hybrids in the same time.
+_EVALUATIONS_PER_PLAYER = 8
+# Of a hybrid's log-odds. A row that reaches this far takes about ten times the usual work.
 _LARGEST_REACH = 500.0
 _RELATIVE_ERROR = 1e-9
 
@@ -25,12 +26,7 @@ def _objection(setting: Setting) -> str | None:
 
 
 def _cost(setting: Setting) -> int:
-    """The hybrids of the same model that take as long, as measured."""
-    n_players = count_players_read(setting)
-    if isinstance(setting.scorer.head, RbfMachine):
-        return len(setting.references.rows) * (20 + 2 * n_players)
-    waves = quadrature.count_waves(_USUAL_REACH)
-    return len(setting.references.rows) * waves * (4 + n_players // 2)
+    return _EVALUATIONS_PER_PLAYER * count_players_read(setting) * len(setting.references.rows)
 
 
 class _MachineSolver(RowSolver):

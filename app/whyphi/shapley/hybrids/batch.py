@@ -36,9 +36,12 @@ def mix(hybrids: Hybrids) -> Floats:
     """The hybrid rows themselves, (n, columns)."""
     row, background, player_of_column, references, coalitions = hybrids
     mixed = np.empty((len(references), len(row)))
+    sides = np.empty((2, len(row)))  # indexed, since a branch here can't be predicted
     for hybrid in range(len(references)):
-        reference = references[hybrid]
+        if hybrid == 0 or references[hybrid] != references[hybrid - 1]:
+            for column in range(len(row)):
+                sides[0, column] = background[references[hybrid], column]
+                sides[1, column] = row[column]
         for column in range(len(row)):
-            own, other = row[column], background[reference, column]
-            mixed[hybrid, column] = own if coalitions[hybrid, player_of_column[column]] else other
+            mixed[hybrid, column] = sides[int(coalitions[hybrid, player_of_column[column]]), column]
     return mixed

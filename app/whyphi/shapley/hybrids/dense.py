@@ -42,7 +42,7 @@ def prepare(head: Linear | Network | RbfMachine, wanted: Integers) -> Callable[[
 
 def _prepare_network(network: Network, wanted: Integers) -> Callable[[Hybrids], Floats]:
     first, rest = network.layers[0], Network(network.layers[1:])
-    units = Units(first.weights.copy(), first.bias.copy())
+    units = Units(np.require(first.weights, np.float64, ["C", "W"]), first.bias.copy())
 
     def scores(hybrids: Hybrids) -> Floats:
         return rest.scores(activate(first.activation, _evaluate(units, hybrids)))[:, wanted]
