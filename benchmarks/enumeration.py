@@ -92,9 +92,11 @@ def explainers(case, model, background):
     return {
         "whyphi": lambda rows: ours.explain(rows, **options).phi,
         "shap": lambda rows: theirs(rows, max_evals=2 ** rows.shape[1], silent=True).values,
-        "lightshap": lambda rows: lightshap.explain_any(
-            predict, rows, background, method="permutation", how="exact", verbose=False
-        ).shap_values,
+        "lightshap": lambda rows: (
+            lightshap.explain_any(
+                predict, rows, background, method="permutation", how="exact", verbose=False
+            ).shap_values
+        ),
     }, np.abs(predict(background)).max()
 
 

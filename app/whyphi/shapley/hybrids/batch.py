@@ -36,12 +36,13 @@ def mix(hybrids: Hybrids) -> Floats:
     """The hybrid rows themselves, (n, columns)."""
     row, background, player_of_column, references, coalitions = hybrids
     mixed = np.empty((len(references), len(row)))
-    sides = np.empty((2, len(row)))  # indexed, since a branch here can't be predicted
+    held = np.empty(len(row), np.bool_)
     for hybrid in range(len(references)):
-        if hybrid == 0 or references[hybrid] != references[hybrid - 1]:
-            for column in range(len(row)):
-                sides[0, column] = background[references[hybrid], column]
-                sides[1, column] = row[column]
+        reference = references[hybrid]
+        # Apart, so that the second loop is vectorised instead of branching on every cell.
         for column in range(len(row)):
-            mixed[hybrid, column] = sides[int(coalitions[hybrid, player_of_column[column]]), column]
+            held[column] = coalitions[hybrid, player_of_column[column]]
+        for column in range(len(row)):
+            own, other = row[column], background[reference, column]
+            mixed[hybrid, column] = own if held[column] else other
     return mixed
