@@ -1,3 +1,4 @@
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -29,10 +30,15 @@ from tests.models.scikit_learn.checks import (
     outcome,
     quietly,
 )
+from whyphi.models.files.contents import is_portable
 from whyphi.models.libraries import scikit_learn
+from whyphi.models.package import open_package, pack
+from whyphi.models.policy import ModelPolicy
 from whyphi.models.source import Hints, NoFastPath
 from whyphi.schemas.errors import InvalidInput
+from whyphi.tables.parser import RowParser
 from whyphi.tables.rows import Rows
+from whyphi.tables.table import as_table
 
 ONE_HOT = pre.OneHotEncoder(handle_unknown="ignore", sparse_output=False)
 ORDINAL = pre.OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=-1)
@@ -358,3 +364,31 @@ def test_predict_leaves_its_rows_alone_and_is_safe_from_threads():
         )
         for outputs in calls:
             np.testing.assert_array_equal(outputs, expected)
+
+
+def test_a_users_model_is_called_by_one_thread_at_a_time():
+    class Stateful:
+        n_features_in_ = 1
+
+        def predict(self, rows):
+            self.held = rows[:, 0]
+            time.sleep(0.002)  # lets another thread in
+            return self.held
+
+    model = Stateful()
+    signature = scikit_learn.signature(model, Hints())
+    rows = [Rows(np.full((1, 1), float(value))) for value in range(12)]
+    with ThreadPoolExecutor(4) as pool:
+        outputs = pool.map(lambda row: scikit_learn.predict(model, signature, row, "raw"), rows)
+        assert [output.item() for output in outputs] == list(range(12))
+
+
+def test_every_kind_of_step_survives_the_portable_form():
+    frame, score = mixed()
+    labels = make_union(*LABEL_STEPS[:-1])
+    model = fit(pipeline(make_union(*NUMERIC_STEPS), labels, Ridge()), frame, score)
+    opened = open_package(pack(model, as_table(frame)), ModelPolicy())
+    assert is_portable(opened.scorers["raw"])
+    rows = RowParser(opened.signature.features).parse_any(strangers(frame)).rows
+    expected = quietly(model.predict, strangers(frame))
+    np.testing.assert_allclose(opened.scorers["raw"].predict(rows)[:, 0], expected, rtol=1e-9)

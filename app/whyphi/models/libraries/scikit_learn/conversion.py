@@ -7,10 +7,10 @@ from whyphi.models.libraries.scikit_learn import boosters, dense, scales, struct
 from whyphi.models.libraries.scikit_learn.columns import Column, Table
 from whyphi.models.libraries.scikit_learn.compiling import compile_columns
 from whyphi.models.libraries.scikit_learn.ensembles import ENSEMBLES
-from whyphi.models.libraries.scikit_learn.inputs import uses_of
 from whyphi.models.libraries.scikit_learn.parts import Part
 from whyphi.models.libraries.scikit_learn.prediction import silence_routine_warnings
 from whyphi.models.libraries.scikit_learn.preprocessing import transform, validated
+from whyphi.models.libraries.scikit_learn.uses import find_uses
 from whyphi.models.model import Head, Scorer
 from whyphi.models.source import NoFastPath
 from whyphi.schemas.base import Scale
@@ -36,7 +36,7 @@ def convert(fitted: Any, signature: Signature) -> dict[Scale, Scorer]:
     features = signature.features
     raw = Table(tuple(Column(index, feature.name) for index, feature in enumerate(features)))
     part = _convert(fitted, raw)
-    steps = compile_columns(part.columns, features, uses_of(fitted, signature))
+    steps = compile_columns(part.columns, features, find_uses(fitted, len(features)))
     encoder = steps if part.last_encoder is None else boosters.chained(steps, part.last_encoder)
     return {
         scale: Scorer(encoder, part.head, part.links[scale])

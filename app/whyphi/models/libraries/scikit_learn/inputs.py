@@ -1,19 +1,17 @@
 """Turns typed rows into the frame or array that an estimator was fitted on."""
 
-import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from whyphi.models.libraries.scikit_learn import structure
-from whyphi.models.libraries.scikit_learn.uses import VECTORIZERS, Use, find_uses, label_of
+from whyphi.models.libraries.scikit_learn.uses import VECTORIZERS, Use, label_of
 from whyphi.schemas.base import Label
-from whyphi.schemas.signature import Feature, Signature
+from whyphi.schemas.signature import Feature
 from whyphi.shapley.arrays import Floats
 from whyphi.tables.rows import Rows
-
-_USES: dict[tuple[int, int], list[Use]] = {}
 
 
 def own_names(fitted: Any) -> list[str] | None:
@@ -48,24 +46,17 @@ def missing_value(use: Use) -> Any:
     return None if any(marker is None for marker in use.markers) else np.nan
 
 
-def uses_of(fitted: Any, signature: Signature) -> list[Use]:
-    """Kept for as long as the signature lives, since a black box is called again and again."""
-    key = (id(fitted), id(signature))
-    if key not in _USES:
-        _USES[key] = find_uses(fitted, len(signature.features))
-        weakref.finalize(signature, _USES.pop, key, None)
-    return _USES[key]
-
-
-def model_inputs(fitted: Any, signature: Signature, rows: Rows) -> list[Any]:
+def model_inputs(
+    fitted: Any, features: Sequence[Feature], uses: Sequence[Use], rows: Rows
+) -> list[Any]:
     """The forms to offer: one, unless the first step is a user's and doesn't say what it takes."""
-    features, first = signature.features, structure.stages(fitted)[0]
+    first = structure.stages(fitted)[0]
     names = own_names(fitted)
     if all(feature.type == "number" for feature in features):
         # A copy, since steps with `copy=False` write to their input.
         frame, array = None, rows.values.copy()
     else:
-        columns = zip(features, uses_of(fitted, signature), rows.values.T, strict=True)
+        columns = zip(features, uses, rows.values.T, strict=True)
         frame = pd.DataFrame(dict(enumerate(_column(*column, rows) for column in columns)))
         array = None
     if structure.kind(first) in VECTORIZERS and frame is not None:

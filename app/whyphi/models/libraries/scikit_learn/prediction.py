@@ -1,8 +1,11 @@
 """Calls an estimator's own methods."""
 
 import re
+import threading
 import warnings
-from typing import Any
+import weakref
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -10,6 +13,7 @@ from sklearn.utils.multiclass import _ovr_decision_function
 
 from whyphi.models.libraries.scikit_learn import structure
 from whyphi.models.libraries.scikit_learn.inputs import model_inputs
+from whyphi.models.libraries.scikit_learn.uses import Use, find_uses
 from whyphi.models.links import Link
 from whyphi.schemas.base import Scale
 from whyphi.schemas.errors import InvalidInput
@@ -29,14 +33,23 @@ _MARGIN_OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
+class _Prepared(NamedTuple):
+    uses: list[Use]
+    turn: AbstractContextManager[Any]  # a lock, if the model may not be safe across threads
+
+
+_PREPARED: dict[tuple[int, int], _Prepared] = {}
+
+
 def predict(fitted: Any, signature: Signature, rows: Rows, scale: Scale) -> Floats:
     if not len(rows.values):
         return np.empty((0, len(signature.targets) or 1))
     silence_routine_warnings()
     failures = []
-    for given in model_inputs(fitted, signature, rows):
+    uses, turn = _prepared(fitted, signature)
+    for given in model_inputs(fitted, signature.features, uses, rows):
         try:
-            with np.errstate(all="ignore"):
+            with turn, np.errstate(all="ignore"):
                 return _outputs(fitted, signature, given, scale)
         except MemoryError:
             raise
@@ -47,6 +60,23 @@ def predict(fitted: Any, signature: Signature, rows: Rows, scale: Scale) -> Floa
         f"The model raised {type(failures[0]).__name__} on these values: {cause}",
         code="model_rejected_input",
     ) from failures[0]
+
+
+def _prepared(fitted: Any, signature: Signature) -> _Prepared:
+    """Kept for as long as the signature lives, since a black box is called again and again."""
+    key = (id(fitted), id(signature))
+    if key not in _PREPARED:
+        is_safe = all(map(_is_thread_safe, structure.everything_in(fitted)))
+        uses = find_uses(fitted, len(signature.features))
+        _PREPARED.setdefault(key, _Prepared(uses, nullcontext() if is_safe else threading.Lock()))
+        weakref.finalize(signature, _PREPARED.pop, key, None)
+    return _PREPARED[key]
+
+
+def _is_thread_safe(part: Any) -> bool:
+    if structure.is_booster(part):
+        return getattr(part, "booster", None) != "gblinear"
+    return not structure.is_user_code(part)
 
 
 def silence_routine_warnings() -> None:

@@ -59,6 +59,12 @@ def is_identity(step: Any) -> bool:
     return type(step) is FunctionTransformer and step.func is None
 
 
+def is_user_code(step: Any) -> bool:
+    if kind(step) == "FunctionTransformer":
+        return not (step.func is None or isinstance(step.func, np.ufunc))
+    return not (kind(step) or is_booster(step))
+
+
 def branches(step: Any, width: int) -> Iterator[tuple[str, Any, Sequence[int]]]:
     """The name, transformer and input positions of each part of a ColumnTransformer or union."""
     if kind(step) == "FeatureUnion":

@@ -77,7 +77,10 @@ def _follow_stage(stage: Any, positions: Positions, uses: list[Use]) -> Position
         return _follow_imputer(stage, positions, read)
     if structure.is_booster(stage):
         _read_by_booster(stage, read)
-    elif name and name != "FunctionTransformer":
+    elif structure.is_user_code(stage):
+        for use in read.values():
+            use.by_user_code = True
+    else:
         vocabularies = _vocabularies(stage)
         for index, use in read.items():
             if index in vocabularies:
@@ -86,12 +89,6 @@ def _follow_stage(stage: Any, positions: Positions, uses: list[Use]) -> Position
                 use.as_text = True
             elif not name.startswith("Dummy"):
                 use.as_number = True
-    elif isinstance(getattr(stage, "func", None), np.ufunc):
-        for use in read.values():
-            use.as_number = True
-    else:
-        for use in read.values():
-            use.by_user_code = True
     return []
 
 
