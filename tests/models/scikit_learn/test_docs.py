@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from catboost import CatBoostClassifier, CatBoostRegressor
 from lightgbm import LGBMClassifier, LGBMRegressor
+from onnx.parser import parse_model
 from sklearn import ensemble, linear_model, neighbors, neural_network, svm, tree
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.cross_decomposition import PLSRegression
@@ -32,6 +33,16 @@ VOTERS = [("a", tree.DecisionTreeClassifier()), ("b", tree.ExtraTreeClassifier()
 def trained(kind, *models):
     table, score = numbers(rows=100)
     return lambda: [fit(model, table, outcome(score, kind)) for model in models]
+
+
+def onnx_graphs(*last_nodes):
+    text = """
+        <ir_version: 9, opset_import: ["": 17]>
+        model (float[n, 4] x) => (float[n, 2] y)
+        <float[4, 2] w = {1, -1, 0.5, 2, -0.3, 0, 0.1, 0.7}>
+        { h = MatMul(x, w) LAST }
+    """
+    return lambda: [parse_model(text.replace("LAST", node)) for node in last_nodes]
 
 
 EXAMPLES = {
@@ -117,9 +128,15 @@ EXAMPLES = {
         LGBMRegressor(objective="tweedie", **LIGHT),
         CatBoostRegressor(loss_function="Poisson", **CAT),
     ),
-    "LightGBM linear trees, XGBoost's linear booster": trained(
-        "value", LGBMRegressor(linear_tree=True, **LIGHT), XGBRegressor(booster="gblinear", **FEW)
+    "XGBoost's linear booster, as a regressor": trained(
+        "value", XGBRegressor(booster="gblinear", **FEW)
     ),
+    "LightGBM linear trees, as a regressor": trained(
+        "value", LGBMRegressor(linear_tree=True, **LIGHT)
+    ),
+    "ONNX graphs that are one affine map": onnx_graphs("y = Identity(h)"),
+    "Other ONNX regressors, dense networks among them": onnx_graphs("y = Tanh(h)", "y = Mul(h, h)"),
+    "Other ONNX classifiers with probabilities": onnx_graphs("y = Softmax(h)"),
     "A function": lambda: [lambda rows: np.prod(rows, axis=1)],
 }
 
