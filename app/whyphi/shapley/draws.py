@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from whyphi.shapley.arrays import Flags, Floats, Integers
+from whyphi.shapley.arrays import Floats, Integers
 from whyphi.shapley.game import Game
 from whyphi.shapley.spread import Spread
 
@@ -99,4 +99,4 @@ def _least_variance(game: Game, references: Integers, residuals: Floats) -> Floa
     squares, counts = (residuals**2).sum(axis=0), differs.sum(axis=0)
     alike = _weigh(left_out**2, game) * squares / np.maximum(counts, 1)
     unseen = _weigh(left_out, game) ** 2 * squares.sum() / max(counts.sum(), 1)
-    return np.where(counts > 0, alike, unseen)
+    return np.asarray(np.where(counts > 0, alike, unseen))

@@ -44,6 +44,8 @@ class Estimator(NamedTuple):
     fewest_per_player: int
     # From n rows, and an allowance for each that is too small to enumerate it.
     sample: Callable[[Game, Integers, Integers, np.random.Generator], Sample] | None
+    # Takes over when the budget can't give every row its least. Its minimum must be no larger.
+    lighter: "Estimator | None" = None
 
     def minimum(self, n_players: int, n_references: int) -> int:
         """The smallest budget that serves any row."""
@@ -69,7 +71,9 @@ class Estimator(NamedTuple):
         def estimate(allowance: int) -> Solution:
             if everything <= allowance:
                 return exact.solve(game)
-            return self._estimate(game, self._costs(sizes), allowance, generator)
+            is_thin = self._costs(sizes).least.sum() > allowance
+            chosen = self.lighter if is_thin and self.lighter else self
+            return chosen._estimate(game, chosen._costs(sizes), allowance, generator)
 
         cap = min(budget.max_evaluations, 1 << 53)
         try:

@@ -3,6 +3,9 @@
 First each player is switched alone, at both ends. That shows which rows are far from additive,
 and so get more of the budget, and which players matter, and so enter the surrogate. Then pairs
 are drawn (`strata`) and the values estimated (`surrogate`).
+
+Leaving a reference row out costs more accuracy than a surrogate wins back. So a budget too thin
+to fit one for every row is spent on orderings (`permutation`), which reach more rows.
 """
 
 from itertools import combinations
@@ -10,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from whyphi.shapley import permutation
 from whyphi.shapley.allocation import share
 from whyphi.shapley.arrays import Flags, Floats, Integers
 from whyphi.shapley.estimation import (
@@ -26,7 +30,7 @@ from whyphi.shapley.surrogate import Runs, solve_runs
 
 _LEADERS = 10  # the players whose triples may enter the surrogate
 _TRIPLES = np.array(sorted(combinations(range(_LEADERS), 3), key=max))
-_MAX_TRIPLES = 56  # the fit's time grows with the square of this
+_MAX_TRIPLES = 48  # the fit's time grows with the square of this
 _MAX_DRAWS_PER_RUN = 1 << 14  # bounds the fit's memory; a row with more is split into runs
 _FEWEST_PROBES, _MOST_PROBES = 32, 4096
 
@@ -61,7 +65,8 @@ def _sample(
         rows = owners[call]
         their_ends = _Ends(ends.first[rows], ends.last[rows])
         part = _run(game, references[rows], their_ends, n_draws[call], generator)
-        np.add.at(results.swapaxes(0, 1), rows, part.swapaxes(0, 1))
+        distinct, starts = np.unique(rows, return_index=True)
+        results[:, distinct] += np.add.reduceat(part, starts, axis=1)
     runs = n_runs[:, None].astype(np.float64)
     spread = Spread(results[1] / runs**2, results[2] / runs**4)
     return Sample(results[0] / runs, spread, spent + 2 * int(n_draws.sum()))
@@ -130,7 +135,8 @@ def _plan(game: Game, references: Integers, ends: _Ends, n_draws: Integers) -> R
     strength, first, last = (np.take_along_axis(part, ranked, axis=1) for part in (strength, *ends))
     triples = _TRIPLES[_TRIPLES[:, 2] < differs.shape[1]]
     promise = strength[:, triples[:, 0]] * strength[:, triples[:, 1]] * strength[:, triples[:, 2]]
-    triples = triples[np.argsort(-promise, axis=1, kind="stable")[:, :_MAX_TRIPLES]]
+    best = np.argsort(-promise, axis=1, kind="stable")[:, :_MAX_TRIPLES]
+    triples = triples.take(best, axis=0)
     # A smooth function of a sum, such as a probability, bends along the players' own effects.
     directions = 2 * _unit(np.stack([first, last, first + last], axis=1))
     totals = game.prediction - game.reference_outputs[references]
@@ -145,8 +151,8 @@ def _unit(vectors: Floats) -> Floats:
 
 
 def _least_cost(sizes: Integers) -> Floats:
-    """Two for each player's ends, and enough for a variance in every stratum."""
-    return 5 * sizes.astype(np.float64)
+    """Two for each player's ends, and enough pairs for the regression to pay for itself."""
+    return np.floor(sizes.astype(np.float64) * (5 + sizes / 64))
 
 
 ESTIMATOR = Estimator(
@@ -156,4 +162,5 @@ ESTIMATOR = Estimator(
     fewest_references=24,
     fewest_per_player=32,
     sample=_sample,
+    lighter=permutation.ESTIMATOR,
 )

@@ -3,62 +3,110 @@
 Every reference row gets its own orderings, so that their errors cancel in the mean.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from whyphi.shapley.allocation import share
-from whyphi.shapley.arrays import Floats, Integers
+from whyphi.shapley.arrays import Flags, Floats, Integers
+from whyphi.shapley.compiled import compiled
 from whyphi.shapley.estimation import Estimator, Sample, calls, evaluate_pairs
 from whyphi.shapley.game import Game
 from whyphi.shapley.spread import Spread
+
+
+class _Tally(NamedTuple):
+    """Sums of powers of the gains, taken about each row's first, where they lose no digits."""
+
+    walks: Integers  # (references,)
+    origins: Floats  # (references, players)
+    powers: Floats  # (4, references, players)
 
 
 def _walk_cost(sizes: Integers) -> Floats:
     return 2 * (sizes.astype(np.float64) - 1)
 
 
-def _walk(game: Game, references: Integers, generator: np.random.Generator) -> Floats:
-    """Each player's gain (n, players) in one ordering per row, averaged with its reverse."""
-    differs = game.differs[references]
-    sizes = differs.sum(axis=1)
-    order = np.argsort(generator.random(differs.shape) + ~differs, axis=1)  # dummies come last
-    places = np.argsort(order, axis=1).astype(np.int32)
-    steps = np.arange(differs.shape[1] + 1, dtype=np.int32)
-    walks, lengths = np.nonzero((steps > 0) & (steps < sizes[:, None]))
-    # The reverse ordering passes through the complements of the same coalitions.
-    total = (game.prediction - game.reference_outputs[references])[:, None]
-    path = np.where(steps == 0, -total, total)
-    inside, outside = evaluate_pairs(game, references[walks], places[walks] < steps[lengths, None])
-    path[walks, lengths] = inside - outside
-    return np.take_along_axis(np.diff(path, axis=1) / 2, places, axis=1)
-
-
 def _sample(
     game: Game, references: Integers, allowances: Integers, generator: np.random.Generator
 ) -> Sample:
-    n_players = game.differs.shape[1]
-    costs = _walk_cost(game.differs[references].sum(axis=1)).astype(np.int64)
+    differs = game.differs[references]
+    totals = game.prediction - game.reference_outputs[references]
+    costs = _walk_cost(differs.sum(axis=1)).astype(np.int64)
     walks = allowances / costs
     counts = share(int(allowances.sum()), walks, np.floor(walks), np.ceil(walks), costs)
-    owners = np.repeat(np.arange(len(references)), counts)
-    # Sums of powers are taken about each row's first walk, where they lose no digits.
-    origins = np.zeros((len(references), n_players))
-    powers = np.zeros((4, *origins.shape))
-    for call in calls(costs[owners], n_players):
-        gains = _walk(game, references[owners[call]], generator)
-        rows, starts = np.unique(owners[call], return_index=True)
-        is_new = rows > (owners[call.start - 1] if call.start else -1)
-        origins[rows[is_new]] = gains[starts[is_new]]
-        gains -= origins[owners[call]]
-        squares = gains * gains
-        terms = np.stack([gains, squares, squares * gains, squares * squares])
-        powers[:, rows] += np.add.reduceat(terms, starts, axis=1)
-    n = counts[:, None].astype(np.float64)
-    mean, second, third, fourth = powers / n
-    free = np.maximum(n - 1, 1)  # a row's residuals sum to zero
-    variance = np.maximum(second - mean**2, 0) / free
-    kurtosis = np.maximum(fourth - 4 * mean * third + 6 * mean**2 * second - 3 * mean**4, 0)
-    spread = Spread(variance, kurtosis / free**3)
-    return Sample(origins + mean, spread, int(counts @ costs))
+    tally = _Tally(np.zeros_like(counts), np.zeros(differs.shape), np.zeros((4, *differs.shape)))
+    all_owners = np.repeat(np.arange(len(references)), counts)
+    for call in calls(costs[all_owners], differs.shape[1]):
+        owners = all_owners[call]
+        n_steps = costs[owners] // 2
+        orders, coalitions = _draw_walks(differs, owners, n_steps, generator)
+        inside, outside = evaluate_pairs(game, np.repeat(references[owners], n_steps), coalitions)
+        _add_walks(tally, owners, n_steps, orders, totals, inside - outside)
+
+    mean, second, third, fourth = tally.powers / counts[:, None]
+    free = np.maximum(counts[:, None] - 1.0, 1)  # a row's residuals sum to zero
+    variance = np.maximum(second - mean**2, 0)
+    fourth_moment = np.maximum(fourth - mean * (4 * third - mean * (6 * second - 3 * mean**2)), 0)
+    spread = Spread(variance / free, fourth_moment / free**3)
+    return Sample(tally.origins + mean, spread, int(counts @ costs))
+
+
+@compiled()
+def _draw_walks(
+    differs: Flags, owners: Integers, n_steps: Integers, generator: np.random.Generator
+) -> tuple[Integers, Flags]:
+    """An ordering (walks, players) for each owner, and the coalitions that they pass through."""
+    n_players = differs.shape[1]
+    orders = np.zeros((len(owners), n_players), np.int64)
+    coalitions = np.zeros((n_steps.sum(), n_players), np.bool_)
+    filled = 0
+    for walk in range(len(owners)):
+        placed = 0
+        for player in range(n_players):
+            if differs[owners[walk], player]:
+                place = int(generator.random() * (placed + 1))
+                orders[walk, placed] = orders[walk, place]
+                orders[walk, place] = player
+                placed += 1
+        for step in range(n_steps[walk]):
+            for player in range(n_players if step else 0):
+                coalitions[filled, player] = coalitions[filled - 1, player]
+            coalitions[filled, orders[walk, step]] = True
+            filled += 1
+    return orders, coalitions
+
+
+@compiled()
+def _add_walks(
+    tally: _Tally,
+    owners: Integers,
+    n_steps: Integers,
+    orders: Integers,
+    totals: Floats,
+    contrasts: Floats,
+) -> None:
+    """Tally each player's gain, averaged over an ordering and its reverse.
+
+    The reverse passes through the complements of the same coalitions, so that average is half the
+    step in the contrast between a coalition and its complement.
+    """
+    read = 0
+    for walk in range(len(owners)):
+        owner = owners[walk]
+        before = -totals[owner]
+        for step in range(n_steps[walk] + 1):
+            after = contrasts[read + step] if step < n_steps[walk] else totals[owner]
+            player, gain = orders[walk, step], (after - before) / 2
+            before = after
+            if tally.walks[owner] == 0:
+                tally.origins[owner, player] = gain
+            power = 1.0
+            for index in range(4):
+                power *= gain - tally.origins[owner, player]
+                tally.powers[index, owner, player] += power
+        read += n_steps[walk]
+        tally.walks[owner] += 1
 
 
 ESTIMATOR = Estimator(

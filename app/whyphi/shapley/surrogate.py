@@ -19,10 +19,10 @@ import numpy as np
 
 from whyphi.shapley.arrays import Flags, Floats, Integers
 from whyphi.shapley.compiled import compiled
+from whyphi.shapley.leave_one_out import dot, fit_without_each
 from whyphi.shapley.strata import Strata, stratify
 
 _PAIRS_PER_TRIPLE = 4
-_RIDGE = 15.0  # on the terms of third order, divided by the number of pairs
 
 
 class Runs(NamedTuple):
@@ -38,7 +38,7 @@ class Runs(NamedTuple):
 
 
 class _Design(NamedTuple):
-    terms: Floats  # (pairs, terms); the first `size` columns are 2 c
+    terms: Floats  # (terms, pairs); the first `size` are 2 c
     targets: Floats  # (pairs,), y
     loads: Floats  # (terms, size)
 
@@ -62,104 +62,70 @@ def solve_runs(runs: Runs, coalitions: Flags, contrasts: Floats) -> Floats:
     return results
 
 
-@compiled(fastmath={"reassoc", "contract"})
+@compiled()
 def _design(runs: Runs, run: int, coalitions: Flags, contrasts: Floats) -> _Design:
     size, directions, triples = runs.sizes[run], runs.directions[run], runs.triples[run]
     n_pairs, first_triple = size + len(contrasts), size + len(directions)
     n_triples = max(n_pairs - 2 * size, 0) // _PAIRS_PER_TRIPLE
     n_triples = min(n_triples, len(triples), size * (size - 1) * (size - 2) // 6)
-    terms, targets = np.empty((n_pairs, first_triple + n_triples)), np.empty(n_pairs)
-    loads = np.zeros((terms.shape[1], size))
+    terms, targets = np.empty((first_triple + n_triples, n_pairs)), np.empty(n_pairs)
+    loads, on_all = np.zeros((len(terms), size)), np.empty(len(terms))
 
-    signs, on_all = np.ones(size), np.empty(len(directions))
+    balance = np.zeros(n_pairs)  # u
     for rank in range(size):
-        loads[rank, rank] = 1
+        for pair in range(size):
+            terms[rank, pair] = 2.0 * (pair == rank) - 1
+        player = runs.ranked[run, rank]
+        for draw in range(len(contrasts)):
+            terms[rank, size + draw] = 2.0 * coalitions[draw, player] - 1
+        for pair in range(n_pairs):
+            balance[pair] += terms[rank, pair]
+        loads[rank, rank] = on_all[rank] = 1
     for index in range(len(directions)):
-        on_all[index] = _sum_of_products(directions[index], signs)
-        for rank in range(size):
-            signs[rank] = -1
-            flipped = _sum_of_products(directions[index], signs)
-            loads[size + index, rank] = (on_all[index] - flipped) / 2
-            signs[rank] = 1
+        term = size + index
+        on_all[term] = _sum_products(directions[index], terms[:size], terms[term], loads[term])
     for index in range(n_triples):
-        for member in range(3):
-            loads[first_triple + index, triples[index, member]] = 1
+        term = first_triple + index
+        one, two, three = triples[index, 0], triples[index, 1], triples[index, 2]
+        for pair in range(n_pairs):
+            terms[term, pair] = terms[one, pair] * terms[two, pair] * terms[three, pair]
+        loads[term, one] = loads[term, two] = loads[term, three] = on_all[term] = 1
 
     for pair in range(n_pairs):
-        balance = 0.0  # u
-        for rank in range(size):
-            inside = (
-                rank == pair if pair < size else coalitions[pair - size, runs.ranked[run, rank]]
-            )
-            signs[rank] = 2.0 * inside - 1
-            balance += signs[rank]
-        balance /= size
+        balance[pair] /= size
         contrast = runs.singles[run, pair] if pair < size else contrasts[pair - size]
-        targets[pair] = contrast - runs.totals[run] * balance
-        for rank in range(size):
-            terms[pair, rank] = signs[rank] - balance
-        for index in range(len(directions)):
-            products = _sum_of_products(directions[index], signs)
-            terms[pair, size + index] = products - on_all[index] * balance
-        for index in range(n_triples):
-            product = signs[triples[index, 0]] * signs[triples[index, 1]] * signs[triples[index, 2]]
-            terms[pair, first_triple + index] = product - balance
+        targets[pair] = contrast - runs.totals[run] * balance[pair]
+    for term in range(len(terms)):
+        full = on_all[term]
+        for pair in range(n_pairs):
+            terms[term, pair] -= full * balance[pair]
     return _Design(terms, targets, loads)
 
 
 @compiled()
-def _sum_of_products(weights: Floats, signs: Floats) -> float:
-    """The sum, over all sets of three players, of the product of their signed weights."""
-    ones = twos = threes = 0.0
-    for rank in range(len(signs)):
-        value = weights[rank] * signs[rank]
-        threes += twos * value
-        twos += ones * value
-        ones += value
-    return threes
+def _sum_products(weights: Floats, signs: Floats, term: Floats, loads: Floats) -> float:
+    """Fill in a term that sums, over all sets of three players, their signed weights' product.
 
-
-@compiled(fastmath={"reassoc", "contract"})
-def _fit(design: _Design, strata: Strata) -> tuple[Floats, Floats]:
-    """Weighted ridge regression, with each pair left out in turn.
-
-    Returns each pair's residual (pairs,) under the fit without it, and each stratum's mean of
-    those fits (strata, terms).
+    Returns its value on the full coalition. By Newton's identities the sum needs only the sums of
+    the first three powers.
     """
-    terms, targets = design.terms, design.targets
-    (n_pairs, n_terms), size = terms.shape, design.loads.shape[1]
-    weighted = np.empty_like(terms)
-    stratum_of = np.empty(n_pairs, np.int64)
-    pair = 0
-    for stratum in range(len(strata.drawn)):
-        weight = strata.weight[stratum] / strata.drawn[stratum]
-        for _ in range(strata.drawn[stratum]):
-            stratum_of[pair] = stratum
-            for term in range(n_terms):
-                weighted[pair, term] = weight * terms[pair, term]
-            pair += 1
-    gram = weighted.T @ terms
-    for term in range(size, n_terms):
-        gram[term, term] += _RIDGE / n_pairs
-    # The first-order terms sum to zero, so pin the sum of their coefficients.
-    for term in range(size):
-        for other in range(size):
-            gram[term, other] += 1 / size
-    pulls = weighted @ np.linalg.inv(gram)  # how far each pair's target moves each coefficient
-    fit = targets @ pulls
-
-    residuals, fits = np.empty(n_pairs), np.zeros((len(strata.drawn), n_terms))
+    size, n_pairs = signs.shape
+    sums, cubes = np.zeros(n_pairs), np.zeros(n_pairs)
+    total = squares = on_all = 0.0
+    for rank in range(size):
+        weight = weights[rank]
+        total += weight
+        squares += weight * weight
+        for pair in range(n_pairs):
+            sums[pair] += weight * signs[rank, pair]
+            cubes[pair] += weight * weight * weight * signs[rank, pair]
     for pair in range(n_pairs):
-        fitted = leverage = 0.0
-        for term in range(n_terms):
-            fitted += terms[pair, term] * fit[term]
-            leverage += terms[pair, term] * pulls[pair, term]
-        residuals[pair] = (targets[pair] - fitted) / max(1 - leverage, 1e-9)
-        stratum = stratum_of[pair]
-        share = 1 / strata.drawn[stratum]
-        for term in range(n_terms):
-            fits[stratum, term] += share * (fit[term] - pulls[pair, term] * residuals[pair])
-    return residuals, fits
+        term[pair] = (sums[pair] * (sums[pair] * sums[pair] - 3 * squares) + 2 * cubes[pair]) / 6
+    for rank in range(size):
+        weight, others = weights[rank], total - weights[rank]
+        loads[rank] = weight * (others * others - squares + weight * weight) / 2
+        on_all += loads[rank] / 3
+    return on_all
 
 
 @compiled(fastmath={"reassoc", "contract"})
@@ -167,31 +133,39 @@ def _estimate(design: _Design, strata: Strata, result: Floats) -> None:
     """Add the sum over the strata, its variance and its fourth powers to `result` (3, size)."""
     terms, targets, loads = design
     n_terms, size = loads.shape
-    residuals, fits = _fit(design, strata)
+    residuals, fits = fit_without_each(terms, targets, strata, size)
     credits = np.zeros(n_terms)  # what each term's load is worth
-    stop = 0
+    start = 0
     for stratum in range(len(strata.drawn)):
         drawn, weight = strata.drawn[stratum], strata.weight[stratum]
-        start, stop = stop, stop + drawn
-        is_sampled = drawn < strata.population[stratum]
-        for pair in range(start, stop):
-            known = targets[pair]
-            for term in range(n_terms if is_sampled else 0):
-                known -= terms[pair, term] * fits[stratum, term]
-            known *= weight / strata.population[stratum] / 2
-            for rank in range(size):
-                result[0, rank] += known * terms[pair, rank]
-        if is_sampled:
+        pairs = slice(start, start + drawn)
+        start += drawn
+        unexplained = targets[pairs].copy()
+        undrawn = 1 - drawn / strata.population[stratum]
+        if undrawn > 0:
             first_order, third_order = _moments(size, stratum + 1)
             for term in range(n_terms):
-                moment = first_order if term < size else third_order
-                credits[term] += weight * moment * fits[stratum, term]
-            undrawn = 1 - drawn / strata.population[stratum]
-            _add_undrawn(terms[start:stop], residuals[start:stop], weight, undrawn, result)
+                coefficient, values = fits[stratum, term], terms[term, pairs]
+                credits[term] += (
+                    weight * coefficient * (first_order if term < size else third_order)
+                )
+                for pair in range(drawn):
+                    unexplained[pair] -= coefficient * values[pair]
+        for rank in range(size):
+            doubled = terms[rank, pairs]
+            known = dot(doubled, unexplained) / 2 / strata.population[stratum]
+            result[0, rank] += weight * known
+            if undrawn > 0:
+                # The drawn pairs' residuals stand for those of the pairs that were not drawn.
+                mean, squares, fourth_powers = _scatter(doubled, residuals[pairs])
+                factor = weight * weight * undrawn / (drawn * (drawn - 1))
+                result[0, rank] += weight * undrawn * mean
+                result[1, rank] += factor * squares
+                result[2, rank] += factor * factor * fourth_powers
     loaded = credits @ loads
-    mean = loaded.sum() / size
+    mean_load = loaded.sum() / size
     for rank in range(size):
-        result[0, rank] += loaded[rank] - mean
+        result[0, rank] += loaded[rank] - mean_load
 
 
 @compiled()
@@ -205,21 +179,13 @@ def _moments(n_players: int, size: int) -> tuple[float, float]:
     return (1 - two) / 2, (two - four) / 2
 
 
-@compiled()
-def _add_undrawn(
-    terms: Floats, residuals: Floats, weight: float, undrawn: float, result: Floats
-) -> None:
-    """Let the drawn pairs' residuals stand for those of the share of a stratum not drawn."""
-    drawn, size = len(residuals), result.shape[1]
-    means = np.zeros(size)
-    for pair in range(drawn):
-        for rank in range(size):
-            means[rank] += terms[pair, rank] * (residuals[pair] / (2 * drawn))
-    for rank in range(size):
-        result[0, rank] += weight * undrawn * means[rank]
-    factor = weight**2 * undrawn / (drawn * (drawn - 1))
-    for pair in range(drawn):
-        for rank in range(size):
-            square = factor * (terms[pair, rank] * residuals[pair] / 2 - means[rank]) ** 2
-            result[1, rank] += square
-            result[2, rank] += square * square
+@compiled(fastmath={"reassoc", "contract"})
+def _scatter(doubled: Floats, residuals: Floats) -> tuple[float, float, float]:
+    """The mean of c times the residual, and the sums of its deviations' 2nd and 4th powers."""
+    mean = dot(doubled, residuals) / 2 / len(residuals)
+    squares = fourth_powers = 0.0
+    for pair in range(len(residuals)):
+        deviation = doubled[pair] * residuals[pair] / 2 - mean
+        squares += deviation * deviation
+        fourth_powers += deviation * deviation * deviation * deviation
+    return mean, squares, fourth_powers
