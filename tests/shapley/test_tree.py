@@ -1,27 +1,213 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
-from tests.support.forests import predict, random_forest, random_rows
+from tests.support.forests import predict, random_forest, random_rows, random_tree
 from tests.support.oracle import brute_force
-from whyphi.shapley import tree
+from whyphi.models.trees import Tree, build_forest
+from whyphi.schemas.errors import ModelRefused
 from whyphi.shapley.game import References
+from whyphi.shapley.tree import PreparedForest
+
+AMPLE = 2**28
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_values_match_brute_force(seed):
-    rng = np.random.default_rng(seed)
-    forest = random_forest(rng, 7, 4, 6)
-    background, rows = random_rows(rng, 9, 7), random_rows(rng, 2, 7)
-    weights = rng.dirichlet(np.ones(9))
-    references = References(background, weights, np.array([0, 1, 2, 2, 3, 4, 0]), 5)
-    players = [[0, 6], [1], [2, 3], [4], [5]]
-    phi = tree.shapley_values(tree.prepare(forest, 0, 1.0, references, 2**28), rows)
-    for row, values in zip(rows, phi, strict=True):
-        expected, _ = brute_force(
-            lambda hybrids: predict(forest, hybrids)[:, 0],
-            row,
-            background,
-            weights=weights,
-            players=players,
+def references_of(rows, weights=None, player_of_column=None):
+    weights = np.full(len(rows), 1 / len(rows)) if weights is None else weights
+    players = np.arange(rows.shape[1]) if player_of_column is None else np.array(player_of_column)
+    return References(rows, weights, players, int(players.max()) + 1)
+
+
+def explain(forest, references, rows, budget=AMPLE):
+    return PreparedForest(forest, 0, 1.0, references, budget).shapley_values(rows)
+
+
+def expected(forest, references, row):
+    """(players, scores)"""
+    owner = references.player_of_column
+    players = [np.flatnonzero(owner == player) for player in range(references.n_players)]
+    return brute_force(
+        lambda hybrids: predict(forest, hybrids),
+        row,
+        references.rows,
+        weights=references.weights,
+        players=players,
+    )[0]
+
+
+def strategies(prepared):
+    found = set()
+    for stand in prepared.stands:
+        kept = 0 if stand.patterns is None else len(stand.patterns.trees)
+        used = {
+            "tables": stand.tables is not None,
+            "patterns": kept,
+            "walk": kept < len(stand.deep),
+        }
+        found |= {name for name, is_used in used.items() if is_used}
+    return frozenset(found)
+
+
+def chain(values):
+    """Node i sends `column i <= 0.5` to a leaf of values[i]. The last value is for passing all."""
+    n_nodes = 2 * len(values) - 1
+    index = np.arange(n_nodes)
+    is_inner = (index % 2 == 0) & (index < n_nodes - 1)
+    return Tree(
+        left=np.where(is_inner, index + 1, -1),
+        right=np.where(is_inner, index + 2, -1),
+        column=index // 2,
+        threshold=np.full(n_nodes, 0.5),
+        missing_left=np.ones(n_nodes, bool),
+        value=np.array(values, float)[index // 2],
+    )
+
+
+def test_every_budget_is_kept_and_matches_brute_force():
+    seen = set()
+    for seed in range(30):
+        rng = np.random.default_rng(seed)
+        forest = random_forest(rng, 8, 6, rng.integers(2, 8))
+        count = rng.choice([1, 2, 9, 63, 64, 65, 150])
+        references = references_of(
+            random_rows(rng, count, 8), rng.dirichlet(np.ones(count)), [0, 1, 2, 2, 3, 4, 0, 5]
         )
-        np.testing.assert_allclose(values, expected, atol=1e-12)
+        rows = random_rows(rng, 60, 8)
+        right = [expected(forest, references, row)[:, 0] for row in rows[:3]]
+        floor = PreparedForest(forest, 0, 1.0, references, 0).nbytes
+        for budget in [floor, *(floor + 4 ** np.arange(5, 13))]:
+            prepared = PreparedForest(forest, 0, 1.0, references, budget)
+            assert prepared.nbytes <= budget
+            seen.add(strategies(prepared))
+            for size in (3, 60):
+                phi = prepared.shapley_values(rows[:size])
+                np.testing.assert_allclose(phi[:3], right, rtol=0, atol=1e-12)
+    assert seen >= {frozenset([name]) for name in ("tables", "patterns", "walk")}
+    assert seen >= {frozenset(["tables", "patterns"]), frozenset(["patterns", "walk"])}
+
+
+@pytest.mark.parametrize("budget", [0, AMPLE])
+def test_paths_of_a_dozen_players_match_brute_force(budget):
+    rng = np.random.default_rng(0)
+    forest = build_forest([chain(rng.normal(size=13)), random_tree(rng, 12, 9)], 0)
+    table = (rng.random((50, 12)) < 0.8).astype(float)
+    references, rows = references_of(table[:20].copy()), table[20:]
+    phi = explain(forest, references, rows, budget)
+    for row in (0, 29):
+        np.testing.assert_allclose(
+            phi[row], expected(forest, references, rows[row])[:, 0], atol=1e-12
+        )
+
+
+@pytest.mark.parametrize("budget", [0, AMPLE])
+@pytest.mark.parametrize("length", [17, 31, 32, 33, 64, 65, 200])
+def test_long_paths_match_brute_force(length, budget):
+    """Each reference differs from the row in few players, and only those need enumerating."""
+    rng = np.random.default_rng(length)
+    forest = build_forest([chain(rng.normal(size=length + 1))], 0)
+    row, background = np.ones(length), np.ones((70, length))
+    row[[length // 2, length - 1]] = 0
+    right = np.zeros(length)
+    for reference in background:
+        reference[rng.integers(0, length, rng.integers(0, 3))] = 0
+        differing = np.flatnonzero(reference != row)
+        if len(differing):
+            players = [[column] for column in differing]
+            phi, _ = brute_force(
+                lambda h: predict(forest, h), row, reference[None], players=players
+            )
+            right[differing] += phi[:, 0] / len(background)
+    for count in (1, 40):
+        phi = explain(forest, references_of(background), np.tile(row, (count, 1)), budget)
+        np.testing.assert_allclose(phi[-1], right, rtol=0, atol=1e-12)
+
+
+def test_all_of_three_hundred_players_share_a_leaf_equally():
+    forest = build_forest([chain([0] * 300 + [6])], 0)
+    phi = explain(forest, references_of(np.zeros((1, 300))), np.ones((1, 300)))
+    np.testing.assert_allclose(phi, 0.02, rtol=1e-12)
+
+
+@pytest.mark.parametrize("budget", [0, AMPLE])
+@pytest.mark.parametrize(("width", "first_outputs"), [(3, [0, 0]), (1, [0, 2, 0, 2]), (2, [0, 1])])
+def test_vector_leaves_and_trees_per_class(width, first_outputs, budget):
+    rng = np.random.default_rng(width)
+    trees = [random_tree(rng, 5, 4, width=width, first_output=first) for first in first_outputs]
+    forest = build_forest(trees, [1, 2, 3])
+    references, rows = references_of(random_rows(rng, 20, 5)), random_rows(rng, 1, 5)
+    right = expected(forest, references, rows[0])
+    for score in range(3):
+        phi = PreparedForest(forest, score, -2.0, references, budget).shapley_values(rows)
+        np.testing.assert_allclose(phi[0], -2 * right[:, score], atol=1e-12)
+
+
+@pytest.mark.parametrize("trees", [[], [chain([3])], [chain([0, 0, 0])]])
+def test_a_constant_forest_explains_nothing(trees):
+    prepared = PreparedForest(build_forest(trees, 1), 0, 1.0, references_of(np.eye(2)), AMPLE)
+    assert prepared.shapley_values(np.ones((3, 2))).tolist() == [[0, 0]] * 3
+    assert prepared.shapley_values(np.ones((0, 2))).shape == (0, 2)
+
+
+@pytest.mark.parametrize("budget", [0, AMPLE])
+@pytest.mark.parametrize("depth", [3, 11])
+def test_the_axioms_hold(depth, budget):
+    rng = np.random.default_rng(depth)
+    trees = [random_tree(rng, 14, depth) for _ in range(3)]
+    swap = np.array([1, 0, *range(2, 14)])
+    mirrored = [tree._replace(column=swap[tree.column]) for tree in trees]
+    table = random_rows(rng, 130, 15)  # no tree reads the last column
+    table[:, 1], table[:, 2], table[:, 3] = table[:, 0], 1.0, np.nan
+    references, forest = references_of(table[:100].copy()), build_forest(trees + mirrored, 0)
+    for rows in (table[100:102], table[100:]):
+        phi = explain(forest, references, rows, budget)
+        gap = predict(forest, rows)[:, 0] - predict(forest, references.rows).mean()
+        np.testing.assert_allclose(phi.sum(axis=1), gap, atol=1e-12)
+        np.testing.assert_allclose(phi[:, 0], phi[:, 1], atol=1e-12)
+        assert not phi[:, [2, 3, 14]].any()
+        parts = [explain(build_forest(half, 0), references, rows) for half in (trees, mirrored)]
+        np.testing.assert_allclose(phi, sum(parts), atol=1e-12)
+
+
+def test_a_row_gets_the_same_values_in_any_batch_and_on_any_thread():
+    rng = np.random.default_rng(0)
+    forest = build_forest([chain(rng.normal(size=13)), random_tree(rng, 12, 4)], 0)
+    prepared = PreparedForest(forest, 0, 1.0, references_of(random_rows(rng, 80, 12)), AMPLE)
+    assert strategies(prepared) == {"tables", "patterns"}
+    rows = random_rows(rng, 100, 12)
+    with ThreadPoolExecutor(3) as pool:
+        alone = np.concatenate(list(pool.map(prepared.shapley_values, rows[:, None])))
+    order = rng.integers(0, 100, 17_000)
+    for threads in (1, 3):
+        phi = prepared.shapley_values(rows[order], threads)
+        np.testing.assert_allclose(phi, alone[order], rtol=0, atol=1e-12)
+
+
+def test_a_large_background_with_many_category_sets_equals_its_weighted_distinct_rows():
+    rng = np.random.default_rng(0)
+    stumps = [
+        chain(rng.normal(size=2))._replace(left_categories={0: rng.choice(64, 20)})
+        for _ in range(200)
+    ]
+    forest = build_forest([*stumps, random_tree(rng, 3, 5)], 0)
+    distinct, rows = random_rows(rng, 30, 3), random_rows(rng, 1, 3)
+    drawn = rng.integers(0, 30, 100_000)
+    prepared = PreparedForest(forest, 0, 1.0, references_of(distinct[drawn]), AMPLE)
+    assert len(prepared.stands) > 1
+    right = expected(forest, references_of(distinct, np.bincount(drawn) / len(drawn)), rows[0])
+    np.testing.assert_allclose(prepared.shapley_values(rows)[0], right[:, 0], atol=1e-9)
+
+
+def test_nodes_with_two_parents_are_refused():
+    tree = chain([1, 2, 3])
+    forest = build_forest([tree._replace(left=tree.right)], 0)
+    with pytest.raises(ModelRefused, match="two parents"):
+        explain(forest, references_of(np.eye(2)), np.eye(2))
+
+
+@pytest.mark.parametrize("n_rows", [0, 1, 3, 255, 256, 600])
+def test_scores_match_a_plain_descent(n_rows):
+    rng = np.random.default_rng(n_rows)
+    trees = [random_tree(rng, 5, 3, width=2, first_output=tree % 2) for tree in range(300)]
+    forest, rows = build_forest(trees, [1, 2, 3]), random_rows(rng, n_rows, 5)
+    np.testing.assert_array_equal(forest.scores(rows), predict(forest, rows))

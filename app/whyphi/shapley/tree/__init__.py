@@ -1,85 +1,70 @@
-"""Interventional TreeSHAP: exact Shapley values of a forest against a background."""
+"""Interventional TreeSHAP: exact Shapley values of a forest against a background.
 
-from typing import NamedTuple
+`leaf` has the formula. Three strategies apply it: `tables` for shallow trees, `patterns` for deep
+ones, and `walk` for whatever those two leave. `stand` chooses between them.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from whyphi.shapley.arrays import Floats
-from whyphi.shapley.compiled import compiled
-from whyphi.shapley.forest import LEAF, Forest, goes_left
+from whyphi.shapley.arrays import Floats, Integers
+from whyphi.shapley.forest import Forest
 from whyphi.shapley.game import References
+from whyphi.shapley.tree.layout import lay_out
+from whyphi.shapley.tree.stand import WORKING_BYTES, Stand
+
+_MAX_BLOCK_ROWS = 2**14
+_MIN_ROWS_PER_THREAD = 128
 
 
-class PreparedForest(NamedTuple):
-    forest: Forest
-    score: int
-    factor: float
-    references: References
+class PreparedForest:
+    """Explains `factor` times one score of a forest. Safe to use from several threads.
 
-    @property
-    def nbytes(self) -> int:
-        return 0
+    What it keeps fits `memory_budget`, unless the trees' own layout (48 bytes a node) does not.
+    """
 
+    def __init__(
+        self, forest: Forest, score: int, factor: float, references: References, memory_budget: int
+    ) -> None:
+        def divide(trees: Integers, budget: int) -> list[Stand]:
+            layout, splits = lay_out(forest, trees, score, factor, references)
+            # Every set of categories is a family, so ranks can outgrow the background many times.
+            too_many = splits.rank_bytes(len(references.rows)) > max(
+                WORKING_BYTES, references.rows.nbytes
+            )
+            if too_many and len(trees) > 1:
+                halves = np.array_split(trees, 2)
+                return [stand for half in halves for stand in divide(half, budget // 2)]
+            return [Stand(forest, layout, splits, references, budget)]
 
-def prepare(
-    forest: Forest, score: int, factor: float, references: References, memory_budget: int
-) -> PreparedForest:
-    return PreparedForest(forest, int(score), float(factor), references)
+        outputs = score - forest.first_output
+        trees = np.flatnonzero((outputs >= 0) & (outputs < forest.value.shape[1]))
+        self.stands = divide(trees, memory_budget)
+        self.nbytes = sum(stand.nbytes for stand in self.stands)
+        self._n_players = references.n_players
+        bytes_per_row = 8 * self._n_players + max(s.splits.rank_bytes(1) for s in self.stands)
+        self._block_rows = min(_MAX_BLOCK_ROWS, WORKING_BYTES // (bytes_per_row + 1) + 1)
 
+    def shapley_values(self, rows: Floats, threads: int = 1) -> Floats:
+        """(n, columns) to (n, players)."""
+        rows = np.require(rows, np.float64, "CW")
+        phi = np.empty((len(rows), self._n_players))
+        threads = max(1, min(threads, len(rows) // _MIN_ROWS_PER_THREAD))
+        # Rows share more work in larger blocks, so there are as few as keep the threads busy.
+        n_blocks = threads * -(-len(rows) // (threads * self._block_rows))
 
-def shapley_values(prepared: PreparedForest, rows: Floats, threads: int = 1) -> Floats:
-    """(n, columns) to (n, players)."""
-    return _walk(*prepared, np.ascontiguousarray(rows))
+        def solve(block: int) -> None:
+            span = slice(block * len(rows) // n_blocks, (block + 1) * len(rows) // n_blocks)
+            by_player = np.zeros((self._n_players, span.stop - span.start))
+            for stand in self.stands:
+                stand.add_values(rows[span], by_player)
+            phi[span] = by_player.T
 
-
-@compiled()
-def _walk(
-    forest: Forest, score: int, factor: float, references: References, rows: Floats
-) -> Floats:
-    phi = np.zeros((len(rows), references.n_players))
-    side = np.zeros(references.n_players, np.int64)
-    path = np.zeros(references.n_players + 1, np.int64)
-    stack = np.zeros((len(forest.left) + 1, 4), np.int64)
-    for row in range(len(rows)):
-        for reference in range(len(references.rows)):
-            for tree in range(len(forest.roots)):
-                slot = score - forest.first_output[tree]
-                if not 0 <= slot < forest.value.shape[1]:
-                    continue
-                stack[0, 0], stack[0, 1], stack[0, 3] = forest.roots[tree], 0, 0
-                top, length = 1, 0
-                while top:
-                    top -= 1
-                    node = stack[top, 0]
-                    while length > stack[top, 1]:
-                        length -= 1
-                        side[path[length]] = 0
-                    if stack[top, 3]:
-                        path[length] = stack[top, 2]
-                        side[path[length]] = stack[top, 3]
-                        length += 1
-                    while forest.left[node] != LEAF:
-                        column = forest.column[node]
-                        player = references.player_of_column[column]
-                        left, right = forest.left[node], forest.right[node]
-                        ours = left if goes_left(forest, node, rows[row, column]) else right
-                        value = references.rows[reference, column]
-                        theirs = left if goes_left(forest, node, value) else right
-                        if ours != theirs and side[player] == 0:
-                            stack[top, 0], stack[top, 1] = theirs, length
-                            stack[top, 2], stack[top, 3] = player, -1
-                            top += 1
-                            side[player], path[length] = 1, player
-                            length += 1
-                        node = theirs if side[player] < 0 else ours
-                    gains = 0
-                    for position in range(length):
-                        gains += side[path[position]] > 0
-                    share = factor * references.weights[reference] * forest.value[node, slot]
-                    for count in range(1, gains + 1):
-                        share *= count / (length - gains + count)
-                    for position in range(length):
-                        player = path[position]
-                        phi[row, player] += share / (gains if side[player] > 0 else gains - length)
-                side[:] = 0
-    return phi
+        if threads == 1:
+            for block in range(n_blocks):
+                solve(block)
+        else:
+            with ThreadPoolExecutor(threads) as pool:
+                list(pool.map(solve, range(n_blocks)))
+        return phi

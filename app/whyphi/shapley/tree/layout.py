@@ -1,0 +1,172 @@
+"""The trees of one score, as a single array of nodes in the order that kernels visit them."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from whyphi.schemas.errors import ModelRefused
+from whyphi.shapley.arrays import Floats, Indices, Integers
+from whyphi.shapley.compiled import compiled
+from whyphi.shapley.forest import LEAF, Forest
+from whyphi.shapley.game import References
+from whyphi.shapley.tree.splits import Splits, find_splits
+
+NO_PARENT = -1
+
+# A node's first child comes right after it. The players on a path are its *slots*, numbered in
+# the order in which they first appear.
+_NODE = np.dtype(
+    [
+        ("value", np.float64),  # 0 at an inner node
+        ("split", np.int32),
+        ("family", np.uint32),
+        ("player", np.uint32),
+        ("slot", np.int32),  # of the node's player
+        ("second", np.int32),  # the other child, or LEAF
+        ("parent", np.int32),
+        ("width", np.int32),  # the number of players above the node
+        ("widest", np.int32),  # the largest width of a leaf from here down whose value isn't 0
+        ("level", np.uint8),  # the ancestors whose second child is still to come
+        ("first_is_left", np.bool_),
+    ],
+    align=True,
+)
+Nodes = NDArray[Any]
+
+# The smaller child goes first, so every level at least halves the subtree.
+MAX_LEVELS = 32
+
+
+class Layout(NamedTuple):
+    nodes: Nodes
+    tree_start: Integers  # (trees + 1,)
+    n_players: int
+    depth: int
+
+    def widest(self) -> Indices:
+        """The most players on one path, for each tree."""
+        widest: Indices = self.nodes["widest"][self.tree_start[:-1]]
+        return widest
+
+    def leaf_counts(self) -> Integers:
+        """The leaves whose value isn't 0, for each tree."""
+        so_far = np.append(0, np.cumsum(self.nodes["value"] != 0))
+        return np.diff(so_far[self.tree_start])
+
+
+def lay_out(
+    forest: Forest, trees: Integers, score: int, factor: float, references: References
+) -> tuple[Layout, Splits]:
+    """Lay out `factor` times what these trees add to a score. Subtrees of zeros become leaves."""
+    is_inner = forest.left != LEAF
+    parents = np.bincount(
+        np.concatenate([forest.roots, forest.left[is_inner], forest.right[is_inner]])
+    )
+    if parents.max(initial=0) > 1:
+        raise ModelRefused("The model is not a set of trees: a node has two parents.")
+    n_players = int(references.n_players)
+    nodes = np.zeros(len(forest.left), _NODE)
+    source = np.empty(len(nodes), np.int32)
+    tree_start = np.zeros(len(trees) + 1, np.int64)
+    scratch = _Scratch(
+        queue=np.empty(len(nodes), np.int32),
+        size=np.empty(len(nodes), np.int32),
+        position=np.empty(len(nodes), np.int32),
+        player_in_slot=np.zeros(n_players, np.int64),
+    )
+    output_of_tree = (score - forest.first_output[trees]).astype(np.int64)
+    for tree, root in enumerate(forest.roots[trees].tolist()):
+        tree_start[tree + 1] = _arrange(
+            forest, root, output_of_tree[tree], scratch, tree_start[tree], nodes, source
+        )
+    nodes, source = nodes[: tree_start[-1]].copy(), source[: tree_start[-1]]
+    nodes["value"] *= factor
+    inner = np.flatnonzero(nodes["second"] != LEAF)
+    splits, split_of_node = find_splits(forest, source[inner])
+    nodes["split"][inner] = split_of_node
+    nodes["family"][inner] = splits.families()[split_of_node]
+    nodes["player"][inner] = references.player_of_column[forest.column[source[inner]]]
+    depth = _number_slots(nodes, scratch)
+    return Layout(nodes, tree_start, n_players, depth), splits
+
+
+class _Scratch(NamedTuple):
+    queue: Indices
+    size: Indices  # by the forest's node: the nodes that its subtree takes, or 0 if all is zero
+    position: Indices
+    player_in_slot: Integers
+
+
+@compiled(_nrt=False)
+def _arrange(
+    forest: Forest,
+    root: int,
+    output: int,
+    scratch: _Scratch,
+    start: int,
+    nodes: Nodes,
+    source: Indices,
+) -> int:
+    """Write one tree from `start` on, with the forest's node for each, and return its end."""
+    queue, size, position = scratch.queue, scratch.size, scratch.position
+    values: Floats = forest.value
+    queue[0] = root
+    done, length = 0, 1
+    while done < length:
+        if forest.left[queue[done]] != LEAF:
+            queue[length], queue[length + 1] = forest.left[queue[done]], forest.right[queue[done]]
+            length += 2
+        done += 1
+    for step in range(length - 1, -1, -1):
+        old = queue[step]
+        position[old] = -1
+        if forest.left[old] == LEAF:
+            size[old] = values[old, output] != 0
+        else:
+            left, right = size[forest.left[old]], size[forest.right[old]]
+            size[old] = 1 + max(left, 1) + max(right, 1) if left or right else 0
+    position[root] = start
+    nodes[start].parent = NO_PARENT
+    for step in range(length):
+        old = queue[step]
+        new = position[old]
+        if new < 0:
+            continue
+        node = nodes[new]
+        source[new] = old
+        if size[old] <= 1:
+            node.second = LEAF
+            node.value = values[old, output] if size[old] else 0.0
+            continue
+        left, right = forest.left[old], forest.right[old]
+        node.first_is_left = size[left] <= size[right]
+        first, second = (left, right) if node.first_is_left else (right, left)
+        node.second = new + 1 + max(size[first], 1)
+        position[first], position[second] = new + 1, node.second
+        nodes[new + 1].parent = nodes[node.second].parent = new
+        nodes[new + 1].level, nodes[node.second].level = node.level + 1, node.level
+    return start + max(int(size[root]), 1)
+
+
+@compiled(_nrt=False)
+def _number_slots(nodes: Nodes, scratch: _Scratch) -> int:
+    """Fill in `slot`, `width` and `widest`, and return the greatest depth."""
+    player_in_slot, depths = scratch.player_in_slot, scratch.size
+    deepest = 0
+    for index in range(len(nodes)):
+        node = nodes[index]
+        depths[index] = 0 if node.parent == NO_PARENT else depths[node.parent] + 1
+        deepest = max(deepest, depths[index])
+        if node.second != LEAF:
+            while node.slot < node.width and player_in_slot[node.slot] != node.player:
+                node.slot += 1
+            player_in_slot[node.slot] = node.player
+            nodes[index + 1].width = nodes[node.second].width = max(node.width, node.slot + 1)
+    for index in range(len(nodes) - 1, -1, -1):
+        node = nodes[index]
+        if node.second != LEAF:
+            node.widest = max(nodes[index + 1].widest, nodes[node.second].widest)
+        elif node.value != 0:
+            node.widest = node.width
+    return deepest

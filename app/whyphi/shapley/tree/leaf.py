@@ -1,0 +1,165 @@
+"""The Shapley values of one leaf.
+
+A row's *pattern* at a leaf has a bit for each player whose conditions on the path it fails. If the
+patterns of x and z overlap, no hybrid reaches the leaf. Otherwise, with a bits in that of z and b
+in that of x, each of the a players gains (a-1)! b! / (a+b)! of the leaf's value, and each of the b
+players loses a! (b-1)! / (a+b)! of it (Laberge and Pequignot, arXiv 2209.15123).
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from whyphi.shapley.arrays import Floats
+from whyphi.shapley.compiled import compiled
+from whyphi.shapley.tree import simd
+from whyphi.shapley.tree.simd import LANES, WORD
+
+Masks = NDArray[np.uint32]
+
+MAX_SLOTS = 32  # the bits in a pattern
+MAX_VECTORS = MAX_SLOTS // LANES
+# Only some weights are read, too irregularly for the processor to see the next ones coming.
+_READ_AHEAD = 4 * WORD
+
+
+def gain_shares(max_players: int) -> Floats:
+    """[b, a] is (a-1)! b! / (a+b)!, or 0 where a is 0. By symmetry, [a, b] is the share lost."""
+    counts = np.arange(1.0, max_players + 1)
+    shares = np.zeros((max_players + 1, max_players + 1))
+    shares[0, 1:] = 1 / counts
+    for b in range(1, max_players + 1):
+        shares[b, 1:] = shares[b - 1, 1:] * b / (counts + b)
+    return shares
+
+
+def aligned_vectors(count: int) -> Floats:
+    """(count, LANES) zeros, each row within one cache line."""
+    memory = np.zeros((count + 1) * LANES)
+    start = -memory.ctypes.data // memory.itemsize % LANES
+    return memory[start : start + count * LANES].reshape(count, LANES)
+
+
+class Constants(NamedTuple):
+    shares: Floats
+    bits_of_byte: Floats  # (256, LANES)
+
+
+CONSTANTS = Constants(gain_shares(MAX_SLOTS), aligned_vectors(256))
+CONSTANTS.bits_of_byte[:] = np.arange(256)[:, None] >> np.arange(LANES) & 1
+
+
+class Histogram(NamedTuple):
+    """Patterns of the references. `patterns` has a spare word at its end, for whole-word reads."""
+
+    patterns: Masks
+    weights: Floats  # of the references with that pattern, times the leaf's value
+
+
+@compiled(_nrt=False, forceinline=True)
+def leaf_values(
+    constants: Constants,
+    histogram: Histogram,
+    start: int,
+    stop: int,
+    own: np.uint32,
+    values: Floats,
+    position: int,
+) -> None:
+    """Add each slot's value, for the pattern `own`, to the MAX_VECTORS vectors at `position`."""
+    shares, bits = constants
+    failures = simd.count_bits(own)
+    first = second = third = fourth = simd.zeros()
+    loss = 0.0
+    for offset in range(start, stop, WORD):
+        for ahead in range(0, WORD, LANES):
+            simd.prefetch(histogram.weights, offset + _READ_AHEAD + ahead)
+        survivors = simd.disjoint(histogram.patterns, offset, own) & simd.first_bits(stop - offset)
+        while survivors:
+            index = np.uint64(offset) + simd.lowest_bit(survivors)
+            survivors = simd.without_lowest_bit(survivors)
+            theirs, weight = histogram.patterns[index], histogram.weights[index]
+            their_failures = simd.count_bits(theirs)
+            loss += weight * shares[their_failures, failures]
+            gain = weight * shares[failures, their_failures]
+            first = simd.add_scaled(first, gain, simd.load(bits, theirs & 255))
+            second = simd.add_scaled(second, gain, simd.load(bits, theirs >> 8 & 255))
+            third = simd.add_scaled(third, gain, simd.load(bits, theirs >> 16 & 255))
+            fourth = simd.add_scaled(fourth, gain, simd.load(bits, theirs >> 24))
+    for part, gains in enumerate((first, second, third, fourth)):
+        both = simd.add_scaled(gains, -loss, simd.load(bits, own >> LANES * part & 255))
+        before = simd.load(values, position + part)
+        simd.store(values, position + part, simd.add_scaled(before, 1.0, both))
+
+
+class Distinct(NamedTuple):
+    """Working memory in which rows with the same pattern are gathered."""
+
+    patterns: Masks  # the distinct ones
+    of_row: Masks  # each row's position in `patterns`
+    by_hash: Masks
+
+    @staticmethod
+    def for_rows(count: int) -> "Distinct":
+        sizes = (count + WORD, count, 4 << count.bit_length())
+        return Distinct(*(np.zeros(size, np.uint32) for size in sizes))
+
+
+@compiled(_nrt=False)
+def find_distinct(patterns: Masks, distinct: Distinct) -> int:
+    """Fill in `distinct` and return the number of patterns.
+
+    A collision only lists a pattern twice, which costs time but changes no sum. So there is no
+    probing, and no clearing between calls.
+    """
+    shift = np.uint64(64) - simd.lowest_bit(len(distinct.by_hash))
+    count = 0
+    for row in range(len(patterns)):
+        pattern = patterns[row]
+        bucket = np.uint64(pattern) * np.uint64(0x9E3779B97F4A7C15) >> shift
+        position = distinct.by_hash[bucket]
+        if position >= count or distinct.patterns[position] != pattern:
+            position = np.uint32(count)
+            distinct.by_hash[bucket] = position
+            distinct.patterns[position] = pattern
+            count += 1
+        distinct.of_row[row] = position
+    return count
+
+
+@compiled(_nrt=False)
+def count_patterns(
+    distinct: Distinct, count: int, weights: Floats, value: float, histogram: Histogram, start: int
+) -> int:
+    """Write the patterns that have some weight from `start` on, and return their end."""
+    totals = histogram.weights[start:]
+    for position in range(count):
+        totals[position] = 0.0
+    for row in range(len(weights)):
+        totals[distinct.of_row[row]] += weights[row]
+    stop = start
+    for position in range(count):
+        if totals[position] > 0:
+            histogram.patterns[stop] = distinct.patterns[position]
+            histogram.weights[stop] = totals[position] * value
+            stop += 1
+    return stop
+
+
+@compiled(_nrt=False)
+def distinct_values(
+    constants: Constants,
+    histogram: Histogram,
+    start: int,
+    stop: int,
+    patterns: Masks,
+    values: Floats,
+) -> None:
+    """Set MAX_VECTORS vectors of `values` for each pattern."""
+    for position in range(len(patterns)):
+        for part in range(MAX_VECTORS):
+            simd.store(values, MAX_VECTORS * position + part, simd.zeros())
+        leaf_values(
+            constants, histogram, start, stop, patterns[position], values, MAX_VECTORS * position
+        )

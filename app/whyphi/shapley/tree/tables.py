@@ -1,0 +1,241 @@
+"""For shallow trees: each group of leaves keeps its players' values for every cell.
+
+A row then costs one look-up for each group, however large the background is.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from whyphi.shapley.arrays import Floats, Indices, Integers
+from whyphi.shapley.compiled import compiled
+from whyphi.shapley.tree import simd
+from whyphi.shapley.tree.groups import Groups, find_groups
+from whyphi.shapley.tree.layout import NO_PARENT, Layout
+from whyphi.shapley.tree.leaf import (
+    CONSTANTS,
+    MAX_VECTORS,
+    Constants,
+    Distinct,
+    Histogram,
+    Masks,
+    aligned_vectors,
+    count_patterns,
+    distinct_values,
+    find_distinct,
+)
+from whyphi.shapley.tree.simd import LANES, WORD
+
+_MAX_PLAYERS = 10  # on one path
+_MAX_BYTES_PER_LEAF = 2**14  # which also keeps a group's players far below the bits in a pattern
+_MAX_WORK = 2**27  # pairs of a leaf and a cell: a few seconds of building
+_MIN_ROWS_PER_PASS = 8  # fewer rows are quicker one by one
+_ROWS_PER_PASS = 2048  # so that the values being summed stay in the cache
+
+
+class Tables(NamedTuple):
+    """A row's cell is the sum of the strides of the tests that send it right."""
+
+    test_start: Integers  # (groups + 1,)
+    family: Masks  # (tests,)
+    split: Indices
+    stride: Masks
+    player_start: Integers  # (groups + 1,)
+    players: Masks
+    value_start: Integers  # (groups + 1,)
+    values: Floats  # for each group, (cells, its players)
+
+
+class _Scratch(NamedTuple):
+    cell_of_reference: Masks
+    cell_weights: Floats
+    patterns: Masks  # (cells,)
+    distinct: Distinct
+    histogram: Histogram
+    values: Floats
+
+
+def choose_trees(layout: Layout, max_bytes: int) -> Integers:
+    """The trees that are worth tables, as many as fit."""
+    widest, leaves = layout.widest(), layout.leaf_counts()
+    trees = np.flatnonzero((widest > 0) & (widest <= _MAX_PLAYERS) & (leaves <= 2**_MAX_PLAYERS))
+    groups = find_groups(layout, trees)
+
+    def by_tree(amounts: Floats | Integers) -> Floats:
+        return np.bincount(groups.tree, amounts, len(leaves))[trees].astype(np.float64)
+
+    indices = 3 * 8 + 3 * 4 * np.diff(groups.test_start) + 4 * np.diff(groups.player_start)
+    size = by_tree(8 * groups.table_sizes() + indices)
+    work = by_tree(groups.cells * np.diff(groups.leaf_start))
+    size_per_leaf = size / leaves[trees]
+    order = np.argsort(size_per_leaf, kind="stable")
+    is_chosen = (
+        (size_per_leaf[order] <= _MAX_BYTES_PER_LEAF)
+        & (np.cumsum(size[order]) <= max_bytes)
+        & (np.cumsum(work[order]) <= _MAX_WORK)
+    )
+    return np.sort(trees[order[is_chosen]])
+
+
+def build(layout: Layout, trees: Integers, ranks: Indices, weights: Floats) -> Tables:
+    groups = find_groups(layout, trees)
+    tests = layout.nodes[groups.tests]
+    value_start = np.append(0, np.cumsum(groups.table_sizes())).astype(np.int64)
+    tables = Tables(
+        test_start=groups.test_start,
+        family=tests["family"].copy(),
+        split=tests["split"].copy(),
+        stride=np.zeros(len(tests), np.uint32),
+        player_start=groups.player_start,
+        players=groups.players.astype(np.uint32),
+        value_start=value_start,
+        values=np.zeros(value_start[-1]),
+    )
+    cells = int(groups.cells.max(initial=0))
+    scratch = _Scratch(
+        cell_of_reference=np.empty(len(weights), np.uint32),
+        cell_weights=np.empty(cells),
+        patterns=np.empty(cells, np.uint32),
+        distinct=Distinct.for_rows(cells),
+        histogram=Histogram(np.zeros(cells + WORD, np.uint32), np.empty(cells)),
+        values=aligned_vectors(cells * MAX_VECTORS),
+    )
+    _fill(CONSTANTS, layout, groups, ranks, weights, scratch, tables)
+    return tables
+
+
+def add_values(tables: Tables, ranks: Indices, phi: Floats) -> None:
+    """Add to the (players, n) `phi`."""
+    count = ranks.shape[1]
+    if count < _MIN_ROWS_PER_PASS:
+        _look_up_each(tables, ranks, np.empty(len(tables.value_start) - 1, np.uint64), phi)
+    else:
+        _look_up(tables, ranks, np.empty(min(count, _ROWS_PER_PASS), np.uint32), phi)
+
+
+@compiled(_nrt=False)
+def _look_up_each(
+    tables: Tables, ranks: Indices, positions: NDArray[np.uint64], phi: Floats
+) -> None:
+    """Find all of a row's cells before reading any, so that they are fetched side by side."""
+    one = np.uint64(1)
+    for row in range(ranks.shape[1]):
+        test = slot = np.uint64(0)
+        for group in range(len(positions)):
+            cell = 0
+            while test < np.uint64(tables.test_start[group + 1]):
+                cell += tables.stride[test] * (ranks[tables.family[test], row] > tables.split[test])
+                test += one
+            width = tables.player_start[group + 1] - tables.player_start[group]
+            position = tables.value_start[group] + cell * width
+            simd.prefetch(tables.values, position)
+            simd.prefetch(tables.values, position + width - 1)
+            positions[group] = position
+        for group in range(len(positions)):
+            entry = positions[group]
+            while slot < np.uint64(tables.player_start[group + 1]):
+                phi[tables.players[slot], row] += tables.values[entry]
+                slot, entry = slot + one, entry + one
+
+
+@compiled(_nrt=False, forceinline=True)
+def _find_cells(tables: Tables, group: int, ranks: Indices, first: int, cells: Masks) -> None:
+    """The cells of the rows from `first` on."""
+    for row in range(len(cells)):
+        cells[row] = 0
+    for test in range(tables.test_start[group], tables.test_start[group + 1]):
+        rank = ranks[tables.family[test]][first:]
+        split, stride = tables.split[test], tables.stride[test]
+        for row in range(len(cells)):
+            cells[row] += stride if rank[row] > split else np.uint32(0)
+
+
+@compiled(_nrt=False)
+def _look_up(tables: Tables, ranks: Indices, scratch: Masks, phi: Floats) -> None:
+    for first in range(0, ranks.shape[1], len(scratch)):
+        cells = scratch[: ranks.shape[1] - first]
+        for group in range(len(tables.test_start) - 1):
+            _find_cells(tables, group, ranks, first, cells)
+            players = tables.players[tables.player_start[group] : tables.player_start[group + 1]]
+            width = np.uint64(len(players))
+            for slot in range(len(players)):
+                totals = phi[players[slot]][first:]
+                values = tables.values[tables.value_start[group] + slot :]
+                for row in range(len(cells)):
+                    totals[row] += values[cells[row] * width]
+
+
+@compiled(_nrt=False)
+def _fill(
+    constants: Constants,
+    layout: Layout,
+    groups: Groups,
+    ranks: Indices,
+    weights: Floats,
+    scratch: _Scratch,
+    tables: Tables,
+) -> None:
+    """Treat the cells as the rows of a batch, and as the references too, with their weights."""
+    distinct, histogram = scratch.distinct, scratch.histogram
+    for group in range(len(groups.cells)):
+        n_cells = _set_strides(tables, group)
+        cell_weights, patterns = scratch.cell_weights[:n_cells], scratch.patterns[:n_cells]
+        _find_cells(tables, group, ranks, np.int64(0), scratch.cell_of_reference)
+        for cell in range(n_cells):
+            cell_weights[cell] = 0.0
+        for reference in range(len(weights)):
+            cell_weights[scratch.cell_of_reference[reference]] += weights[reference]
+        width = tables.player_start[group + 1] - tables.player_start[group]
+        table = tables.values[tables.value_start[group] :]
+        for leaf in groups.leaves[groups.leaf_start[group] : groups.leaf_start[group + 1]]:
+            _find_patterns(layout, leaf, tables, group, patterns)
+            count, start = find_distinct(patterns, distinct), np.int64(0)
+            value = layout.nodes[leaf].value
+            stop = count_patterns(distinct, count, cell_weights, value, histogram, start)
+            own = distinct.patterns[:count]
+            distinct_values(constants, histogram, start, stop, own, scratch.values)
+            for cell in range(n_cells):
+                first = MAX_VECTORS * distinct.of_row[cell]
+                for slot in range(width):
+                    value = scratch.values[first + slot // LANES, slot % LANES]
+                    table[cell * width + slot] += value
+
+
+@compiled(_nrt=False)
+def _set_strides(tables: Tables, group: int) -> int:
+    """Give the tests of a family one stride, and return the number of cells."""
+    first = tables.test_start[group]
+    stride = cells = 1
+    for test in range(first, tables.test_start[group + 1]):
+        if test > first and tables.family[test] != tables.family[test - 1]:
+            stride = cells
+        tables.stride[test] = stride
+        cells += stride
+    return cells
+
+
+@compiled(_nrt=False)
+def _find_patterns(layout: Layout, leaf: int, tables: Tables, group: int, patterns: Masks) -> None:
+    """The pattern of each cell at a leaf, with the group's players as its slots."""
+    for cell in range(len(patterns)):
+        patterns[cell] = 0
+    child = leaf
+    while layout.nodes[child].parent != NO_PARENT:
+        parent = layout.nodes[child].parent
+        node = layout.nodes[parent]
+        slot = 0
+        while tables.players[tables.player_start[group] + slot] != node.player:
+            slot += 1
+        # Cells repeat with the period of the family's digit. In each period, the first go left.
+        period = left = 0
+        for test in range(tables.test_start[group], tables.test_start[group + 1]):
+            if tables.family[test] == node.family:
+                period = max(period, tables.stride[test]) + tables.stride[test]
+                left += tables.stride[test] * (tables.split[test] <= node.split)
+        is_left = (child == parent + 1) == node.first_is_left
+        start, stop = (left, period) if is_left else (0, left)
+        for first in range(0, len(patterns), period):
+            for cell in range(first + start, first + stop):
+                patterns[cell] |= 1 << slot
+        child = parent
