@@ -1,5 +1,6 @@
 """CatBoost: any of its fitted estimators, or the .cbm file of one."""
 
+import io
 import json
 from contextlib import suppress
 from typing import Any
@@ -43,7 +44,8 @@ _PREDICTION_TYPES = {"prediction": "Exponent", "probability": "Probability"}
 
 def load(data: bytes) -> Any:
     try:
-        fitted = catboost.CatBoost().load_model(blob=data)
+        # As a `blob` it would be read in place, and past its end if it is cut short.
+        fitted = catboost.CatBoost().load_model(stream=io.BytesIO(data))
         # Converting follows every index that a prediction would.
         with suppress(NoFastPath):
             _forest(fitted)

@@ -114,7 +114,6 @@ class Document(NamedTuple):
         kind, border = counter["ctr_type"], counter["target_border_idx"]
         if kind in ("Counter", "FeatureFreq"):
             hits, total = counts[:, 0], np.full(len(counts), data["counter_denominator"], "f4")
-            total[-1] = 0
         elif kind in ("BinarizedTargetMeanValue", "FloatTargetMeanValue"):
             hits, total = counts.T
         else:

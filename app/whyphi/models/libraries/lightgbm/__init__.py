@@ -78,7 +78,10 @@ def predict(fitted: Any, signature: Signature, rows: Rows, scale: Scale) -> Floa
     values = np.where(_is_category(signature) & (rows.values < 0), np.nan, rows.values)
     # The only scale of a plain regressor is its prediction, whatever mode it was trained in.
     is_raw = scale == "raw" and len(signature.units) > 1
-    outputs = booster.predict(values, raw_score=is_raw)
+    # A wrapper hands its own parameters on, and these change what is predicted.
+    parameters = fitted.get_params() if isinstance(fitted, lightgbm.LGBMModel) else {}
+    stopping = {key: each for key, each in parameters.items() if key.startswith("pred_early_stop")}
+    outputs = booster.predict(values, raw_score=is_raw, **stopping)
     if is_raw and _is_averaged(booster):
         # A random forest's raw score is the sum of its trees, but its link takes their mean.
         outputs = outputs / (max(booster.best_iteration, 0) or booster.current_iteration())

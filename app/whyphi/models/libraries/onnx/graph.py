@@ -11,6 +11,7 @@ from whyphi.schemas.errors import ModelRefused
 
 _BUILT_IN_DOMAINS = {"", "ai.onnx", "ai.onnx.ml", "com.microsoft"}
 _NORMALISING = {"Softmax", "Sigmoid", "Normalizer", "Exp", "Div"}
+_COPYING = {"Identity", "Flatten", "Reshape", "Squeeze", "Unsqueeze", "Dropout", "ZipMap"}
 _DENSE = {"MatMul", "Gemm"}
 _HANDLING_GAPS = ("Imputer", "IsNaN", "TreeEnsemble")
 
@@ -130,4 +131,4 @@ class Graph:
 def _only_copies(node: Any) -> bool:
     if node.op_type == "Cast":
         return attributes(node)["to"] in (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
-    return node.op_type in ("Identity", "Flatten", "Reshape", "Squeeze", "Unsqueeze", "Dropout")
+    return node.op_type in _COPYING

@@ -70,7 +70,7 @@ def check(fitted: Remote, signature: Signature, rows: Rows) -> None:
         said = f" It said: {error.said}" if error.said else ""
         raise ModelRefused(f"{error.detail}{said}") from None
     expected = np.vstack([first[::-1], first[:1], first[:1]])
-    if disagrees(np.vstack(again), expected, signature, first).any():
+    if disagrees(np.vstack(again), expected, signature).any():
         raise ModelRefused(
             "The model server answers the same row differently from one call to the next, so the "
             "model has no Shapley values. Turn off its randomness and any split of traffic."

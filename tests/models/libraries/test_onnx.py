@@ -1,0 +1,240 @@
+from functools import partial
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+from skl2onnx import to_onnx
+from sklearn.compose import make_column_transformer
+from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.naive_bayes import GaussianNB
+from sklearn.neural_network import MLPClassifier, MLPRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.svm import LinearSVC
+
+import whyphi
+from tests.models.libraries.checks import assert_explained
+from tests.models.scikit_learn.checks import fit, mixed, numbers, outcome, quietly
+from whyphi.models.building import build_model
+from whyphi.models.libraries import onnx as source
+from whyphi.schemas.errors import InvalidInput, ModelRefused
+from whyphi.shapley.forms import Network
+from whyphi.tables.table import as_table
+
+OPSETS = {"": 17, "ai.onnx.ml": 3}
+TABLE, SCORE = numbers()
+TABLE = TABLE.astype(np.float32).astype(np.float64)
+
+
+def graph(nodes, constants, *, batch="n", dtype=TensorProto.FLOAT):
+    """A model from `x` (batch, 4) to `y`. Each node is (operator, inputs, output, attributes)."""
+    made = [helper.make_node(op, ins, [out], **dict(*more)) for op, ins, out, *more in nodes]
+    arrays = [numpy_helper.from_array(np.float32(v), name) for name, v in constants.items()]
+    x = helper.make_tensor_value_info("x", TensorProto.FLOAT, [batch, 4])
+    y = helper.make_tensor_value_info("y", dtype, None)
+    proto = helper.make_graph(made, "test", [x], [y], arrays)
+    return helper.make_model(proto, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+
+
+def weights(width):
+    rng = np.random.default_rng(width)
+    shapes = {"w": (4, 5), "b": 5, "v": (5, width), "c": width, "m": 4, "n": 5}
+    found = {name: rng.normal(size=shape) for name, shape in shapes.items()}
+    return found | {"wT": found["w"].T, "vT": found["v"].T, "s": rng.uniform(1, 2, 4), "t": [2] * 5}
+
+
+def pytorch(width, last, **options):
+    nodes = [
+        ("Flatten", ["x"], "flat"),
+        ("Gemm", ["flat", "wT", "b"], "dense", {"transB": 1}),
+        ("BatchNormalization", ["dense", "n", "b", "n", "t"], "normal"),
+        ("Relu", ["normal"], "hidden"),
+        ("Gemm", ["hidden", "vT", "c"], "scores", {"transB": 1, "alpha": 0.5, "beta": 2.0}),
+        (last, ["scores"], "y"),
+    ]
+    return graph(nodes, weights(width), **options)
+
+
+def keras(width, last):
+    nodes = [
+        ("Sub", ["x", "m"], "centred"),
+        ("Div", ["centred", "s"], "scaled"),
+        ("MatMul", ["scaled", "w"], "product"),
+        ("Add", ["b", "product"], "dense"),
+        ("Tanh", ["dense"], "hidden"),
+        ("MatMul", ["hidden", "v"], "scores"),
+        (last, ["scores"], "output"),
+        ("Identity", ["output"], "y"),
+    ]
+    return graph(nodes, weights(width))
+
+
+def reference(model):
+    """By ONNX's own interpreter, which shares nothing with onnxruntime."""
+    run = ReferenceEvaluator(model).run
+
+    def outputs(rows):
+        columns = run(None, {"x": rows.astype(np.float32)})[0]
+        return columns[:, 0] if columns.shape[1] == 1 else columns
+
+    return outputs
+
+
+def both_classes(probability):
+    return lambda rows: np.column_stack([1 - probability(rows), probability(rows)])
+
+
+def head(model):
+    return next(iter(build_model(model, as_table(TABLE)).scorers.values())).head
+
+
+@pytest.mark.parametrize("export", [pytorch, keras])
+@pytest.mark.parametrize(
+    ("width", "last", "scale"),
+    [
+        (1, "Identity", "raw"),
+        (2, "Relu", "raw"),
+        (3, "Sigmoid", "raw"),
+        (1, "Sigmoid", "probability"),
+        (3, "Softmax", "probability"),
+    ],
+)
+def test_dense_graphs_become_networks(export, width, last, scale):
+    model = export(width, last)
+    own = both_classes(reference(model)) if (width, last) == (1, "Sigmoid") else reference(model)
+    assert_explained(model, TABLE, {scale: own}, "exact")
+    assert isinstance(head(model), Network)
+
+
+def test_logits_with_stated_classes():
+    model = pytorch(3, "Identity")
+    explainer = assert_explained(model, TABLE, {"raw": reference(model)}, "exact", classes=[*"abc"])
+    assert explainer.signature.targets == ("a", "b", "c")
+
+
+@pytest.mark.parametrize("batch", [1, 7])
+def test_a_fixed_batch_size(batch):
+    own = reference(pytorch(1, "Softplus"))
+    explainer = assert_explained(pytorch(1, "Softplus", batch=batch), TABLE, {"raw": own}, "exact")
+    assert "Softplus" in head(pytorch(1, "Softplus", batch=batch)).reason
+    with pytest.raises(InvalidInput, match="x0"):
+        explainer.explain([None, 1, 2, 3])
+
+
+@pytest.mark.parametrize("zipmap", [True, False])
+@pytest.mark.parametrize(
+    ("estimator", "target", "form"),
+    [
+        (LogisticRegression(), "binary", "Linear"),
+        (LogisticRegression(), "multiclass", "Linear"),
+        (MLPClassifier((5,), max_iter=30, random_state=0), "binary", "Network"),
+        (MLPClassifier((5,), max_iter=30, random_state=0), "multiclass", "Network"),
+        (RandomForestClassifier(4, max_depth=3, random_state=0), "binary", "BlackBox"),
+        (GradientBoostingClassifier(n_estimators=4), 3, "BlackBox"),
+        (GaussianNB(), 3, "BlackBox"),
+    ],
+)
+def test_classifiers_from_skl2onnx(estimator, target, form, zipmap):
+    fitted = fit(make_pipeline(StandardScaler(), estimator), TABLE, outcome(SCORE, target))
+    model = quietly(
+        to_onnx, fitted, np.float32(TABLE[:1]), options={"zipmap": zipmap}, target_opset=OPSETS
+    )
+    explainer = whyphi.Explainer(model, TABLE[:9])
+    method = explainer.explain(TABLE[9]).explainer
+    assert_explained(model, TABLE, {"probability": fitted.predict_proba}, method)
+    assert explainer.signature.targets == tuple(fitted.classes_)
+    assert type(head(model)).__name__ == form
+
+
+@pytest.mark.parametrize(
+    ("estimator", "target", "method"),
+    [
+        (Ridge(), "value", "linear"),
+        (Ridge(), "several", "linear"),
+        (MLPRegressor(hidden_layer_sizes=(5,), max_iter=30, random_state=0), "value", "exact"),
+        (LinearSVC(), "binary", "exact"),
+        (LinearSVC(), "multiclass", "linear"),
+    ],
+)
+def test_raw_outputs_from_skl2onnx(estimator, target, method):
+    fitted = fit(estimator, TABLE, outcome(SCORE, target))
+    model = quietly(to_onnx, fitted, np.float32(TABLE[:1]), target_opset=OPSETS)
+    own = getattr(fitted, "decision_function", fitted.predict)
+    assert_explained(model, TABLE, {"raw": own}, method)
+
+
+@pytest.mark.parametrize("unknown", ["ignore", "error"])
+def test_an_input_for_each_column(unknown):
+    frame, score = mixed()
+    frame = frame.fillna({"home": "None"}).rename(columns={"age": "age (years)"})
+    columns = make_column_transformer(
+        (OneHotEncoder(handle_unknown=unknown), ["home"]),
+        (SimpleImputer(), ["age (years)", "income"]),
+        (StandardScaler(), ["grade"]),
+    )
+    fitted = fit(make_pipeline(columns, LogisticRegression(C=0.01)), frame, outcome(score, 2))
+    example = frame[:1].astype({"age (years)": np.float32, "income": np.float32})
+    model = quietly(to_onnx, fitted, example, target_opset=OPSETS)
+    explainer = assert_explained(model, frame, {"probability": fitted.predict_proba}, "exact")
+    assert explainer.players == tuple(frame)
+    row = {"age (years)": 30, "home": "own", "income": 9, "grade": 3}
+    with pytest.raises(InvalidInput, match=r"grade.*int64"):
+        explainer.explain(row | {"grade": 3.5})
+    if unknown == "error":
+        with pytest.raises(InvalidInput, match="Unknown Category"):
+            explainer.explain(row | {"home": "tent"})
+        explainer = whyphi.Explainer(model, frame, categories={"home": sorted(set(frame.home))})
+        with pytest.raises(InvalidInput, match="no category 'tent'"):
+            explainer.explain(row | {"home": "tent"})
+
+
+def external(tensor):
+    onnx.external_data_helper.set_external_data(tensor, "weights.bin")
+    tensor.ClearField("raw_data")
+    return tensor
+
+
+@pytest.mark.parametrize("place", ["initializer", "attribute", "subgraph"])
+def test_external_data_is_refused_wherever_it_is(place, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "weights.bin").write_bytes(np.ones(4, np.float32).tobytes())
+    tensor = external(numpy_helper.from_array(np.ones(4, np.float32), "k"))
+    model = graph([("Add", ["x", "k"], "y")], {})
+    if place == "initializer":
+        model.graph.initializer.append(tensor)
+    else:
+        inner = helper.make_graph([], "inner", [], [], [tensor])
+        make = partial(helper.make_node, inputs=[], outputs=["k"])
+        node = make("Constant", value=tensor) if place == "attribute" else make("If", g=inner)
+        model.graph.node.insert(0, node)
+    with pytest.raises(ModelRefused, match="external data"):
+        source.load(model.SerializeToString())
+
+
+def test_a_custom_operator_is_refused():
+    model = graph([("Mine", ["x"], "y", {"domain": "com.example"})], {})
+    with pytest.raises(ModelRefused, match="custom operator 'Mine'"):
+        source.load(model.SerializeToString())
+
+
+def test_a_model_that_gives_only_labels_is_refused():
+    model = graph([("ArgMax", ["x"], "y", {"axis": 1})], {}, dtype=TensorProto.INT64)
+    with pytest.raises(ModelRefused, match="no floating-point output"):
+        source.load(model.SerializeToString())
+
+
+def test_a_loop_of_nodes_is_refused():
+    model = graph([("Identity", ["y"], "a"), ("Add", ["a", "x"], "y")], {})
+    with pytest.raises(ModelRefused, match="not a model"):
+        source.load(model.SerializeToString())
+
+
+def test_a_truncated_file_is_refused():
+    data = pytorch(1, "Identity").SerializeToString()
+    for end in range(0, len(data), 41):
+        with pytest.raises(ModelRefused, match="cut short"):
+            source.load(data[:end])

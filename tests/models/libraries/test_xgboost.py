@@ -1,0 +1,230 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import pytest
+import xgboost as xgb
+from packaging.version import Version
+from scipy.special import softmax
+
+import whyphi
+from tests.models.libraries import checks
+from tests.models.libraries.checks import as_codes, assert_explained, categorical, pick, saved
+from tests.models.scikit_learn.checks import fit, numbers, outcome, quietly
+from whyphi.models.libraries import xgboost as source
+from whyphi.models.source import Hints
+from whyphi.schemas.errors import InvalidInput, ModelRefused
+from whyphi.tables.rows import Rows
+
+SMALL = {"n_estimators": 8, "max_depth": 3, "n_jobs": 1}
+LOG_LINK = ("count:poisson", "reg:gamma", "reg:tweedie", "survival:cox", "reg:logistic")
+
+
+def outputs(model):
+    found = {"raw": partial(model.predict, output_margin=True)}
+    if isinstance(model, xgb.XGBClassifier):
+        if model.objective not in ("binary:hinge", "binary:logitraw"):
+            found["probability"] = model.predict_proba
+    elif model.objective in LOG_LINK:
+        found["response"] = model.predict
+    return found
+
+
+def check(model, table, method="tree", name="model.json", **options):
+    file = quietly(saved, model, name)
+    return assert_explained(model, table, outputs(model), method, file=file, **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "target", "options"),
+    [
+        (xgb.XGBRegressor, "value", {"booster": "dart", "rate_drop": 0.4}),
+        (xgb.XGBRegressor, "value", {"tree_method": "exact", "gamma": 3, "max_depth": 6}),
+        (
+            xgb.XGBRegressor,
+            "value",
+            {"objective": "reg:quantileerror", "quantile_alpha": [0.1, 0.9]},
+        ),
+        (xgb.XGBRegressor, "positive", {"objective": "count:poisson"}),
+        (xgb.XGBRegressor, "positive", {"objective": "survival:cox"}),
+        (xgb.XGBRegressor, 2, {"objective": "reg:logistic"}),
+        (xgb.XGBRegressor, "several", {}),
+        (xgb.XGBRegressor, "several", {"multi_strategy": "multi_output_tree"}),
+        (xgb.XGBRFRegressor, "value", {}),
+        (xgb.XGBClassifier, 2, {"base_score": 0.2}),
+        (xgb.XGBClassifier, 2, {"objective": "binary:logitraw", "base_score": 0.2}),
+        (xgb.XGBClassifier, 2, {"objective": "binary:hinge"}),
+        (xgb.XGBClassifier, 3, {}),
+        (xgb.XGBClassifier, 3, {"objective": "multi:softmax"}),
+        (xgb.XGBClassifier, 3, {"multi_strategy": "multi_output_tree"}),
+        (xgb.XGBRFClassifier, 3, {}),
+    ],
+)
+def test_options(kind, target, options):
+    table, score = numbers(gaps=True)
+    check(fit(kind(**SMALL | options), table, outcome(score, target)), table)
+
+
+@pytest.mark.parametrize(("kind", "target"), [(xgb.XGBRegressor, "value"), (xgb.XGBClassifier, 3)])
+def test_the_linear_booster_reads_a_gap_as_zero(kind, target):
+    table, score = numbers(gaps=True)
+    model = fit(kind(booster="gblinear", n_estimators=5), table, outcome(score, target))
+    check(model, table, "linear")
+
+
+def test_several_labels_are_separate_outputs():
+    table, score = numbers()
+    model = fit(xgb.XGBClassifier(**SMALL), table, np.column_stack([score > 1, table[:, 1] > 0]))
+    own = outputs(model)
+    assert_explained(model, table, {"raw": own["raw"], "response": own["probability"]})
+
+
+@pytest.mark.parametrize("name", ["model.json", "model.ubj"])
+@pytest.mark.parametrize("target", [2, 3])
+def test_categories_as_labels(name, target):
+    frame, score = categorical()
+    model = xgb.XGBClassifier(**SMALL, enable_categorical=True, max_cat_to_onehot=target * 2 - 3)
+    fit(model, frame, outcome(score, target))
+    explainer = check(model, frame, name=name)
+    checks.assert_row_alone_equals_batch(model, frame)
+    with pytest.raises(InvalidInput, match="no category 'tent'"):
+        explainer.explain({"age": 30, "home": "tent", "income": 9, "grade": 3})
+
+
+def test_categories_as_codes_take_their_labels_from_the_spec():
+    frame, score = categorical()
+    codes, labels = as_codes(frame)
+    model = xgb.XGBRegressor(**SMALL, enable_categorical=True, feature_types=["q", "c", "q", "c"])
+    fit(model, codes.to_numpy(), score)
+    odd = np.array([[30, 17, 9, -1], [30, -0.5, 9, 1.5]])
+    check(model, codes.to_numpy(), rows=odd)
+    own = {"raw": lambda rows: model.predict(as_codes(rows)[0].to_numpy())}
+    assert_explained(model, frame, own, categories=labels)
+    with pytest.raises(InvalidInput, match=r"categories\.home.*order of their codes"):
+        whyphi.Explainer(model, frame)
+
+
+def test_the_spec_cannot_reorder_categories():
+    frame, score = categorical()
+    model = fit(xgb.XGBRegressor(**SMALL, enable_categorical=True), frame, score)
+    with pytest.raises(InvalidInput, match="codes stand for"):
+        whyphi.Explainer(model, frame, categories={"grade": [40, 10, 3, -2]})
+
+
+def test_labels_beyond_ascii_are_never_garbled():
+    frame, score = categorical()
+    frame["home"] = frame.home.cat.rename_categories({"007": "éa"})
+    model = fit(xgb.XGBRegressor(**SMALL, enable_categorical=True), frame, score)
+    stated = {}
+    if Version(xgb.__version__) < Version("3.4"):
+        with pytest.raises(InvalidInput, match="not ASCII"):
+            whyphi.Explainer(model, frame)
+        stated = {"home": frame.home.cat.categories.tolist()}
+    check(model, frame, categories=stated)
+
+
+def test_a_wrapper_stops_at_its_best_iteration_and_a_booster_does_not():
+    table, score = numbers()
+    model = xgb.XGBRegressor(n_estimators=60, learning_rate=0.9, early_stopping_rounds=5, n_jobs=1)
+    model.fit(table[:150], score[:150], eval_set=[(table[150:], score[150:])], verbose=False)
+    booster = model.get_booster()
+    assert np.abs(booster.inplace_predict(table) - model.predict(table)).max() > 0.01
+    check(model, table)
+    assert_explained(model, table, outputs(model))
+    assert_explained(booster, table, {"raw": booster.inplace_predict}, file=saved(booster))
+
+
+@pytest.mark.parametrize("missing", [0.0, -999.1])
+def test_a_wrappers_missing_value(missing):
+    table, score = numbers(gaps=True)
+    table = np.nan_to_num(table, nan=missing)
+    model = fit(xgb.XGBRegressor(**SMALL, missing=missing), table, score)
+    assert_explained(model, table, outputs(model))
+
+
+def test_a_booster_that_predicts_labels_still_has_probabilities():
+    table, score = numbers()
+    options = {"objective": "multi:softmax", "num_class": 3}
+    booster = xgb.train(options, xgb.DMatrix(table, outcome(score, 3)), 4)
+    raw = partial(booster.inplace_predict, predict_type="margin")
+    own = {"raw": raw, "probability": lambda rows: softmax(raw(rows), axis=1)}
+    explainer = assert_explained(booster, table, own, classes=["low", "mid", "high"])
+    assert explainer.signature.targets == ("low", "mid", "high")
+
+
+def test_a_subclass_is_explained_by_its_own_predict():
+    class Floored(xgb.XGBRegressor):
+        def predict(self, rows):
+            return np.maximum(super().predict(rows), 1)
+
+    table, score = numbers()
+    model = fit(Floored(**SMALL), table, score)
+    result = whyphi.Explainer(model, table[:10]).explain(table[:30])
+    np.testing.assert_allclose(result.prediction, model.predict(table[:30]), rtol=1e-5)
+
+
+@pytest.mark.parametrize("booster", ["gbtree", "dart", "gblinear"])
+def test_threads_get_the_same_predictions(booster):
+    table, score = numbers()
+    model = fit(xgb.XGBRegressor(n_estimators=5, booster=booster), table, score)
+    predict = partial(source.predict, model, source.signature(model, Hints()), scale="raw")
+    with ThreadPoolExecutor(4) as pool:
+        parts = list(pool.map(predict, map(Rows, np.split(table, 30))))
+    np.testing.assert_array_equal(np.vstack(parts)[:, 0], quietly(model.predict, table))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_drawn_options_on_awkward_data(seed):
+    rng = np.random.default_rng(seed)
+    table, score = checks.awkward(rng)
+    kind, target, objective = pick(
+        rng,
+        (xgb.XGBRegressor, "value", pick(rng, "reg:absoluteerror", "reg:pseudohubererror")),
+        (xgb.XGBRegressor, "positive", pick(rng, "reg:gamma", "reg:tweedie")),
+        (xgb.XGBRegressor, "several", "reg:squarederror"),
+        (xgb.XGBClassifier, 2, "binary:logistic"),
+        (xgb.XGBClassifier, 4, "multi:softprob"),
+    )
+    options = pick(
+        rng,
+        {"tree_method": pick(rng, "exact", "approx"), "gamma": pick(rng, 0, 1)},
+        {"grow_policy": "lossguide", "max_leaves": 9, "max_depth": 0},
+        {"booster": "dart", "rate_drop": 0.5, "normalize_type": pick(rng, "tree", "forest")},
+        {"num_parallel_tree": 2, "subsample": 0.7},
+    )
+    model = kind(**SMALL | options, objective=objective, missing=pick(rng, np.nan, np.nan, 0.0))
+    training = table[:-30] if np.isnan(model.missing) else np.nan_to_num(table[:-30])
+    fit(model, training, outcome(score, target)[:-30])
+    assert_explained(model, table, outputs(model))
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    frame, score = categorical()
+    return fit(xgb.XGBRegressor(**SMALL, enable_categorical=True), frame, score)
+
+
+@pytest.mark.parametrize("name", ["model.json", "model.ubj"])
+@pytest.mark.parametrize("share", [0, 0.01, 0.3, 0.6, 0.99])
+def test_a_truncated_file_is_refused(fitted, name, share):
+    data = saved(fitted, name)
+    with pytest.raises(ModelRefused, match="cut short"):
+        source.load(data[: int(share * len(data))])
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("left_children", 10**6), ("right_children", -7), ("left_children", 0), ("split_indices", 4)],
+)
+def test_a_bad_index_is_refused(fitted, field, value):
+    document = json.loads(saved(fitted))
+    document["learner"]["gradient_booster"]["model"]["trees"][1][field][0] = value
+    with pytest.raises(ModelRefused, match="damaged"):
+        source.load(json.dumps(document).encode())
+
+
+def test_an_unfitted_model_is_refused():
+    with pytest.raises(ModelRefused, match="not fitted"):
+        whyphi.Explainer(xgb.XGBRegressor(), pd.DataFrame({"a": [1.0]}))
