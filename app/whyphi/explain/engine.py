@@ -15,6 +15,7 @@ from whyphi.explain.players import form_players
 from whyphi.explain.prepared import PreparedScale
 from whyphi.explain.recipe import BulkSolver, OutOfReach, RowSolver
 from whyphi.explain.results import Effort, Explanations
+from whyphi.explain.row_notices import RowNotices
 from whyphi.explain.seeds import seeds_for
 from whyphi.explain.targets import resolve_scale, resolve_target
 from whyphi.models.model import Model, Scorer
@@ -69,6 +70,8 @@ class Engine:
         self.background = background
         self.players = form_players(model.signature.features, groups)
         self.parser = RowParser(model.signature.features, background.rows.unseen)
+        self.feature_names = tuple(feature.name for feature in model.signature.features)
+        self.notices = RowNotices(background, model.signature.features)
         self.budgets = budgets or {
             scale: default_budget(scorer.head) for scale, scorer in model.scorers.items()
         }
@@ -86,7 +89,7 @@ class Engine:
         if scale not in self._scales:
             with self._lock:
                 if scale not in self._scales:
-                    solved_targets = 1 if self._is_mirrored(scale) else len(self.signature.targets)
+                    solved_targets = 1 if self.is_mirrored(scale) else len(self.signature.targets)
                     self._scales[scale] = PreparedScale(
                         self.model.scorers[scale],
                         self.background,
@@ -110,6 +113,10 @@ class Engine:
         for target in self._solved_targets(plan):
             self.prepared(plan.scale).solver(plan.choice.method, target)
 
+    def is_ready(self, plan: Plan) -> bool:
+        has_solver = self.prepared(plan.scale).has_solver
+        return all(has_solver(plan.choice.method, t) for t in self._solved_targets(plan))
+
     def evaluations_needed(self, plan: Plan, rows: Rows) -> int:
         """The most model evaluations that these rows can take, or their equal in time."""
         method, prepared = plan.choice.method, self.prepared(plan.scale)
@@ -129,13 +136,13 @@ class Engine:
     def explain(self, plan: Plan, parsed: ParsedRows, *, threads: int = 1) -> Explanations:
         """A row that can't be explained costs only itself: see `Explanations.errors`."""
         errors: dict[int, WhyphiError] = dict(parsed.errors)
-        rows = self._with_stand_ins(parsed.rows, errors)
+        rows = self.with_stand_ins(parsed.rows, errors)
         with np.errstate(all="ignore"):
             try:
                 result, encoded = self._predict(plan, rows, errors)
             except InvalidInput:
                 self._find_failing_rows(plan, rows, errors)
-                rows = self._with_stand_ins(rows, errors)
+                rows = self.with_stand_ins(rows, errors)
                 result, encoded = self._predict(plan, rows, errors)
             if plan.target is not None:
                 self._solve(plan, plan.target, rows, encoded, slice(None), result, threads)
@@ -155,18 +162,18 @@ class Engine:
             skip=skip,
         )
 
-    def _is_mirrored(self, scale: Scale) -> bool:
+    def is_mirrored(self, scale: Scale) -> bool:
         """Whether the first class's values are the second's, negated."""
         if self.signature.task != "classification" or len(self.signature.targets) != 2:
             return False
         return scale == "probability" or self.model.scorers[scale].link.kind == "margin"
 
     def _solved_targets(self, plan: Plan) -> Sequence[int]:
-        if self._is_mirrored(plan.scale):
+        if self.is_mirrored(plan.scale):
             return [1]
         return range(len(self.signature.targets)) if plan.target is None else [plan.target]
 
-    def _with_stand_ins(self, rows: Rows, errors: Mapping[int, WhyphiError]) -> Rows:
+    def with_stand_ins(self, rows: Rows, errors: Mapping[int, WhyphiError]) -> Rows:
         """Bad rows keep their places, holding a row that the model is known to take."""
         if not errors:
             return rows
@@ -235,7 +242,7 @@ class Engine:
         threads: int,
     ) -> None:
         """Fill in the values of the chosen rows, which share a target."""
-        is_negated = target == 0 and self._is_mirrored(plan.scale)
+        is_negated = target == 0 and self.is_mirrored(plan.scale)
         solved_target = 1 if is_negated else target
         solver = self.prepared(plan.scale).solver(plan.choice.method, solved_target)
 

@@ -1,0 +1,64 @@
+"""Compiles every kernel, or loads it from the cache, so that no request has to."""
+
+import numpy as np
+
+from whyphi.explain.background import build_background
+from whyphi.explain.choice import fitting_methods
+from whyphi.explain.engine import DEFAULT_MEMORY_BUDGET, Engine, Options
+from whyphi.models.encoders import unchanged
+from whyphi.models.links import Link
+from whyphi.models.model import BlackBox, Head, Model, Scorer
+from whyphi.models.trees import Tree, build_forest
+from whyphi.schemas.signature import Feature, Signature
+from whyphi.shapley.forms import Layer, Linear, Network, RbfMachine
+from whyphi.tables.table import as_table
+
+# Too many to enumerate within `_BUDGET`, so that the estimators really sample.
+_COLUMNS = 9
+_BUDGET = 1200
+
+
+def compile_kernels() -> None:
+    """Put a small model of each kind through each method that fits it."""
+    rng = np.random.default_rng(0)
+    features = tuple(Feature(name=f"x{column}") for column in range(_COLUMNS))
+    signature = Signature(
+        features=features,
+        task="classification",
+        targets=(0, 1),
+        units={"raw": "log-odds", "probability": "probability"},
+    )
+    background = build_background(as_table(rng.normal(size=(4, _COLUMNS))), features)
+    for head in _heads(rng):
+        raw = Scorer(unchanged(_COLUMNS), head, Link("margin"))
+        model = Model(signature, {"raw": raw, "probability": raw._replace(link=Link("logistic"))})
+        for memory_budget in (DEFAULT_MEMORY_BUDGET, 0):
+            budgets = dict.fromkeys(signature.units, _BUDGET)
+            engine = Engine(model, background, {}, budgets=budgets, memory_budget=memory_budget)
+            for scale in signature.units:
+                for method in fitting_methods(engine.prepared(scale).setting(1)):
+                    plan = engine.plan(Options(method, scale))
+                    for count in (1, 300) if method == "tree" else (1,):
+                        rows = engine.parser.parse_any(rng.normal(size=(count, _COLUMNS)))
+                        engine.explain(plan, rows)
+
+
+def _heads(rng: np.random.Generator) -> list[Head]:
+    nodes = np.arange(2**6 - 1)
+    is_split = nodes < 2**5 - 1
+    tree = Tree(
+        left=np.where(is_split, 2 * nodes + 1, -1),
+        right=np.where(is_split, 2 * nodes + 2, -1),
+        column=nodes % _COLUMNS,
+        threshold=rng.normal(size=len(nodes)),
+        missing_left=is_split,
+        value=rng.normal(size=len(nodes)),
+    )
+    hidden = Layer(rng.normal(size=(_COLUMNS, 4)), np.zeros(4), "relu")
+    return [
+        build_forest([tree], 0.0),
+        Linear(rng.normal(size=(_COLUMNS, 1)), np.zeros(1)),
+        Network((hidden, Layer(rng.normal(size=(4, 1)), np.zeros(1), "identity"))),
+        RbfMachine(rng.normal(size=(3, _COLUMNS)), rng.normal(size=(3, 1)), np.zeros(1), 0.1),
+        BlackBox(lambda rows: rows.values.prod(axis=1, keepdims=True), "It is an example."),
+    ]

@@ -1,0 +1,118 @@
+"""The audit trail: its verification, exports, erasure and legal holds."""
+
+from datetime import datetime
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from whyphi.schemas.base import Name, Request, Response, Text
+from whyphi.schemas.explanations import CallerId
+from whyphi.schemas.keys import Caller
+from whyphi.schemas.records import RecordFilter, Replay
+
+FindingKind = Literal[
+    "edited",
+    "removed",
+    "reordered",
+    "inserted",
+    "erased_without_act",
+    "hidden_from_search",
+    "bad_seal",
+    "cut_off",
+    "rewritten",
+]
+
+
+class Finding(Response):
+    kind: FindingKind
+    detail: str
+    record_id: str | None = None
+    position: int | None = Field(default=None, description="The record's place in the chain.")
+    seal: int | None = None
+
+
+class Verification(Response):
+    ok: bool
+    records: int
+    erased: int
+    unsealed: int = Field(description="The newest records, which no seal covers yet.")
+    seals: int
+    public_keys: list[str] = Field(description="Those whose signatures were accepted.")
+    checkpoint: str | None = Field(description="The last seal, to keep elsewhere.")
+    findings: list[Finding] = Field(description="The first 100.")
+
+
+class BundleVerification(Response):
+    ok: bool
+    records: int
+    public_keys: list[str]
+    findings: list[Finding]
+    replayed: dict[str, int] = Field(description="How many records had each outcome.")
+    not_matched: dict[str, Replay] = Field(description="The first 100, by record id.")
+
+
+class Checkpoint(Response):
+    checkpoint: str = Field(description="Give it to a later verification.")
+    seal: int
+    sealed_at: datetime
+    public_key: str
+
+
+class Act(Response):
+    """Something that an administrator or auditor did."""
+
+    id: str
+    created_at: datetime
+    action: str
+    caller: Caller
+    model: str | None
+    details: dict[str, Any]
+
+
+class ActPage(Response):
+    items: list[Act]
+    next_cursor: str | None
+
+
+class ExportRequest(RecordFilter):
+    include_data: bool | None = Field(
+        default=None,
+        description="Whether to include backgrounds, and models that embed training rows. They "
+        "are other people's data, so by default only a period's bundle has them.",
+    )
+
+    @model_validator(mode="after")
+    def _has_a_scope(self) -> Self:
+        if not (self.decision_id or self.subject_id or self.since or self.until):
+            raise ValueError("give a `decision_id`, a `subject_id`, or a period (`since`, `until`)")
+        return self
+
+
+class Erasure(Response):
+    erased: int = Field(description="Records, those derived from them included.")
+    not_reached: list[str] = Field(description="Where copies may remain.")
+
+
+class HoldRequest(Request):
+    reason: Text
+    subject_id: CallerId | None = None
+    decision_id: CallerId | None = None
+    model: Name | None = None
+
+    @model_validator(mode="after")
+    def _has_one_scope(self) -> Self:
+        if sum(scope is not None for scope in (self.subject_id, self.decision_id, self.model)) != 1:
+            raise ValueError("give exactly one of `subject_id`, `decision_id` and `model`")
+        return self
+
+
+class Hold(Response):
+    id: str
+    created_at: datetime
+    reason: str
+    scope: Literal["subject", "decision", "model"]
+    model: str | None
+
+
+class HoldList(Response):
+    items: list[Hold]

@@ -1,0 +1,215 @@
+"""Asking for explanations, and the answers."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, SkipValidation, StringConstraints, model_validator
+
+from whyphi.schemas.base import Cell, Label, Method, Name, Notice, Request, Response, Scale, Text
+from whyphi.schemas.errors import Problem
+from whyphi.schemas.specs import Summary
+
+
+def _number_as_text(value: object) -> object:
+    return str(value) if type(value) is int else value
+
+
+# The model's features decide what a valid row is, so the row parser checks it, once.
+Row = SkipValidation[dict[str, Cell] | list[Cell]]
+
+CallerId = Annotated[
+    str,
+    StringConstraints(min_length=1, max_length=500),
+    BeforeValidator(_number_as_text, json_schema_input_type=str | int),
+]
+"""A caller's own id for a decision or a subject."""
+
+RECORD_ID_PATTERN = r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
+RecordId = Annotated[str, StringConstraints(pattern=RECORD_ID_PATTERN)]
+
+VersionName = Annotated[Name, BeforeValidator(_number_as_text, json_schema_input_type=Name | int)]
+"""A version's number, or an alias."""
+
+
+class InlineBackground(Request):
+    description: Text
+    rows: list[Row] = Field(min_length=1, max_length=10_000)
+    weights: list[float] | None = None
+
+
+class ExpectedPrediction(Request):
+    """The score that the caller acted on. If the model gives another, the answer is a 409."""
+
+    value: float
+    scale: Scale
+    target: Label | None = Field(default=None, description="By default, the explained target.")
+    tolerance: float = Field(default=1e-5, ge=0, description="Relative to `value`.")
+
+
+class Question(Request):
+    """What a request for one row and one for many have in common."""
+
+    model: Name
+    version: VersionName = Field(default="default", description="A number or an alias.")
+    background: Name | InlineBackground | None = Field(
+        default=None, description="By default, the version's first."
+    )
+    scale: Scale | None = None
+    target: Label | None = Field(default=None, description="A class, or an output's name or index.")
+    explainer: Literal["auto"] | Method = "auto"
+    max_evaluations: int | None = Field(
+        default=None, ge=1, le=10**12, description="For estimates: the cap on model rows, per row."
+    )
+    tolerance: float | None = Field(
+        default=None, gt=0, description="For estimates: the largest standard error wanted."
+    )
+    seed: int | None = Field(default=None, ge=0, lt=2**53)
+    reasons: int | None = Field(default=None, ge=1, le=1000, description="How many to return.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_the_default(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            for key in ("version", "explainer"):
+                if given.get(key, "") is None:
+                    given = {name: value for name, value in given.items() if name != key}
+        return given
+
+
+class RowTags(Request):
+    """What a caller may say about each row, besides its values."""
+
+    decision_id: CallerId | None = None
+    subject_id: CallerId | None = None
+    expected_prediction: ExpectedPrediction | None = None
+    derived_from: RecordId | None = Field(
+        default=None, description="The record that this re-examines."
+    )
+
+
+class ExplainRequest(RowTags, Question):
+    row: Row = Field(description="Values by name, or a list in the model's order.")
+
+
+class BatchRequest(Question):
+    """The keys of `RowTags` are lists here, with an entry or `null` for each row."""
+
+    rows: list[Row] = Field(min_length=1)
+    decision_id: list[CallerId | None] | None = None
+    subject_id: list[CallerId | None] | None = None
+    expected_prediction: list[ExpectedPrediction | None] | None = None
+    derived_from: list[RecordId | None] | None = None
+
+    @model_validator(mode="after")
+    def _one_tag_per_row(self) -> Self:
+        for key in RowTags.model_fields:
+            tags = getattr(self, key)
+            if tags is not None and len(tags) != len(self.rows):
+                raise ValueError(f"`{key}` has {len(tags)} entries for {len(self.rows)} rows")
+        return self
+
+
+class FileBatchQuery(Question):
+    """The query of a batch whose body is a file."""
+
+    background: Name | None = None
+    decision_id_column: Text | None = None
+    subject_id_column: Text | None = None
+
+
+class ModelLabel(Response):
+    name: str
+    version: int
+    sha256: str = Field(description="Of the uploaded file.")
+
+
+class BackgroundLabel(Response):
+    name: str | None = Field(description="`null` for an inline background.")
+    description: str
+    rows: int
+    summary: Summary | None
+    sha256: str
+
+
+class OutputLabel(Response):
+    scale: Scale
+    unit: str
+    target: Label | None = Field(description="`null` for a lone output, or if rows differ in it.")
+
+
+class ExplainerLabel(Response):
+    type: Method
+    exact: bool = Field(description="True only for a closed form or a full enumeration.")
+    evaluations: int
+    seed: int | None
+    converged: bool = Field(description="False if `tolerance` was asked for and not reached.")
+
+
+class Reason(Response):
+    code: str
+    text: str
+    players: list[str]
+    phi: float = Field(description="With a catalogue: the push toward the adverse outcome.")
+    certain: bool = Field(description="False if sampling error could drop it from the list.")
+
+
+class Attribution(Response):
+    """The numbers for one row."""
+
+    id: str
+    prediction: float
+    probability: float | None = Field(description="Of the target, where the model has one.")
+    base_value: float = Field(description="The mean output over the background.")
+    phi: dict[str, float]
+    sampling_error: dict[str, float] | None = Field(description="One standard error per player.")
+    additivity_error: float
+    reasons: list[Reason] | None
+    warnings: list[Notice]
+    decision_id: str | None
+    subject_id: str | None
+    derived_from: str | None = Field(description="If set, this is not the decision as issued.")
+
+
+class Explanation(Attribution):
+    created_at: datetime
+    model: ModelLabel
+    background: BackgroundLabel
+    output: OutputLabel
+    explainer: ExplainerLabel
+    values: dict[str, Cell]
+    catalogue_revision: int | None = Field(description="Of the reason catalogue in force.")
+
+
+class RowResult(Attribution):
+    target: Label | None
+    explainer: Method
+    exact: bool
+    evaluations: int
+    seed: int | None
+    converged: bool
+
+
+class RowFailure(Response):
+    error: Problem
+    decision_id: str | None
+    subject_id: str | None
+
+
+class BatchLabels(Response):
+    """All of a batch's answer but its results."""
+
+    id: str
+    created_at: datetime
+    model: ModelLabel
+    background: BackgroundLabel
+    output: OutputLabel
+    explainer: ExplainerLabel = Field(description="Over all rows; `evaluations` is their sum.")
+    catalogue_revision: int | None
+    importance: dict[str, float] | None = Field(description="Mean |phi|, largest first.")
+    importance_error: dict[str, float] | None = Field(description="Its standard error, if sampled.")
+    importance_by_target: dict[str, dict[str, float]] | None
+    importance_error_by_target: dict[str, dict[str, float]] | None
+
+
+class BatchExplanation(BatchLabels):
+    results: list[RowResult | RowFailure]

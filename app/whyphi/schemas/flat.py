@@ -1,0 +1,42 @@
+"""A batch's answer as a flat table, in which every line carries its labels."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+_RESULT_KEYS = (
+    *("id", "decision_id", "subject_id", "target", "prediction", "probability", "base_value"),
+    *("explainer", "exact", "evaluations", "seed", "converged", "derived_from"),
+)
+
+
+def flatten(
+    labels: Mapping[str, Any], results: Sequence[Mapping[str, Any]], players: Sequence[str]
+) -> dict[str, list[Any]]:
+    """`labels` and `results` are `BatchLabels` and its results, as JSON data."""
+    columns = {key: [result.get(key) for result in results] for key in _RESULT_KEYS}
+    for key in ("phi", "sampling_error"):
+        by_row = [result.get(key) or {} for result in results]
+        for player in players:
+            columns[f"{key}_{player}"] = [numbers.get(player) for numbers in by_row]
+    for name, key, part in (
+        ("reason_codes", "reasons", "code"),
+        ("reasons", "reasons", "text"),
+        ("warnings", "warnings", "message"),
+    ):
+        columns[name] = [
+            " | ".join(entry[part] for entry in result.get(key) or ()) or None for result in results
+        ]
+    for name, part in (("error_code", "code"), ("error", "detail")):
+        columns[name] = [result.get("error", {}).get(part) for result in results]
+    summary = labels["background"]["summary"]
+    constants = {
+        "model": labels["model"]["name"],
+        "version": labels["model"]["version"],
+        "background": labels["background"]["name"],
+        "background_description": labels["background"]["description"],
+        "background_rows": labels["background"]["rows"],
+        "background_summary": summary and summary["method"],
+        "scale": labels["output"]["scale"],
+        "unit": labels["output"]["unit"],
+    }
+    return columns | {name: [value] * len(results) for name, value in constants.items()}

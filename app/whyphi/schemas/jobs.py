@@ -1,0 +1,39 @@
+"""Work that is too large to answer within one request."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import Field
+
+from whyphi.schemas.base import Response
+from whyphi.schemas.errors import Problem
+from whyphi.schemas.explanations import BatchExplanation, Explanation, ModelLabel
+from whyphi.schemas.records import Replay
+
+JobStatus = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+
+
+class Progress(Response):
+    done: int
+    total: int
+    unit: Literal["evaluations", "rows"]
+    seconds_left: float | None = Field(description="An estimate, once there is one.")
+
+
+class Job(Response):
+    id: str
+    kind: Literal["explanation", "batch", "replay"]
+    created_at: datetime
+    model: ModelLabel
+    status: JobStatus
+    progress: Progress
+    result: Explanation | BatchExplanation | Replay | None = Field(
+        description="What the request would have got inline. `null` in a list, and for a large "
+        "batch: `GET /jobs/{id}/result` always has it."
+    )
+    error: Problem | None
+
+
+class JobPage(Response):
+    items: list[Job]
+    next_cursor: str | None

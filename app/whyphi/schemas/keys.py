@@ -1,0 +1,57 @@
+"""API keys, and what each role may do."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import Field
+
+from whyphi.schemas.base import Name, Request, Response
+
+Role = Literal["admin", "explainer", "investigator", "auditor"]
+
+Ability = Literal["read", "explain", "investigate", "audit", "administer"]
+
+ROLES_WITH: dict[Ability, tuple[Role, ...]] = {
+    # Models, and records and jobs: an explainer's own only.
+    "read": ("admin", "explainer", "investigator", "auditor"),
+    "explain": ("admin", "explainer", "investigator"),
+    # Anyone's records and jobs, replay, and charts that show background rows.
+    "investigate": ("admin", "investigator", "auditor"),
+    "audit": ("admin", "auditor"),
+    "administer": ("admin",),
+}
+
+
+class KeyRequest(Request):
+    name: Name
+    role: Role
+    models: list[Name] | None = Field(
+        default=None, min_length=1, max_length=1000, description="By default, every model."
+    )
+
+
+class Caller(Response):
+    id: str
+    name: str
+    role: Role
+    models: list[str] | None = None
+
+    def can(self, ability: Ability) -> bool:
+        return self.role in ROLES_WITH[ability]
+
+    def reaches(self, model: str | None) -> bool:
+        """`None` stands for what belongs to no one model."""
+        return self.models is None or model in self.models
+
+
+class Key(Caller):
+    created_at: datetime
+    revoked_at: datetime | None
+
+
+class NewKey(Key):
+    key: str = Field(description="Shown this once. Only its hash is stored.")
+
+
+class KeyList(Response):
+    items: list[Key]

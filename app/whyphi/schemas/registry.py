@@ -1,0 +1,95 @@
+"""Registered models, as the service describes them."""
+
+from datetime import datetime
+
+from pydantic import Field
+
+from whyphi.schemas.base import Label, Method, Notice, Request, Response, Scale
+from whyphi.schemas.explanations import BackgroundLabel
+from whyphi.schemas.signature import Feature
+from whyphi.schemas.specs import ReasonCatalogue
+
+
+class ExplainerChoice(Response):
+    """What `auto` does on one scale."""
+
+    explainer: Method
+    why: str
+    unit: str
+    max_evaluations: int = Field(description="The default budget for a row.")
+    available: list[Method] = Field(description="The explainers that may be asked for by name.")
+
+
+class RegisteredBackground(BackgroundLabel):
+    name: str
+    source_rows: int = Field(description="Before any summary.")
+    left_out_columns: list[str] = Field(description="Those that the model doesn't take.")
+    explainers: dict[Scale, ExplainerChoice]
+
+
+class CatalogueRevision(Response):
+    revision: int
+    sha256: str
+    catalogue: ReasonCatalogue
+
+
+class VersionFacts(Response):
+    """The part of a version that never changes."""
+
+    name: str
+    version: int
+    created_at: datetime
+    sha256: str = Field(description="Of the uploaded file.")
+    package_sha256: str = Field(description="Of the verified package that is served.")
+    source: str = Field(description="The library and the kind of model.")
+    library_versions: dict[str, str]
+    embeds_training_rows: bool
+    features: list[Feature]
+    players: list[str]
+    groups: dict[str, list[str]]
+    classes: list[Label] | None
+    outputs: list[Label] | None = Field(description="Of a regressor that has several.")
+    default_scale: Scale
+    budgets: dict[Scale, int]
+
+
+class ModelVersion(VersionFacts):
+    aliases: list[str]
+    retired_at: datetime | None
+    explainers: dict[Scale, ExplainerChoice] = Field(description="With the first background.")
+    backgrounds: list[RegisteredBackground] = Field(description="The default first.")
+    reasons: CatalogueRevision | None
+
+
+class Registration(ModelVersion):
+    """The new version, and what its owner should know."""
+
+    warnings: list[Notice]
+    suggested_groups: dict[str, list[str]] | None = Field(
+        description="A `groups` value that also joins strongly correlated features."
+    )
+
+
+class RegisteredModel(Response):
+    name: str
+    aliases: dict[str, int]
+    retention_days: int | None
+    versions: list[ModelVersion]
+
+
+class ModelListing(Response):
+    name: str
+    aliases: dict[str, int]
+    versions: list[int]
+
+
+class ModelList(Response):
+    items: list[ModelListing]
+
+
+class AliasRequest(Request):
+    version: int = Field(ge=1, lt=2**31)
+
+
+class RetentionRequest(Request):
+    days: int | None = Field(ge=1, le=36_500, description="`null` keeps records for ever.")
