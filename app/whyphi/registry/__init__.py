@@ -1,0 +1,1 @@
+"""Versions, aliases and backgrounds, and the cache of prepared engines."""

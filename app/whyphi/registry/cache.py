@@ -1,0 +1,145 @@
+"""Loaded models and prepared engines, within a budget of bytes."""
+
+import threading
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from io import BytesIO
+from typing import Any
+from zipfile import ZipFile
+
+from cachetools import LRUCache
+
+from whyphi.explain.background import Background
+from whyphi.explain.engine import Engine, Plan
+from whyphi.models.model import Model
+from whyphi.models.package import open_package
+from whyphi.models.policy import ModelPolicy
+from whyphi.schemas.errors import ModelRefused, Unavailable
+from whyphi.schemas.registry import VersionFacts
+
+
+@dataclass
+class Loaded:
+    """A version with one of its backgrounds."""
+
+    key: Hashable
+    engine: Engine
+    model_bytes: int
+    # What a row last took, for closed forms. Decides where work runs, never what it answers.
+    seconds: dict[Hashable, float] = field(default_factory=dict)
+
+    @property
+    def nbytes(self) -> int:
+        return self.model_bytes + self.engine.nbytes
+
+
+@dataclass
+class _LoadedModel:
+    model: Model
+    nbytes: int
+
+
+class EngineCache:
+    """The least recently used entry goes first. Threads that want the same one share its load."""
+
+    def __init__(
+        self,
+        read_file: Callable[[str], bytes],
+        policy: ModelPolicy,
+        *,
+        max_bytes: int,
+        memory_budget: int,
+    ) -> None:
+        self._read_file = read_file
+        self._policy = policy
+        self._memory_budget = memory_budget
+        # An entry larger than the whole budget is kept alone, rather than loaded for every request.
+        self._entries: LRUCache[Hashable, Any] = LRUCache(
+            max_bytes, getsizeof=lambda entry: min(entry.nbytes, max_bytes)
+        )
+        self._loading: dict[Hashable, Future[Any]] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._entries.currsize)
+
+    def peek(self, version: VersionFacts, background_sha256: str) -> Loaded | None:
+        """Never loads anything."""
+        with self._lock:
+            loaded: Loaded | None = self._entries.get(_key(version, background_sha256))
+        return loaded
+
+    def get(self, version: VersionFacts, background_sha256: str) -> Loaded:
+        def load() -> Loaded:
+            background = Background.from_bytes(self._read_file(background_sha256))
+            model = self._model(version)
+            return Loaded(key, self.engine(version, background), model.nbytes)
+
+        key = _key(version, background_sha256)
+        loaded: Loaded = self._once(key, load)
+        return loaded
+
+    def engine(
+        self, version: VersionFacts, background: Background, *, tables: bool = True
+    ) -> Engine:
+        """An engine that is not kept. Tables don't pay for a row or two."""
+        engine = Engine(
+            self._model(version).model,
+            background,
+            version.groups,
+            budgets=version.budgets,
+            memory_budget=self._memory_budget if tables else 0,
+        )
+        for scale in engine.signature.units:
+            engine.prepared(scale)
+        return engine
+
+    def prepare(self, loaded: Loaded, plan: Plan) -> None:
+        """Prepare a plan's solvers, and count their size."""
+        if not loaded.engine.is_ready(plan):
+            loaded.engine.prepare(plan)
+            with self._lock:
+                self._entries[loaded.key] = loaded
+
+    def _model(self, version: VersionFacts) -> _LoadedModel:
+        def load() -> _LoadedModel:
+            package = self._read_file(version.package_sha256)
+            try:
+                return _LoadedModel(open_package(package, self._policy), _unpacked_size(package))
+            except ModelRefused as error:
+                raise Unavailable(
+                    f"Version {version.version} of {version.name!r} no longer loads: {error}",
+                    code="model_unavailable",
+                ) from error
+
+        model: _LoadedModel = self._once(version.package_sha256, load)
+        return model
+
+    def _once(self, key: Hashable, load: Callable[[], Any]) -> Any:
+        with self._lock:
+            if key in self._entries:
+                return self._entries[key]
+            is_first = key not in self._loading
+            outcome = self._loading.setdefault(key, Future())
+        if is_first:
+            try:
+                entry = load()
+                with self._lock:
+                    self._entries[key] = entry
+                outcome.set_result(entry)
+            except BaseException as error:
+                outcome.set_exception(error)
+            finally:
+                with self._lock:
+                    del self._loading[key]
+        return outcome.result()
+
+
+def _key(version: VersionFacts, background_sha256: str) -> Hashable:
+    return version.name, version.version, background_sha256
+
+
+def _unpacked_size(package: bytes) -> int:
+    return sum(member.file_size for member in ZipFile(BytesIO(package)).infolist())

@@ -1,0 +1,1 @@
+"""Tables, migrations and content-addressed blobs, on SQLite or PostgreSQL."""

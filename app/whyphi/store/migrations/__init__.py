@@ -1,0 +1,1 @@
+"""Alembic's scripts. `store.upgrade` runs them at every start."""

@@ -1,0 +1,166 @@
+"""The tables as they are today. Every change needs a migration; a test compares the two."""
+
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    String,
+    Table,
+    Text,
+    text,
+)
+
+metadata = MetaData()
+
+# SQLite numbers rows by itself only in a column that is declared INTEGER.
+Serial = BigInteger().with_variant(Integer(), "sqlite")
+# Ids are compared as ranges, which needs the order of their bytes.
+Id = String(36).with_variant(String(36, collation="C"), "postgresql")
+
+blobs = Table(
+    "blobs",
+    metadata,
+    Column("sha256", String(64), primary_key=True),
+    Column("part", Integer, primary_key=True),
+    Column("data", LargeBinary, nullable=False),
+)
+
+secrets = Table(
+    "secrets",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("value", LargeBinary, nullable=False),
+)
+
+keys = Table(
+    "keys",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("sha256", String(64), nullable=False, unique=True, index=True),
+    Column("caller", Text, nullable=False),  # a `Caller`
+    Column("revoked_at", Text),
+)
+
+models = Table(
+    "models",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("retention_days", Integer),
+)
+
+versions = Table(
+    "versions",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("version", Integer, primary_key=True),
+    Column("facts", Text, nullable=False),  # `VersionFacts`
+    Column("retired_at", Text),
+)
+
+aliases = Table(
+    "aliases",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("alias", Text, primary_key=True),
+    Column("version", Integer, nullable=False),
+)
+
+backgrounds = Table(
+    "backgrounds",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("version", Integer, primary_key=True),
+    Column("position", Integer, primary_key=True),
+    Column("background", Text, nullable=False),  # a `RegisteredBackground`
+)
+
+catalogues = Table(
+    "catalogues",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("version", Integer, primary_key=True),
+    Column("revision", Integer, primary_key=True),
+    Column("catalogue", Text, nullable=False),  # a `CatalogueRevision`
+)
+
+# Rows are only appended, and erasure only shrinks them. SQLite then never moves a row between
+# pages, which is what leaves stale copies of deleted data in a file.
+records = Table(
+    "records",
+    metadata,
+    Column("position", Serial, primary_key=True),
+    # The envelope, which is sealed and never changes.
+    Column("id", Id, nullable=False),
+    Column("kind", Text, nullable=False),
+    Column("caller", Text, nullable=False),
+    Column("model", Text),
+    Column("version", Integer),
+    Column("method", Text),
+    Column("payload_hash", LargeBinary, nullable=False),
+    # The rest is erased together.
+    Column("decision_hash", LargeBinary),
+    Column("subject_hash", LargeBinary),
+    Column("derived_from", Id),
+    Column("idempotency_hash", LargeBinary),
+    Column("request_hash", LargeBinary),
+    Column("salt", LargeBinary),
+    Column("payload", LargeBinary),
+)
+
+
+def _index(name: str, *columns: str, where: str, unique: bool = False) -> Index:
+    return Index(
+        f"records_{name}",
+        *(records.c[column] for column in columns),
+        unique=unique,
+        sqlite_where=text(where),
+        postgresql_where=text(where),
+    )
+
+
+Index("records_id", records.c.id, unique=True)
+_index("model", "model", "id", where="salt IS NOT NULL")
+_index("caller", "caller", "id", where="salt IS NOT NULL")
+_index("acts", "id", where="kind = 'act'")
+_index("decision", "decision_hash", where="decision_hash IS NOT NULL")
+_index("subject", "subject_hash", where="subject_hash IS NOT NULL")
+_index("derived", "derived_from", where="derived_from IS NOT NULL")
+_index("idempotency", "idempotency_hash", where="idempotency_hash IS NOT NULL", unique=True)
+
+seals = Table(
+    "seals",
+    metadata,
+    Column("number", BigInteger, primary_key=True, autoincrement=False),
+    Column("last_position", BigInteger, nullable=False, unique=True, index=True),
+    Column("sealed_at", Text, nullable=False),
+    Column("previous", LargeBinary, nullable=False),
+    Column("public_key", LargeBinary, nullable=False),
+    Column("signature", LargeBinary, nullable=False),
+    Column("leaves", LargeBinary, nullable=False),
+)
+
+holds = Table(
+    "holds",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("reason", Text, nullable=False),
+    Column("model", Text),
+    Column("decision_hash", LargeBinary),
+    Column("subject_hash", LargeBinary),
+)
+
+# The console's sessions, and the links that start one.
+sessions = Table(
+    "sessions",
+    metadata,
+    Column("sha256", String(64), primary_key=True),  # of its token
+    Column("kind", Text, nullable=False),
+    Column("key_sha256", String(64), nullable=False),
+    Column("expires_at", Text, nullable=False),
+)
+
+# One row, counted up by every change that a replica may have remembered the old state of.
+generation = Table("generation", metadata, Column("number", BigInteger, nullable=False))
