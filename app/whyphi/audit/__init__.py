@@ -1,0 +1,1 @@
+"""Records, the chain that seals them, replay, bundles and erasure."""

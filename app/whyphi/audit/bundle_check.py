@@ -1,0 +1,143 @@
+"""Checks a bundle and replays its records, with no server and no store."""
+
+import hashlib
+import zlib
+from collections import Counter
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile, ZipFile
+
+import orjson
+
+from whyphi.audit.bundles import BUNDLE_FORMAT, SIGNED_PREFIX
+from whyphi.audit.records import ENVELOPE, hash_envelope, hash_payload
+from whyphi.audit.replay import Evidence, replay
+from whyphi.audit.seals import Seal, is_signed
+from whyphi.audit.search import as_record
+from whyphi.audit.verification import MAX_FINDINGS
+from whyphi.explain.engine import DEFAULT_MEMORY_BUDGET
+from whyphi.models.policy import ModelPolicy
+from whyphi.registry.cache import EngineCache
+from whyphi.schemas.audit import BundleVerification, Finding
+from whyphi.schemas.errors import InvalidInput, NotFound
+from whyphi.schemas.records import Replay
+from whyphi.schemas.registry import CatalogueRevision, VersionFacts
+from whyphi.store.ids import request_id_of
+
+_SEAL_BYTES = ("previous", "public_key", "signature", "leaves")
+
+
+def verify_bundle(
+    path: Path, public_keys: Collection[bytes] | None, policy: ModelPolicy
+) -> BundleVerification:
+    """Without `public_keys`, those that the bundle names are trusted, and the result lists them."""
+    try:
+        with ZipFile(path) as archive:
+            return _verify(archive, public_keys, policy)
+    except (BadZipFile, zlib.error, EOFError, LookupError, TypeError, ValueError) as error:
+        raise InvalidInput(
+            f"{path.name} is not a whole whyphi bundle: {error}", code="invalid_file"
+        ) from error
+
+
+def _verify(
+    archive: ZipFile, public_keys: Collection[bytes] | None, policy: ModelPolicy
+) -> BundleVerification:
+    signed = archive.read("manifest.json")
+    manifest = orjson.loads(signed)
+    if manifest["format"] != BUNDLE_FORMAT:
+        raise ValueError(f"its format, {manifest['format']}, needs a newer release")
+    keys = set(public_keys or map(bytes.fromhex, manifest["public_keys"]))
+    signature = bytes.fromhex(archive.read("manifest.sig").decode())
+    findings = []
+    if not any(is_signed(SIGNED_PREFIX + signed, signature, key) for key in keys):
+        findings.append(Finding(kind="bad_seal", detail="No trusted key signed the manifest."))
+    findings += _member_findings(archive, manifest["members"])
+    if {"records.jsonl", "seals.jsonl"} <= set(archive.namelist()):
+        findings += _record_findings(archive, keys)
+
+    outcomes: Counter[str] = Counter()
+    not_matched: dict[str, Replay] = {}
+    # A model is opened only from a bundle that is as it was signed.
+    for record_id, outcome in () if findings else _replays(archive, policy):
+        outcomes[outcome.outcome] += 1
+        if outcome.outcome != "match" and outcomes[outcome.outcome] <= MAX_FINDINGS:
+            not_matched[record_id] = outcome
+    return BundleVerification(
+        ok=not findings and not outcomes["mismatch"],
+        records=manifest["records"],
+        public_keys=sorted(key.hex() for key in keys),
+        findings=findings[:MAX_FINDINGS],
+        replayed=outcomes,
+        not_matched=not_matched,
+    )
+
+
+def _member_findings(archive: ZipFile, hashes: dict[str, str]) -> Iterator[Finding]:
+    present = Counter(name for name in archive.namelist() if not name.endswith("/"))
+    for name in present - Counter([*hashes, "manifest.json", "manifest.sig"]):
+        yield Finding(kind="inserted", detail=f"The manifest does not list {name!r}.")
+    for name, expected in hashes.items():
+        if name not in present:
+            yield Finding(kind="removed", detail=f"{name!r} is missing.")
+            continue
+        with archive.open(name) as member:
+            actual = hashlib.file_digest(member, "sha256").hexdigest()  # type: ignore[call-overload]
+        if actual != expected:
+            yield Finding(kind="edited", detail=f"{name!r} is not as it was exported.")
+
+
+def _record_findings(archive: ZipFile, keys: Collection[bytes]) -> Iterator[Finding]:
+    sealed = _lines(archive, "seals.jsonl", _SEAL_BYTES)
+    covered, hashes = 0, {}
+    for row in _lines(archive, "records.jsonl", ("payload_hash", "salt")):
+        while row["position"] > covered and (fields := next(sealed, None)):
+            seal = Seal(**fields)
+            covered, hashes = seal.last_position, seal.hashes_by_position()
+            if not seal.mark().is_signed_by(keys):
+                yield Finding(kind="bad_seal", detail="No trusted key signed it.", seal=seal.number)
+        is_sealed = hashes.get(row["position"]) == hash_envelope([row[name] for name in ENVELOPE])
+        if (
+            not is_sealed
+            or hash_payload(row["salt"], row["payload"].encode()) != row["payload_hash"]
+        ):
+            detail = "The record is not the one that was sealed."
+            yield Finding(
+                kind="edited", detail=detail, record_id=row["id"], position=row["position"]
+            )
+
+
+def _replays(archive: ZipFile, policy: ModelPolicy) -> Iterator[tuple[str, Replay]]:
+    def read_file(digest: str) -> bytes:
+        if f"files/{digest}" not in archive.namelist():
+            raise NotFound("Its background or model was left out, as other people's data.")
+        return archive.read(f"files/{digest}")
+
+    cache = EngineCache(read_file, policy, max_bytes=2**30, memory_budget=DEFAULT_MEMORY_BUDGET)
+    versions, catalogues = {}, {}
+    for entry in orjson.loads(archive.read("versions.json")):
+        facts = VersionFacts(**entry["facts"])
+        versions[facts.name, facts.version] = facts
+        for revision in map(CatalogueRevision.model_validate, entry["catalogues"]):
+            catalogues[revision.sha256] = revision.catalogue
+    inline = {
+        row["id"]: orjson.loads(row["payload"])["background"]
+        for row in _lines(archive, "records.jsonl")
+        if row["kind"] == "request"
+    }
+    for row in _lines(archive, "records.jsonl"):
+        if row["kind"] == "explanation":
+            record = as_record(row["kind"], row["payload"])
+            if background := inline.get(request_id_of(row["id"])):
+                record["request"]["background"] = background
+            catalogue = catalogues.get(record["provenance"]["catalogue_sha256"])
+            version = versions[row["model"], row["version"]]
+            yield row["id"], replay(Evidence(record, row["method"], version, catalogue), cache)
+
+
+def _lines(archive: ZipFile, name: str, binary: Collection[str] = ()) -> Iterator[dict[str, Any]]:
+    with archive.open(name) as member:
+        for line in member:
+            fields = orjson.loads(line)
+            yield fields | {key: bytes.fromhex(fields[key]) for key in binary}

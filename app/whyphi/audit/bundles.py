@@ -1,0 +1,172 @@
+"""Writes one archive that shows some records to be genuine, with no server.
+
+manifest.json, manifest.sig   what was asked for and each member's hash, and its signature
+records.jsonl, seals.jsonl    the records, and the seals that cover them, in the chain's order
+versions.json                 each model version's facts and reason catalogues
+files/SHA256                  models and backgrounds
+index.html                    for reading
+"""
+
+from collections.abc import Iterable, Iterator
+from hashlib import sha256
+from typing import Any, BinaryIO
+from zipfile import ZIP_DEFLATED, ZipFile
+
+import orjson
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from jinja2 import Environment, PackageLoader
+from sqlalchemy import ColumnElement, select
+
+from whyphi.audit.records import ENVELOPE, IdHasher
+from whyphi.audit.sealer import last_seal, seal_pending
+from whyphi.audit.seals import Seal
+from whyphi.audit.search import ROW_KINDS, StoredRow, as_record, matching
+from whyphi.registry.reading import find_version, read_catalogue, read_model
+from whyphi.schemas.audit import ExportRequest
+from whyphi.schemas.errors import NotFound, TooLarge
+from whyphi.schemas.keys import Caller
+from whyphi.schemas.registry import VersionFacts
+from whyphi.store.blobs import get_blob
+from whyphi.store.database import Database
+from whyphi.store.ids import now, request_id_of
+from whyphi.store.tables import records, seals
+
+BUNDLE_FORMAT = 1
+SIGNED_PREFIX = b"whyphi bundle "
+MAX_RECORDS = 1_000_000
+
+_INDEXED_RECORDS = 1000
+_PAGE = 500
+
+
+class BundleWriter:
+    def __init__(self, database: Database, hasher: IdHasher, key: Ed25519PrivateKey) -> None:
+        self._database = database
+        self._hasher = hasher
+        self._key = key
+        self._hashes: dict[str, str] = {}
+        self._catalogues: dict[tuple[str, int], set[int]] = {}
+        self._backgrounds: set[str] = set()
+        self._shown: list[dict[str, Any]] = []
+        self._count = 0
+
+    def write(
+        self, file: BinaryIO, request: ExportRequest, caller: Caller, former_keys: Iterable[bytes]
+    ) -> list[int]:
+        """Returns the positions of the records that were chosen."""
+        is_personal = request.decision_id is not None or request.subject_id is not None
+        with_data = not is_personal if request.include_data is None else request.include_data
+        positions = self._positions(matching(request, caller, self._hasher), with_data)
+        with ZipFile(file, "w", ZIP_DEFLATED, compresslevel=1) as archive:
+            self._add(archive, "records.jsonl", self._record_lines(positions))
+            self._add(archive, "seals.jsonl", self._seal_lines(positions))
+            left_out = self._add_models(archive, with_data)
+            public_keys = [self._key.public_key().public_bytes_raw(), *former_keys]
+            manifest = {
+                "format": BUNDLE_FORMAT,
+                "created_at": now(),
+                "exported_by": caller.name,
+                "scope": request.model_dump(mode="json", exclude_none=True),
+                "records": self._count,
+                "left_out": left_out,
+                "public_keys": [key.hex() for key in public_keys],
+            }
+            pages = Environment(loader=PackageLoader("whyphi.audit"), autoescape=True)
+            index = pages.get_template("bundle.html").render(manifest, shown=self._shown)
+            self._add(archive, "index.html", [index.encode()])
+            signed = orjson.dumps({**manifest, "members": self._hashes}, option=orjson.OPT_INDENT_2)
+            archive.writestr("manifest.json", signed)
+            archive.writestr("manifest.sig", self._key.sign(SIGNED_PREFIX + signed).hex())
+        return positions
+
+    def _positions(self, conditions: list[ColumnElement[bool]], with_data: bool) -> list[int]:
+        seal_pending(self._database, self._key)
+        with self._database.read() as connection:
+            head = last_seal(connection)
+            sealed = records.c.position + 0 <= (head.last_position if head else 0)
+            found = connection.execute(
+                select(records.c.position, records.c.id)
+                .where(*conditions, sealed, records.c.kind != "request")
+                .limit(MAX_RECORDS + 1)
+            ).all()
+            if not found:
+                raise NotFound("No record matches, so there is nothing to export.")
+            if len(found) > MAX_RECORDS:
+                raise TooLarge(f"A bundle holds at most {MAX_RECORDS:,} records. Split the period.")
+            positions = {row.position for row in found}
+            # An inline background is in the record of its request.
+            requests = list({request_id_of(row.id) for row in found}) if with_data else []
+            for start in range(0, len(requests), _PAGE):
+                shared = records.c.id.in_(requests[start : start + _PAGE])
+                positions.update(
+                    connection.scalars(select(records.c.position).where(shared, sealed))
+                )
+        return sorted(positions)
+
+    def _record_lines(self, positions: list[int]) -> Iterator[bytes]:
+        for start in range(0, len(positions), _PAGE):
+            page = records.c.position.in_(positions[start : start + _PAGE])
+            with self._database.read() as connection:
+                rows = connection.execute(select(records).where(page).order_by("position")).all()
+            for row in rows:
+                if row.payload is not None:
+                    self._note(row)
+                    fields = {name: row._mapping[name] for name in (*ENVELOPE, "position", "salt")}
+                    yield _line({**fields, "payload": row.payload.decode()})
+
+    def _note(self, row: StoredRow) -> None:
+        """Remember what a record refers to."""
+        self._count += 1
+        if row.kind not in ROW_KINDS:
+            return
+        record = as_record(row.kind, row.payload)
+        revisions = self._catalogues.setdefault((row.model, row.version), set())
+        if record["catalogue_revision"] is not None:
+            revisions.add(record["catalogue_revision"])
+        if record["background"]["name"] is not None:
+            self._backgrounds.add(record["background"]["sha256"])
+        if len(self._shown) < _INDEXED_RECORDS:
+            self._shown.append(record)
+
+    def _seal_lines(self, positions: list[int]) -> Iterator[bytes]:
+        covered = 0
+        for position in positions:
+            if position > covered:
+                covering = select(seals).where(seals.c.last_position >= position)
+                with self._database.read() as connection:
+                    row = connection.execute(covering.order_by("last_position").limit(1)).one()
+                covered = row.last_position
+                yield _line(Seal(*row)._asdict())
+
+    def _add_models(self, archive: ZipFile, with_data: bool) -> list[str]:
+        """Returns the hashes of the files that were left out as other people's data."""
+        versions, private, public = [], set(self._backgrounds), set[str]()
+        with self._database.read() as connection:
+            for (name, number), revisions in sorted(self._catalogues.items()):
+                version = find_version(read_model(connection, name), str(number))
+                (private if version.embeds_training_rows else public).add(version.package_sha256)
+                catalogues = [
+                    read_catalogue(connection, name, number, r) for r in sorted(revisions)
+                ]
+                versions.append(
+                    {
+                        "facts": version.model_dump(include=set(VersionFacts.model_fields)),
+                        "catalogues": [each.model_dump() for each in catalogues],
+                    }
+                )
+        self._add(archive, "versions.json", [orjson.dumps(versions, option=orjson.OPT_INDENT_2)])
+        for digest in sorted(public | private if with_data else public):
+            self._add(archive, f"files/{digest}", [get_blob(self._database, digest)])
+        return [] if with_data else sorted(private)
+
+    def _add(self, archive: ZipFile, name: str, pieces: Iterable[bytes]) -> None:
+        digest = sha256()
+        with archive.open(name, "w", force_zip64=True) as member:
+            for piece in pieces:
+                digest.update(piece)
+                member.write(piece)
+        self._hashes[name] = digest.hexdigest()
+
+
+def _line(fields: dict[str, Any]) -> bytes:
+    return orjson.dumps(fields, default=bytes.hex, option=orjson.OPT_APPEND_NEWLINE)

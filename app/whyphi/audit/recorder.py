@@ -1,0 +1,87 @@
+"""Commits records durably. Requests that arrive during one commit share the next."""
+
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from queue import Empty, SimpleQueue
+from typing import NamedTuple
+
+from sqlalchemy.exc import IntegrityError
+
+from whyphi.audit.records import Record, insert_records
+from whyphi.schemas.errors import Overloaded
+from whyphi.store.database import Database
+
+RECORDS_PER_COMMIT = 500
+"""A batch is committed in pieces of this size, so that single rows get their turn in between."""
+
+_MAX_WAITING = 10_000
+
+
+class AlreadyRecorded(Exception):
+    """Another request has the same idempotency key, so none of these records was stored."""
+
+
+class _Entry(NamedTuple):
+    records: Sequence[Record]
+    done: Future[None]
+
+
+class Recorder:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._waiting: SimpleQueue[_Entry | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="recorder", daemon=True)
+        self._thread.start()
+
+    @property
+    def depth(self) -> int:
+        return self._waiting.qsize()
+
+    def submit(self, records: Sequence[Record]) -> Future[None]:
+        """The records are stored together or not at all. The future is done once they are safe."""
+        if self.depth >= _MAX_WAITING:
+            raise Overloaded("Records are arriving faster than the store can commit them.")
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()  # a caller that hangs up can't withdraw them
+        self._waiting.put(_Entry(records, done))
+        return done
+
+    def close(self) -> None:
+        self._waiting.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        while first := self._waiting.get():
+            self._commit(self._gather(first))
+
+    def _gather(self, first: _Entry) -> list[_Entry]:
+        group, count = [first], len(first.records)
+        while count < RECORDS_PER_COMMIT:
+            try:
+                entry = self._waiting.get_nowait()
+            except Empty:
+                break
+            if entry is None:
+                self._waiting.put(None)
+                break
+            group.append(entry)
+            count += len(entry.records)
+        return group
+
+    def _commit(self, group: list[_Entry]) -> None:
+        try:
+            with self._database.write() as connection:
+                insert_records(connection, [r for entry in group for r in entry.records])
+        except IntegrityError:
+            if len(group) == 1:
+                group[0].done.set_exception(AlreadyRecorded())
+            else:
+                for entry in group:
+                    self._commit([entry])
+        except Exception as error:
+            for entry in group:
+                entry.done.set_exception(error)
+        else:
+            for entry in group:
+                entry.done.set_result(None)

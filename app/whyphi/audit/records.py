@@ -1,0 +1,92 @@
+"""A record is an envelope, which never changes, and a payload, which can be erased."""
+
+import os
+from collections.abc import Sequence
+from functools import cache
+from hashlib import blake2b, sha256
+from itertools import chain
+from typing import Any, Literal, NamedTuple
+
+import orjson
+from sqlalchemy import Connection
+
+Kind = Literal[
+    "explanation",
+    "mismatch",  # the caller expected another prediction
+    "failure",  # a batch's row that could not be explained
+    "request",  # what a request's rows share: a batch's labels, an inline background
+    "act",  # something that an administrator or an auditor did
+]
+
+ENVELOPE = ("id", "kind", "caller", "model", "version", "method", "payload_hash")
+ERASABLE = (
+    *("salt", "payload", "decision_hash", "subject_hash"),
+    *("derived_from", "idempotency_hash", "request_hash"),
+)
+
+_ROWS_PER_STATEMENT = 250
+
+
+class Record(NamedTuple):
+    id: str
+    kind: Kind
+    caller: str
+    model: str | None
+    version: int | None
+    method: str | None  # with its version, as in "kernel/1"
+    payload_hash: bytes
+    salt: bytes
+    payload: bytes
+    decision_hash: bytes | None = None
+    subject_hash: bytes | None = None
+    derived_from: str | None = None
+    idempotency_hash: bytes | None = None
+    request_hash: bytes | None = None
+
+
+class IdHasher:
+    """Keyed hashes, by which callers' ids are found without being stored in any index."""
+
+    def __init__(self, secret: bytes) -> None:
+        self._secret = secret
+
+    def __call__(self, purpose: bytes, text: str | bytes | None) -> bytes | None:
+        if text is None:
+            return None
+        data = text.encode() if isinstance(text, str) else text
+        return blake2b(data, digest_size=16, key=self._secret, person=purpose).digest()
+
+    def decision(self, decision_id: str | None) -> bytes | None:
+        return self(b"decision", decision_id)
+
+    def subject(self, subject_id: str | None) -> bytes | None:
+        return self(b"subject", subject_id)
+
+
+def salted(content: dict[str, Any]) -> tuple[bytes, bytes, bytes]:
+    """A payload's hash, salt and bytes. Once the salt is gone, the hash confirms no guess."""
+    salt, payload = os.urandom(16), orjson.dumps(content)
+    return hash_payload(salt, payload), salt, payload
+
+
+def hash_payload(salt: bytes, payload: bytes) -> bytes:
+    return sha256(salt + payload).digest()
+
+
+def hash_envelope(envelope: Sequence[Any]) -> bytes:
+    """`envelope` begins with the fields of `ENVELOPE`, in order."""
+    return sha256(orjson.dumps(tuple(envelope[: len(ENVELOPE)]), default=bytes.hex)).digest()
+
+
+def insert_records(connection: Connection, records: Sequence[Record]) -> None:
+    # Many rows to a statement: SQLite's `executemany` queues for the GIL again after every row.
+    mark = "?" if connection.dialect.paramstyle == "qmark" else "%s"
+    for start in range(0, len(records), _ROWS_PER_STATEMENT):
+        some = records[start : start + _ROWS_PER_STATEMENT]
+        connection.exec_driver_sql(_insertion(mark, len(some)), tuple(chain.from_iterable(some)))
+
+
+@cache
+def _insertion(mark: str, count: int) -> str:
+    row = f"({','.join([mark] * len(Record._fields))})"
+    return f"INSERT INTO records ({','.join(Record._fields)}) VALUES {','.join([row] * count)}"
