@@ -1,0 +1,1 @@
+"""Thin FastAPI routes, authentication and problem responses."""

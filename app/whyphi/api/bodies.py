@@ -1,0 +1,117 @@
+"""Reading request bodies, within limits."""
+
+import json
+from hashlib import sha256
+from tempfile import SpooledTemporaryFile
+from typing import Any, BinaryIO, cast
+
+import orjson
+from fastapi import Request
+from python_multipart.exceptions import FormParserError
+from starlette.types import Message
+
+from whyphi.api.guard import service_of
+from whyphi.schemas.errors import InvalidInput, TooLarge, did_you_mean, invalid_field
+from whyphi.schemas.validation import Schema, validate
+from whyphi.tables.json_files import unique_keys
+
+MB = 2**20
+MAX_JSON_BYTES = 8 * MB
+
+# A larger body is parsed off the event loop.
+_SMALL_BYTES = 64 * 1024
+
+
+def limited(request: Request, limit: int) -> Request:
+    """The same request, whose body raises `TooLarge` as soon as it is known to pass the limit."""
+    received = 0
+
+    def check(size: int) -> None:
+        if size > limit:
+            raise TooLarge(f"The body is larger than the limit of {limit // MB} MB.")
+
+    async def receive() -> Message:
+        nonlocal received
+        message = await request.receive()
+        received += len(message.get("body", b""))
+        check(received)
+        return message
+
+    check(int(request.headers.get("content-length", 0)))
+    return Request(request.scope, receive)
+
+
+async def json_body(
+    request: Request, schema: type[Schema], limit: int = MAX_JSON_BYTES
+) -> tuple[Schema, bytes]:
+    """The checked body, and its bytes in a form that is the same however it was laid out."""
+    data = await limited(request, limit).body()
+    if len(data) <= _SMALL_BYTES:
+        return parse_json(data, schema)
+    lane = service_of(request).lanes["light" if len(data) <= MB else "batch"]
+    return await lane.run(parse_json, data, schema)
+
+
+def parse_json(data: bytes, schema: type[Schema], field: str = "body") -> tuple[Schema, bytes]:
+    try:
+        content = orjson.loads(data)
+        canonical = orjson.dumps(_wrapped(content), option=orjson.OPT_SORT_KEYS)
+    except orjson.JSONDecodeError as error:
+        hint = " A missing value is written null." if b"NaN" in data else ""
+        message = f"This is not valid JSON: {error}.{hint}"
+        raise invalid_field(field, message, code="invalid_json") from None
+    except orjson.JSONEncodeError:
+        raise invalid_field(field, "The JSON is nested too deeply.", code="invalid_json") from None
+    # orjson silently keeps the last of two equal keys, but then a colon goes missing.
+    if data.count(b":") != canonical.count(b":") or b"\\u003" in data:
+        try:
+            json.loads(data, object_pairs_hook=unique_keys)
+        except InvalidInput as error:
+            raise invalid_field(field, f"In the JSON, {error}.", code="invalid_json") from None
+    return validate(schema, content), canonical
+
+
+def _wrapped(content: Any) -> Any:
+    """orjson writes 255 levels at most. This leaves room for those that a record adds."""
+    return [[[[[content]]]]]
+
+
+async def file_body(request: Request, limit: int) -> tuple[BinaryIO, bytes]:
+    """The body as a file that the caller closes, and its hash."""
+    file = cast(BinaryIO, SpooledTemporaryFile(8 * MB))  # noqa: SIM115
+    digest = sha256()
+    try:
+        async for piece in limited(request, limit).stream():
+            file.write(piece)
+            digest.update(piece)
+    except BaseException:
+        file.close()
+        raise
+    return file, digest.digest()
+
+
+async def multipart_body(
+    request: Request, *, required: tuple[str, ...], optional: tuple[str, ...] = ()
+) -> dict[str, bytes]:
+    """Each part may be sent as a file or as a plain field."""
+    known = required + optional
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise InvalidInput(f"Send multipart/form-data with the parts {', '.join(known)}.")
+    limit = service_of(request).settings.max_upload_mb * MB
+    parts: dict[str, bytes] = {}
+    try:
+        form = limited(request, limit).form(max_files=9, max_fields=9, max_part_size=MAX_JSON_BYTES)
+        async with form as received:
+            for name, part in received.multi_items():
+                if name not in known or name in parts:
+                    cause = (
+                        "sent twice." if name in parts else f"unknown.{did_you_mean(name, known)}"
+                    )
+                    raise invalid_field(name, f"This part is {cause}")
+                parts[name] = part.encode() if isinstance(part, str) else await part.read()
+    except FormParserError as error:
+        raise InvalidInput(f"The multipart body can't be read: {error}") from None
+    for name in required:
+        if name not in parts:
+            raise invalid_field(name, "This part is missing.")
+    return parts

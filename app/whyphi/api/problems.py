@@ -1,0 +1,53 @@
+"""Every failure leaves as `application/problem+json`."""
+
+from collections.abc import Mapping
+from http import HTTPStatus
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from whyphi.schemas.errors import InvalidInput, Problem, WhyphiError
+from whyphi.schemas.validation import invalid_request
+
+PROBLEM_JSON = "application/problem+json"
+
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
+
+
+def add_problem_handlers(app: FastAPI) -> None:
+    for kind in (WhyphiError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _respond)
+
+
+def as_problem(error: Exception) -> Problem:
+    if isinstance(error, HTTPException):
+        status = HTTPStatus(error.status_code)
+        if status == HTTPStatus.BAD_REQUEST:
+            return InvalidInput(f"The body can't be read: {error.detail}").problem()
+        detail = f"{error.detail}. The routes are listed at /docs."
+        return Problem(title=status.phrase, status=status, code=status.name.lower(), detail=detail)
+    if isinstance(error, RequestValidationError):
+        # The first part of each location only says "query" or "path".
+        error = invalid_request({**each, "loc": each["loc"][1:]} for each in error.errors())
+    elif isinstance(error, ClientDisconnect):
+        error = InvalidInput("The body ended early.")
+    if not isinstance(error, WhyphiError):
+        error = WhyphiError("This is a fault in whyphi. The server's log says where.")
+    return error.problem()
+
+
+async def _respond(request: Request, error: Exception) -> Response:
+    problem = as_problem(error)
+    headers: Mapping[str, str] | None = getattr(error, "headers", None)
+    return Response(
+        problem.model_dump_json(),
+        problem.status,
+        headers or _HEADERS.get(problem.status),
+        PROBLEM_JSON,
+    )

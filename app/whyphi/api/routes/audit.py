@@ -1,0 +1,49 @@
+from typing import Annotated
+
+from fastapi import Query, Request, Response
+
+from whyphi.api.bodies import json_body
+from whyphi.api.guard import allow, context, new_router
+from whyphi.api.openapi import BINARY, json_request
+from whyphi.api.responses import file_response
+from whyphi.schemas.audit import ActPage, Checkpoint, ExportRequest, Verification
+from whyphi.schemas.base import Request as Strict
+from whyphi.schemas.records import Paging
+from whyphi.service import auditing
+
+router = new_router("Audit")
+
+
+class VerifyQuery(Strict):
+    checkpoint: str | None = None
+
+
+@router.get("/audit/verify", openapi_extra=allow("audit"))
+async def verify(request: Request, query: Annotated[VerifyQuery, Query()]) -> Verification:
+    """Check every record against the chain. An earlier checkpoint also shows a cut-off tail."""
+    return await auditing.verify(*context(request), query.checkpoint)
+
+
+@router.get("/audit/checkpoint", openapi_extra=allow("audit"))
+async def take_checkpoint(request: Request) -> Checkpoint:
+    """A signed line that commits to every record so far. Keep it where the store's owner can't."""
+    return await auditing.take_checkpoint(*context(request))
+
+
+@router.get("/audit/acts", openapi_extra=allow("audit"))
+async def list_acts(request: Request, paging: Annotated[Paging, Query()]) -> ActPage:
+    """Registrations, aliases, keys, holds, erasures and exports, newest first."""
+    return await auditing.list_acts(*context(request), paging)
+
+
+@router.post(
+    "/audit/export",
+    response_class=Response,
+    responses={200: {"content": {"application/zip": {"schema": BINARY}}}},
+    openapi_extra=allow("audit", requestBody=json_request(ExportRequest)),
+)
+async def export(request: Request) -> Response:
+    """A bundle for a decision, a subject or a period, which `whyphi audit verify` checks."""
+    body, _ = await json_body(request, ExportRequest)
+    bundle = await auditing.export(*context(request), body)
+    return file_response(bundle, "application/zip", "whyphi-bundle.zip")

@@ -1,0 +1,46 @@
+from fastapi import Request
+
+from whyphi.api.bodies import json_body
+from whyphi.api.guard import allow, context, new_router
+from whyphi.api.openapi import json_request
+from whyphi.schemas.audit import Erasure, Hold, HoldList, HoldRequest
+from whyphi.service import erasing
+
+router = new_router("Erasure")
+
+
+@router.delete("/subjects/{subject_id:path}", openapi_extra=allow("administer"))
+async def erase_subject(request: Request, subject_id: str) -> Erasure:
+    """Erase a subject's records, and all that derive from them. The chain still verifies."""
+    return await erasing.erase_records(*context(request), "subject", subject_id)
+
+
+@router.delete("/decisions/{decision_id:path}", openapi_extra=allow("administer"))
+async def erase_decision(request: Request, decision_id: str) -> Erasure:
+    return await erasing.erase_records(*context(request), "decision", decision_id)
+
+
+@router.delete("/explanations/{id}", openapi_extra=allow("administer"))
+async def erase_record(request: Request, id: str) -> Erasure:
+    return await erasing.erase_records(*context(request), "record", id)
+
+
+@router.post(
+    "/holds",
+    status_code=201,
+    openapi_extra=allow("administer", requestBody=json_request(HoldRequest)),
+)
+async def place_hold(request: Request) -> Hold:
+    """Stop the records of a subject, a decision or a model from being erased or expiring."""
+    body, _ = await json_body(request, HoldRequest)
+    return await erasing.place_hold(*context(request), body)
+
+
+@router.get("/holds", openapi_extra=allow("audit"))
+async def list_holds(request: Request) -> HoldList:
+    return await erasing.list_holds(*context(request))
+
+
+@router.delete("/holds/{id}", status_code=204, openapi_extra=allow("administer"))
+async def release_hold(request: Request, id: str) -> None:
+    await erasing.release_hold(*context(request), id)

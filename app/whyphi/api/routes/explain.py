@@ -1,0 +1,102 @@
+from fastapi import Request, Response
+
+from whyphi.api.bodies import MB, file_body, json_body
+from whyphi.api.guard import allow, context, new_router
+from whyphi.api.openapi import BINARY, json_request
+from whyphi.api.responses import MEDIA_TYPES, accepted_format, file_response, json_response
+from whyphi.schemas.errors import invalid_field
+from whyphi.schemas.explanations import (
+    BatchExplanation,
+    BatchRequest,
+    ExplainRequest,
+    Explanation,
+    FileBatchQuery,
+)
+from whyphi.schemas.validation import validate
+from whyphi.service import batches, explaining
+from whyphi.service.batch_rows import FileBatch
+from whyphi.service.repeats import Repeat
+
+router = new_router("Explain")
+
+_TABLES = {
+    media_type: {"schema": BINARY}
+    for media_type in ("text/csv", "application/x-ndjson", "application/vnd.apache.parquet")
+}
+_IDEMPOTENCY_KEY = {
+    "name": "Idempotency-Key",
+    "in": "header",
+    "schema": {"type": "string"},
+    "description": "A repeat of the same request with the same key gets the first answer again.",
+}
+_FILE_QUERY = [
+    {"name": name, "in": "query", "schema": {"type": "string"}, "description": "With a file body."}
+    for name in FileBatchQuery.model_fields
+]
+
+
+@router.post(
+    "/explain",
+    response_model=Explanation,
+    openapi_extra=allow(
+        "explain", requestBody=json_request(ExplainRequest), parameters=[_IDEMPOTENCY_KEY]
+    ),
+)
+async def explain(request: Request) -> Response:
+    """Say why the model made its prediction for one row. The answer is recorded first."""
+    if request.scope["query_string"]:
+        raise invalid_field("query", "Options go in the JSON body.")
+    body, canonical = await json_body(request, ExplainRequest)
+    repeat = _repeat(request, "/explain", canonical)
+    return json_response(await explaining.explain(*context(request), body, repeat))
+
+
+@router.post(
+    "/explain/batch",
+    response_model=BatchExplanation,
+    responses={200: {"content": _TABLES}},
+    openapi_extra=allow(
+        "explain",
+        requestBody=json_request(BatchRequest, **_TABLES),
+        parameters=[_IDEMPOTENCY_KEY, *_FILE_QUERY],
+    ),
+)
+async def explain_batch(request: Request) -> Response:
+    """Explain many rows, each recorded under its own id. A bad row costs only itself.
+
+    The body is JSON, or a file of rows with the other keys in the query. `Accept` picks the format
+    of the answer.
+    """
+    service, caller = context(request)
+    media_type, format = accepted_format(request)
+    sent_as = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if not request.query_params and MEDIA_TYPES.get(sent_as, "json") == "json":
+        body, canonical = await json_body(request, BatchRequest, service.settings.max_json_mb * MB)
+        repeat = _repeat(request, "/explain/batch", canonical)
+        answer = await batches.explain_batch(service, caller, body, format, repeat)
+    else:
+        query = validate(FileBatchQuery, dict(request.query_params))
+        file, digest = await file_body(request, service.settings.max_upload_mb * MB)
+        with file:
+            repeat = _repeat(request, "/explain/batch", digest + query.model_dump_json().encode())
+            batch = FileBatch(query, file)
+            answer = await batches.explain_batch(service, caller, batch, format, repeat)
+    return file_response(answer, media_type)
+
+
+@router.get(
+    "/batches/{id}",
+    response_model=BatchExplanation,
+    responses={200: {"content": _TABLES}},
+    openapi_extra=allow("read"),
+)
+async def get_batch(request: Request, id: str) -> Response:
+    """A batch's answer again, in the format that `Accept` picks."""
+    media_type, format = accepted_format(request)
+    return file_response(await batches.get_batch(*context(request), id, format), media_type)
+
+
+def _repeat(request: Request, route: str, content: bytes) -> Repeat | None:
+    key = request.headers.get("idempotency-key")
+    service, caller = context(request)
+    return Repeat.of(service.hasher, caller, route, key, content) if key else None

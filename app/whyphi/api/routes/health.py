@@ -1,0 +1,29 @@
+from typing import Literal
+
+from fastapi import Request
+
+from whyphi.api.guard import allow, new_router, service_of
+from whyphi.schemas.base import Response
+from whyphi.schemas.errors import Unavailable
+
+router = new_router("Health")
+
+
+class Health(Response):
+    status: Literal["ok"] = "ok"
+
+
+@router.get("/healthz", openapi_extra=allow(None))
+async def alive() -> Health:
+    """The process answers."""
+    return Health()
+
+
+@router.get("/readyz", openapi_extra=allow(None))
+async def ready(request: Request) -> Health:
+    """The kernels are compiled and the store can be reached."""
+    if not request.state.upkeep.kernels_compiled.is_set():
+        raise Unavailable("The kernels are still being compiled.", code="starting")
+    service = service_of(request)
+    await service.lanes["light"].run(service.memory.watch)
+    return Health()

@@ -1,0 +1,30 @@
+from fastapi import Request
+
+from whyphi.api.bodies import json_body
+from whyphi.api.guard import allow, context, new_router
+from whyphi.api.openapi import json_request
+from whyphi.schemas.keys import KeyList, KeyRequest, NewKey
+from whyphi.service import keys
+
+router = new_router("Keys")
+
+
+@router.post(
+    "/keys",
+    status_code=201,
+    openapi_extra=allow("administer", requestBody=json_request(KeyRequest)),
+)
+async def create_key(request: Request) -> NewKey:
+    """Make a key. The answer is the only place where it is ever shown."""
+    body, _ = await json_body(request, KeyRequest)
+    return await keys.create_key(*context(request), body)
+
+
+@router.get("/keys", openapi_extra=allow("administer"))
+async def list_keys(request: Request) -> KeyList:
+    return await keys.list_keys(*context(request))
+
+
+@router.delete("/keys/{id}", status_code=204, openapi_extra=allow("administer"))
+async def revoke_key(request: Request, id: str) -> None:
+    await keys.revoke_key(*context(request), id)

@@ -1,0 +1,38 @@
+from typing import Annotated
+
+from fastapi import Query, Request, Response
+
+from whyphi.api.guard import allow, context, new_router
+from whyphi.api.responses import json_response
+from whyphi.schemas.records import (
+    ExplanationRecord,
+    RecordPage,
+    RecordSearch,
+    RefusalRecord,
+    Replay,
+)
+from whyphi.service import records
+
+router = new_router("Records")
+
+
+@router.get("/explanations", response_model=RecordPage, openapi_extra=allow("read"))
+async def search_records(request: Request, wanted: Annotated[RecordSearch, Query()]) -> Response:
+    """Search the records. An `explainer` key finds only its own."""
+    return json_response(await records.search_records(*context(request), wanted))
+
+
+@router.get(
+    "/explanations/{id}",
+    response_model=ExplanationRecord | RefusalRecord,
+    openapi_extra=allow("read"),
+)
+async def get_record(request: Request, id: str) -> Response:
+    """An explanation as it was issued, with its request and its caller."""
+    return json_response(await records.get_record(*context(request), id))
+
+
+@router.post("/explanations/{id}/replay", openapi_extra=allow("investigate"))
+async def replay_record(request: Request, id: str) -> Replay:
+    """Compute a record again from the stored model and background, and compare."""
+    return await records.replay_record(*context(request), id)

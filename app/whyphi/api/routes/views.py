@@ -1,0 +1,3 @@
+from whyphi.api.guard import new_router
+
+router = new_router("Views")

@@ -1,0 +1,1 @@
+"""Durable jobs, their dispatcher, and the executors that run their blocks."""

@@ -1,0 +1,76 @@
+"""Verifying and exporting the audit trail."""
+
+from tempfile import TemporaryFile
+from typing import BinaryIO
+
+from whyphi.audit import acts
+from whyphi.audit.bundles import BundleWriter
+from whyphi.audit.sealer import last_seal, seal_pending
+from whyphi.audit.seals import Mark
+from whyphi.audit.verification import verify_chain
+from whyphi.schemas.audit import ActPage, Checkpoint, ExportRequest, Verification
+from whyphi.schemas.errors import NotFound
+from whyphi.schemas.keys import Caller
+from whyphi.schemas.records import Paging
+from whyphi.service.core import Service, require_model, use_case
+
+
+@use_case("audit", "long")
+def verify(service: Service, caller: Caller, checkpoint: str | None) -> Verification:
+    mark = None if checkpoint is None else Mark.parse(checkpoint)
+    public_keys = [service.signing_key.public_key().public_bytes_raw(), *_former_keys(service)]
+    return verify_chain(service.database, service.hasher, public_keys, mark)
+
+
+@use_case("audit")
+def take_checkpoint(service: Service, caller: Caller) -> Checkpoint:
+    """It covers every record that was committed before this call."""
+    seal_pending(service.database, service.signing_key)
+    with service.database.read() as connection:
+        seal = last_seal(connection)
+    if seal is None:
+        raise NotFound("Nothing has been recorded yet.")
+    return Checkpoint(
+        checkpoint=str(seal.mark()),
+        seal=seal.number,
+        sealed_at=seal.sealed_at,
+        public_key=seal.public_key.hex(),
+    )
+
+
+@use_case("audit")
+def list_acts(service: Service, caller: Caller, paging: Paging) -> ActPage:
+    with service.database.read() as connection:
+        return acts.list_acts(connection, caller, paging)
+
+
+@use_case("audit", "long")
+def export(service: Service, caller: Caller, request: ExportRequest) -> BinaryIO:
+    """A bundle, as a file that the caller closes. The export is recorded before it is returned."""
+    if request.model is not None:
+        require_model(caller, request.model)
+    file = TemporaryFile()  # noqa: SIM115
+    try:
+        writer = BundleWriter(service.database, service.hasher, service.signing_key)
+        positions = writer.write(file, request, caller, _former_keys(service))
+        scope = request.model_dump(mode="json", exclude_none=True)
+        by = [key for key in ("decision_id", "subject_id") if scope.pop(key, None)]
+        with service.database.write() as connection:
+            acts.record_act(
+                connection,
+                caller,
+                "records.exported",
+                request.model,
+                by=by or ["period"],
+                scope=scope,
+                records=len(positions),
+                positions=positions if by else None,
+            )
+    except BaseException:
+        file.close()
+        raise
+    return file
+
+
+def _former_keys(service: Service) -> list[bytes]:
+    return [bytes.fromhex(key) for key in service.settings.former_public_keys]

@@ -1,0 +1,143 @@
+"""Explaining many rows."""
+
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from tempfile import SpooledTemporaryFile
+from typing import Any, BinaryIO, cast
+
+import orjson
+
+from whyphi.audit import search
+from whyphi.audit.batches import BatchFormat, read_pieces, write_batch
+from whyphi.audit.erasure import blank
+from whyphi.audit.issuing import Heading, Issued, Issuer
+from whyphi.audit.recorder import RECORDS_PER_COMMIT, AlreadyRecorded
+from whyphi.explain.answers import Answer
+from whyphi.schemas.errors import NotFound, TooLarge
+from whyphi.schemas.explanations import BatchRequest
+from whyphi.schemas.keys import Caller
+from whyphi.service.batch_rows import Chunk, FileBatch, read_batch
+from whyphi.service.cases import Case, inherit_ids, open_case
+from whyphi.service.core import Service, require, require_model, use_case
+from whyphi.service.lanes import CORES, LaneName
+from whyphi.service.repeats import Repeat
+from whyphi.store.ids import row_id
+
+_SPOOL_BYTES = 64 * 2**20
+# A batch this small waits with single rows, not behind large batches.
+_FEW_ROWS = 32
+
+
+async def explain_batch(
+    service: Service,
+    caller: Caller,
+    batch: BatchRequest | FileBatch,
+    format: BatchFormat,
+    repeat: Repeat | None = None,
+) -> BinaryIO:
+    """The answer, as a file that the caller closes. Every row is committed by then."""
+    question = batch.query if isinstance(batch, FileBatch) else batch
+    require(caller, "explain")
+    require_model(caller, question.model)
+    rows = service.settings.max_inline_rows if isinstance(batch, FileBatch) else len(batch.rows)
+    lane: LaneName = "heavy" if rows <= _FEW_ROWS else "batch"
+    async with service.turns.take(repeat):
+        while True:
+            if repeat and (
+                first := await service.lanes["light"].run(repeat.first, service.database)
+            ):
+                return await service.lanes[lane].run(_reread, service, first, format)
+            case = await open_case(service, caller, question, rows)
+            try:
+                return await service.lanes[lane].run(
+                    _answer, service, caller, case, batch, format, repeat
+                )
+            except AlreadyRecorded:
+                continue  # another replica answered first
+
+
+@use_case("read", "batch")
+def get_batch(service: Service, caller: Caller, batch_id: str, format: BatchFormat) -> BinaryIO:
+    with service.database.read() as connection:
+        row = search.find(connection, batch_id, caller, kinds=["request"])
+    return _reread(service, row, format)
+
+
+def _answer(
+    service: Service,
+    caller: Caller,
+    case: Case,
+    batch: BatchRequest | FileBatch,
+    format: BatchFormat,
+    repeat: Repeat | None,
+) -> BinaryIO:
+    most = service.settings.max_inline_rows
+    chunk = next(read_batch(batch, case.inquiry.engine.parser, most + 1))
+    count = len(chunk.asked)
+    good_rows = case.inquiry.engine.with_stand_ins(chunk.parsed.rows, chunk.parsed.errors)
+    if count > most or not case.fits_inline(case.inquiry.evaluations_needed(good_rows), count):
+        raise TooLarge("This batch is too much work for one request. Send fewer rows.")
+    if any("derived_from" in asked for asked in chunk.asked):
+        inherit_ids(service, caller, chunk.asked)
+    answers = case.inquiry.answer(chunk.parsed, chunk.expected, threads=CORES)
+    heading = case.heading(caller, is_batch=True)
+    pieces = _record(service, caller, heading, case.inline_background(), chunk, answers, repeat)
+    return _written(heading, pieces, format)
+
+
+def _record(
+    service: Service,
+    caller: Caller,
+    heading: Heading,
+    inline: dict[str, Any] | None,
+    chunk: Chunk,
+    answers: list[Answer],
+    repeat: Repeat | None,
+) -> Iterator[list[Issued]]:
+    """Each piece is committed while the next is made. All are, once this is exhausted."""
+    issuer = Issuer(heading, service.hasher)
+    committed: Future[None] | None = None
+    for start in range(0, len(answers), RECORDS_PER_COMMIT):
+        stop = min(start + RECORDS_PER_COMMIT, len(answers))
+        piece, records = [], []
+        for index in range(start, stop):
+            asked = chunk.asked[index]
+            # An explanation's `values` already say what its row was.
+            if "error" in answers[index] and chunk.as_sent is not None:
+                asked = {**asked, "row": chunk.as_sent[index]}
+            issued, record = issuer.row(index, answers[index], asked)
+            piece.append(issued)
+            records.append(record)
+        if stop == len(answers):
+            closing = issuer.request(len(answers), inline)
+            records.append(repeat.mark(closing) if repeat else closing)
+        if committed is not None:
+            committed.result()
+        committed = service.recorder.submit(records)
+        yield piece
+    assert committed is not None
+    try:
+        committed.result()
+    except AlreadyRecorded:
+        with service.database.write() as connection:
+            never_issued = [row_id(heading.id, index) for index in range(start)]
+            blank(connection, caller, never_issued, "duplicate of a concurrent request")
+        raise
+
+
+def _reread(service: Service, row: search.StoredRow, format: BatchFormat) -> BinaryIO:
+    content = orjson.loads(search.payload_of(row))
+    heading = Heading(**content["heading"])
+    if not heading.is_batch:
+        raise NotFound(f"{row.id} is not a batch.")
+    return _written(heading, read_pieces(service.database, row.id, content["rows"]), format)
+
+
+def _written(heading: Heading, pieces: Iterable[list[Issued]], format: BatchFormat) -> BinaryIO:
+    file = cast(BinaryIO, SpooledTemporaryFile(_SPOOL_BYTES))  # noqa: SIM115
+    try:
+        write_batch(file, heading, pieces, format)
+    except BaseException:
+        file.close()
+        raise
+    return file

@@ -1,0 +1,64 @@
+"""Erasure, and the legal holds that stop it."""
+
+from typing import Literal
+
+from whyphi.audit import holds, search
+from whyphi.audit.acts import record_act
+from whyphi.audit.erasure import erase
+from whyphi.registry.reading import read_model
+from whyphi.schemas.audit import Erasure, Hold, HoldList, HoldRequest
+from whyphi.schemas.keys import Caller
+from whyphi.service.core import Service, require_model, use_case
+from whyphi.store.tables import records
+
+_NOT_REACHED = [
+    "Registered backgrounds, and models that embed training rows.",
+    "Bundles that were exported, and answers that callers kept.",
+    "Backups and snapshots of the store.",
+]
+_NOT_REACHED_IN_POSTGRESQL = "PostgreSQL's write-ahead log, and dead rows until they are reused."
+
+
+@use_case("administer", "long")
+def erase_records(
+    service: Service, caller: Caller, scope: Literal["subject", "decision", "record"], which: str
+) -> Erasure:
+    require_model(caller, None)
+    condition = {
+        "subject": records.c.subject_hash == service.hasher.subject(which),
+        "decision": records.c.decision_hash == service.hasher.decision(which),
+        "record": records.c.id == which,
+    }[scope]
+    with service.database.write() as connection:
+        if scope == "record":
+            search.find(connection, which, caller)
+        count = erase(connection, caller, condition, f"erasure of a {scope}")
+    service.database.forget_history()
+    in_postgresql = [] if service.database.is_sqlite else [_NOT_REACHED_IN_POSTGRESQL]
+    return Erasure(erased=count, not_reached=_NOT_REACHED + in_postgresql)
+
+
+@use_case("administer")
+def place_hold(service: Service, caller: Caller, request: HoldRequest) -> Hold:
+    require_model(caller, None)
+    with service.database.write() as connection:
+        if request.model is not None:
+            read_model(connection, request.model)
+        hold = holds.place_hold(connection, request, service.hasher)
+        record_act(connection, caller, "hold.placed", hold.model, hold=hold.id, scope=hold.scope)
+    return hold
+
+
+@use_case("administer")
+def release_hold(service: Service, caller: Caller, hold_id: str) -> None:
+    require_model(caller, None)
+    with service.database.write() as connection:
+        holds.release_hold(connection, hold_id)
+        record_act(connection, caller, "hold.released", None, hold=hold_id)
+
+
+@use_case("audit")
+def list_holds(service: Service, caller: Caller) -> HoldList:
+    with service.database.read() as connection:
+        placed = holds.list_holds(connection)
+    return HoldList(items=[hold for hold in placed if caller.reaches(hold.model)])

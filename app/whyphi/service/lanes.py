@@ -1,0 +1,58 @@
+"""Threads for blocking work, kept apart by cost so that cheap work never queues behind dear."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Literal, ParamSpec, TypeVar
+
+from whyphi.schemas.errors import Overloaded
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+LaneName = Literal["light", "heavy", "batch", "loading", "long"]
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Lane:
+    """Used from the event loop only."""
+
+    def __init__(self, name: str, *, threads: int, waiting: int) -> None:
+        self._name = name
+        self._pool = ThreadPoolExecutor(threads, thread_name_prefix=name)
+        self._capacity = threads + waiting
+        self.depth = 0
+
+    async def run(
+        self,
+        work: Callable[Parameters, Result],
+        *args: Parameters.args,
+        **kwargs: Parameters.kwargs,
+    ) -> Result:
+        if self.depth >= self._capacity:
+            raise Overloaded(f"Too much {self._name} work is waiting. Try again shortly.")
+        self.depth += 1
+        try:
+            return await asyncio.wrap_future(self._pool.submit(partial(work, *args, **kwargs)))
+        finally:
+            self.depth -= 1
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+
+def open_lanes() -> dict[LaneName, Lane]:
+    return {
+        # Reads and small writes of the store, and rows that take a few milliseconds.
+        "light": Lane("light", threads=8, waiting=1000),
+        # Rows that are sampled or enumerated. A remote model's only wait, hence the spare threads.
+        "heavy": Lane("heavy", threads=2 * CORES, waiting=64 * CORES),
+        "batch": Lane("batch", threads=2, waiting=32),
+        # Models that are not in the cache. Requests for the same one wait here together.
+        "loading": Lane("loading", threads=4, waiting=1000),
+        # Registration, verification, exports and erasure.
+        "long": Lane("administrative", threads=2, waiting=32),
+    }

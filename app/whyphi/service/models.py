@@ -1,0 +1,83 @@
+"""Reading the registry, and the changes to it that need no upload."""
+
+from whyphi.audit.acts import record_act
+from whyphi.explain.reasons import check_catalogue
+from whyphi.registry import changing, reading
+from whyphi.schemas.keys import Caller
+from whyphi.schemas.registry import CatalogueRevision, ModelList, ModelVersion, RegisteredModel
+from whyphi.schemas.specs import ReasonCatalogue
+from whyphi.service.core import Service, require_model, use_case
+
+
+def read_model(service: Service, caller: Caller, name: str) -> RegisteredModel:
+    """From the store, and remembered for the requests that follow."""
+    require_model(caller, name)
+    return service.memory.learn(
+        ("model", name),
+        lambda connection: reading.read_model(connection, name, suggest=caller.models is None),
+    )
+
+
+get_model = use_case("read")(read_model)
+
+
+@use_case("read")
+def list_models(service: Service, caller: Caller) -> ModelList:
+    with service.database.read() as connection:
+        listed = reading.list_models(connection)
+    return ModelList(items=[model for model in listed if caller.reaches(model.name)])
+
+
+@use_case("read")
+def get_version(service: Service, caller: Caller, name: str, version: str) -> ModelVersion:
+    return reading.find_version(read_model(service, caller, name), version)
+
+
+@use_case("administer")
+def set_alias(
+    service: Service, caller: Caller, name: str, alias: str, version: int
+) -> RegisteredModel:
+    require_model(caller, name)
+    with service.changing() as connection:
+        changing.set_alias(connection, name, alias, version)
+        record_act(connection, caller, "alias.set", name, alias=alias, version=version)
+    return read_model(service, caller, name)
+
+
+@use_case("administer")
+def remove_alias(service: Service, caller: Caller, name: str, alias: str) -> None:
+    require_model(caller, name)
+    with service.changing() as connection:
+        changing.remove_alias(connection, name, alias)
+        record_act(connection, caller, "alias.removed", name, alias=alias)
+
+
+@use_case("administer")
+def retire_version(service: Service, caller: Caller, name: str, version: str) -> None:
+    require_model(caller, name)
+    with service.changing() as connection:
+        number = changing.retire(connection, name, version)
+        record_act(connection, caller, "version.retired", name, version=number)
+
+
+@use_case("administer")
+def set_retention(service: Service, caller: Caller, name: str, days: int | None) -> RegisteredModel:
+    require_model(caller, name)
+    with service.changing() as connection:
+        changing.set_retention(connection, name, days)
+        record_act(connection, caller, "retention.set", name, days=days)
+    return read_model(service, caller, name)
+
+
+@use_case("administer", "loading")
+def revise_reasons(
+    service: Service, caller: Caller, name: str, wanted: str, catalogue: ReasonCatalogue
+) -> CatalogueRevision:
+    version = reading.find_live_version(read_model(service, caller, name), wanted)
+    engine = service.cache.get(version, version.backgrounds[0].sha256).engine
+    check_catalogue(catalogue, engine.signature, version.players)
+    with service.changing() as connection:
+        revised = changing.add_catalogue(connection, name, version.version, catalogue)
+        details = revised.model_dump(include={"revision", "sha256"})
+        record_act(connection, caller, "reasons.revised", name, version=version.version, **details)
+    return revised

@@ -1,0 +1,187 @@
+"""Registering a model version, or another background for one."""
+
+from hashlib import sha256
+
+from whyphi.audit.acts import record_act
+from whyphi.explain.background import Background, build_background
+from whyphi.explain.choice import fitting_methods
+from whyphi.explain.correlation import correlated_groups
+from whyphi.explain.engine import Engine, Options
+from whyphi.explain.reasons import check_catalogue
+from whyphi.models.package import open_package, read_manifest
+from whyphi.models.sandbox import inspect_upload
+from whyphi.registry import changing
+from whyphi.registry.reading import find_live_version, find_version
+from whyphi.schemas.base import Notice
+from whyphi.schemas.errors import invalid_field
+from whyphi.schemas.keys import Caller
+from whyphi.schemas.registry import (
+    ExplainerChoice,
+    ModelVersion,
+    RegisteredBackground,
+    Registration,
+    VersionFacts,
+)
+from whyphi.schemas.signature import Feature
+from whyphi.schemas.specs import BackgroundSpec, ModelSpec
+from whyphi.service.core import Service, require_model, use_case
+from whyphi.service.models import read_model
+from whyphi.store.blobs import put_blob
+from whyphi.store.ids import now
+from whyphi.tables.files import read_table
+
+
+@use_case("administer", "long")
+def register(
+    service: Service, caller: Caller, spec: ModelSpec, upload: bytes | None, background_file: bytes
+) -> Registration:
+    """Nothing is stored until everything has been checked."""
+    require_model(caller, spec.name)
+    if (upload is None) == (spec.remote is None):
+        raise invalid_field("model", "Send either the part `model` or `remote` in the spec.")
+    table = read_table(background_file)
+    if spec.background.weight_column is not None:
+        table = table.without(spec.background.weight_column)
+    policy = service.settings.model_policy()
+    package = inspect_upload(upload, spec, table, policy)
+    model = open_package(package, policy)
+    background = _background(background_file, spec.background, list(model.signature.features))
+    engine = Engine(model, background, spec.groups)
+    if spec.reasons is not None:
+        check_catalogue(spec.reasons, model.signature, engine.players.names)
+    facts = _facts(spec, engine, upload or package, package)
+    whole = background
+    if spec.background.summary is not None:  # a summary hides which features move together
+        unsummarised = spec.background.model_copy(update={"summary": None})
+        whole = _background(background_file, unsummarised, facts.features)
+    suggested_groups = correlated_groups(whole, facts.features, spec.groups) or None
+    described = _store_background(service, engine, spec.background)
+
+    for file in {package, upload or package}:
+        put_blob(service.database, file)
+    with service.changing() as connection:
+        number = changing.add_version(connection, facts, described)
+        revision = spec.reasons and changing.add_catalogue(
+            connection, spec.name, number, spec.reasons
+        )
+        record_act(
+            connection,
+            caller,
+            "version.registered",
+            spec.name,
+            version=number,
+            sha256=facts.sha256,
+            package_sha256=facts.package_sha256,
+            background_sha256=described.sha256,
+            catalogue_sha256=revision and revision.sha256,
+            groups=spec.groups,
+        )
+    registered = read_model(service, caller, spec.name)
+    version = find_version(registered, str(number))
+    _warm(service, version, described)
+    return Registration(
+        **vars(version),
+        warnings=_warnings(version, registered.aliases, suggested_groups),
+        suggested_groups=suggested_groups,
+    )
+
+
+@use_case("administer", "long")
+def add_background(
+    service: Service, caller: Caller, name: str, wanted: str, spec: BackgroundSpec, file: bytes
+) -> RegisteredBackground:
+    version = find_live_version(read_model(service, caller, name), wanted)
+    changing.refuse_taken_name(version, spec.name)
+    engine = service.cache.engine(version, _background(file, spec, version.features))
+    described = _store_background(service, engine, spec)
+    with service.changing() as connection:
+        changing.add_background(connection, name, version.version, described)
+        details = described.model_dump(include={"name", "description", "sha256"})
+        record_act(connection, caller, "background.added", name, version=version.version, **details)
+    _warm(service, version, described)
+    return described
+
+
+def _background(file: bytes, spec: BackgroundSpec, features: list[Feature]) -> Background:
+    return build_background(
+        read_table(file, features), features, summary=spec.summary, weight_column=spec.weight_column
+    )
+
+
+def _facts(spec: ModelSpec, engine: Engine, upload: bytes, package: bytes) -> VersionFacts:
+    manifest, signature = read_manifest(package), engine.signature
+    is_classifier = signature.task == "classification"
+    return VersionFacts(
+        name=spec.name,
+        version=0,
+        created_at=now(),
+        sha256=sha256(upload).hexdigest(),
+        package_sha256=sha256(package).hexdigest(),
+        source=manifest.source,
+        library_versions=manifest.library_versions,
+        embeds_training_rows=manifest.embeds_training_rows,
+        features=signature.features,
+        players=engine.players.names,
+        groups=spec.groups,
+        classes=signature.targets if is_classifier else None,
+        outputs=None if is_classifier else signature.targets or None,
+        default_scale=signature.default_scale,
+        budgets=engine.budgets,
+    )
+
+
+def _store_background(
+    service: Service, engine: Engine, spec: BackgroundSpec
+) -> RegisteredBackground:
+    explainers = {}
+    for scale, unit in engine.signature.units.items():
+        choice = engine.plan(Options(scale=scale)).choice
+        explainers[scale] = ExplainerChoice(
+            explainer=choice.method,
+            why=choice.why,
+            unit=unit,
+            max_evaluations=choice.max_evaluations,
+            available=fitting_methods(engine.prepared(scale).setting(0)),
+        )
+    background = engine.background
+    return RegisteredBackground(
+        name=spec.name,
+        description=spec.description,
+        rows=len(background.weights),
+        summary=spec.summary,
+        sha256=put_blob(service.database, background.to_bytes()),
+        source_rows=background.source_rows,
+        left_out_columns=background.left_out,
+        explainers=explainers,
+    )
+
+
+def _warm(service: Service, version: ModelVersion, background: RegisteredBackground) -> None:
+    loaded = service.cache.get(version, background.sha256)
+    service.cache.prepare(loaded, loaded.engine.plan(Options()))
+
+
+def _warnings(
+    version: ModelVersion, aliases: dict[str, int], groups: dict[str, list[str]] | None
+) -> list[Notice]:
+    messages = {}
+    if changing.DEFAULT_ALIAS not in version.aliases:
+        default = aliases.get(changing.DEFAULT_ALIAS)
+        state = "is not set" if default is None else f"stays on version {default}"
+        messages["default_not_moved"] = (
+            f"The alias `default` {state}. To serve this one, PUT "
+            f'{{"version": {version.version}}} to /models/{version.name}/aliases/default.'
+        )
+    if left_out := version.backgrounds[0].left_out_columns:
+        messages["columns_left_out"] = (
+            f"The model doesn't take these background columns: {', '.join(left_out[:50])}."
+        )
+    if groups is not None:
+        joined = [
+            " + ".join(each) for each in groups.values() if each not in version.groups.values()
+        ]
+        messages["correlated_features"] = (
+            f"These features are strongly correlated, and split credit between them: "
+            f"{'; '.join(joined)}. To explain each set as one, use `suggested_groups` as `groups`."
+        )
+    return [Notice(code=code, message=message) for code, message in messages.items()]

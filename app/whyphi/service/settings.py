@@ -1,0 +1,70 @@
+"""Every setting. Each is also the variable `WHYPHI_` followed by its name in capitals."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, SecretStr, StringConstraints, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from whyphi.jobs.settings import JobSettings
+from whyphi.models.policy import ModelPolicy
+
+ADMIN_KEY_FILE = "admin.key"
+SIGNING_KEY_FILE = "signing.key"
+
+
+def _split(value: Any) -> Any:
+    if isinstance(value, str):
+        return [item for part in value.strip("[]").split(",") if (item := part.strip(' "'))]
+    return value
+
+
+PublicKey = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
+Listed = BeforeValidator(_split)
+
+
+class Settings(BaseSettings, ModelPolicy, JobSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="WHYPHI_", env_ignore_empty=True, frozen=True, hide_input_in_errors=True
+    )
+
+    host: str = Field(default="127.0.0.1", description="The address to listen on.")
+    port: int = Field(default=8000, ge=0, le=65535, description="The port to listen on.")
+    data_dir: Path = Field(default=Path("whyphi-data"), description="For SQLite and key files.")
+    database_url: SecretStr | None = Field(default=None, description="PostgreSQL, if not SQLite.")
+    admin_key: SecretStr | None = Field(
+        default=None, description=f"The first key. By default, generated into `{ADMIN_KEY_FILE}`."
+    )
+    signing_key: SecretStr | None = Field(
+        default=None, description="The Ed25519 key that signs the chain: 64 random hex digits."
+    )
+    former_public_keys: Annotated[tuple[PublicKey, ...], NoDecode, Listed] = Field(
+        default=(), description="Of earlier signing keys, so that their seals still verify."
+    )
+    cache_mb: int = Field(default=2048, gt=0, description="For loaded models, in each process.")
+    model_memory_mb: int = Field(default=256, ge=0, description="For one model's prepared tables.")
+    max_upload_mb: int = Field(default=1024, gt=0, description="A registration, or a file of rows.")
+    max_json_mb: int = Field(default=64, gt=0, description="A batch's JSON body.")
+    max_inline_rows: int = Field(default=20_000, gt=0, description="A batch that is not a job.")
+
+    # As `ModelPolicy` has them, but written with commas.
+    trusted_types: Annotated[tuple[str, ...], NoDecode, Listed] = ()
+    remote_hosts: Annotated[tuple[str, ...], NoDecode, Listed] = ()
+
+    @field_validator("database_url")
+    @classmethod
+    def _is_postgresql(cls, url: SecretStr | None) -> SecretStr | None:
+        if url is not None and not url.get_secret_value().startswith("postgres"):
+            raise ValueError("it must start with postgresql://; leave it out to use SQLite")
+        return url
+
+    @field_validator("signing_key")
+    @classmethod
+    def _is_a_seed(cls, key: SecretStr | None) -> SecretStr | None:
+        if key is not None and len(bytes.fromhex(key.get_secret_value())) != 32:
+            raise ValueError("it must be 64 hex digits, as from `openssl rand -hex 32`")
+        return key
+
+    def model_policy(self) -> ModelPolicy:
+        """Without the other settings, so that no key reaches a process that opens uploads."""
+        return ModelPolicy(**{name: getattr(self, name) for name in ModelPolicy.model_fields})

@@ -1,0 +1,68 @@
+"""What a server does in the background."""
+
+import gc
+import logging
+import signal
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from whyphi.audit.erasure import expire
+from whyphi.audit.sealer import seal_pending
+from whyphi.explain.warmup import compile_kernels
+from whyphi.schemas.errors import Unavailable
+from whyphi.service.core import Service
+
+logger = logging.getLogger(__name__)
+
+
+class Upkeep:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._stopping = threading.Event()
+        self.kernels_compiled = threading.Event()
+        self._seal = partial(seal_pending, service.database, service.signing_key)
+        duties = ((service.memory.watch, 0.25), (self._seal, 0.5), (self._expire, 60.0))
+        self._threads = [
+            threading.Thread(target=self._repeat, args=duty, name="upkeep", daemon=True)
+            for duty in duties
+        ]
+        for thread in self._threads:
+            thread.start()
+        threading.Thread(target=self._warm_up, name="warm-up", daemon=True).start()
+
+    def close(self) -> None:
+        self._stopping.set()
+        for thread in self._threads:
+            thread.join()
+        _attempt(self._seal)
+
+    def _warm_up(self) -> None:
+        try:
+            compile_kernels()
+        except Exception:
+            logger.exception("The kernels don't compile, so the server stops")
+            signal.raise_signal(signal.SIGTERM)
+            return
+        # What exists by now is permanent, and scanning it would pause requests for a long time.
+        gc.collect()
+        gc.freeze()
+        self.kernels_compiled.set()
+
+    def _expire(self) -> None:
+        if expire(self._service.database, until=self._stopping):
+            self._service.database.forget_history()
+
+    def _repeat(self, duty: Callable[[], None], seconds: float) -> None:
+        _attempt(duty)
+        while not self._stopping.wait(seconds):
+            _attempt(duty)
+
+
+def _attempt(duty: Callable[[], None]) -> None:
+    try:
+        duty()
+    except Unavailable:
+        pass  # the store has logged it, and the next turn tries again
+    except Exception:
+        logger.exception("Upkeep failed")

@@ -1,0 +1,1 @@
+"""The console: pages rendered by the server."""
