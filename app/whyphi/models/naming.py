@@ -19,26 +19,23 @@ def feature_names(own: Sequence[str] | None, count: int, hints: Hints) -> tuple[
                 f"{hints.n_columns} columns. List the model's features, in its order.",
             )
         names = hints.columns or [f"x{position}" for position in range(count)]
-    if len(names) != count:
-        raise invalid_field("features", f"The model takes {count} features, not {len(names)}.")
-    if own is not None and list(names) != list(own) and sorted(names) == sorted(own):
-        raise invalid_field("features", f"The model takes these in another order: {list(own)}.")
-    _refuse_repeats("features", names)
+    _check("features", names, own, count)
     return tuple(names)
 
 
 def class_labels(own: Sequence[Label] | None, count: int, hints: Hints) -> tuple[Label, ...]:
     """A file without labels knows its classes by the numbers that it was trained on."""
     labels: Sequence[Label] = hints.facts.classes or own or range(count)
-    if len(labels) != count:
-        raise invalid_field("classes", f"The model has {count} classes, not {len(labels)}.")
-    if own is not None and list(labels) != list(own) and set(labels) == set(own):
-        raise invalid_field("classes", f"The model has these in another order: {list(own)}.")
-    _refuse_repeats("classes", labels)
+    _check("classes", labels, own, count)
     return tuple(labels)
 
 
-def _refuse_repeats(field: str, names: Sequence[Label]) -> None:
+def _check(field: str, names: Sequence[Label], own: Sequence[Label] | None, count: int) -> None:
+    verb = "takes" if field == "features" else "has"
+    if len(names) != count:
+        raise invalid_field(field, f"The model {verb} {count} {field}, not {len(names)}.")
+    if own is not None and list(names) != list(own) and set(names) == set(own):
+        raise invalid_field(field, f"The model {verb} these in another order: {list(own)}.")
     repeated = [name for name, count in Counter(names).items() if count > 1]
     if repeated:
         raise invalid_field(field, f"{repeated[0]!r} appears more than once.")

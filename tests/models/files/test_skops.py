@@ -44,7 +44,7 @@ def loaded(fitted, **policy):
         GradientBoostingClassifier(n_estimators=2),
         HistGradientBoostingClassifier(max_iter=2, categorical_features=["age"]),
         CalibratedClassifierCV(cv=2),
-        GridSearchCV(LogisticRegression(), {"C": [1, 2]}, cv=KFold(2), scoring="roc_auc"),
+        GridSearchCV(LogisticRegression(), {"tol": [0.1, 0.01]}, cv=KFold(2), scoring="roc_auc"),
         StackingClassifier([("near", KNeighborsClassifier(algorithm="ball_tree"))], cv=2),
         make_pipeline(SplineTransformer(), SelectKBest(k=3), KNeighborsClassifier()),
         MLPClassifier((2,), tol=1),

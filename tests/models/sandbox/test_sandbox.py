@@ -8,14 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import joblib
-import numpy as np
+import onnx.parser
 import psutil
 import pytest
 import sklearn
 import skops.io
 from catboost import CatBoostRegressor
 from lightgbm import LGBMRegressor
-from skl2onnx import to_onnx
 from sklearn.linear_model import Ridge
 from sklearn.neighbors import KNeighborsRegressor
 from xgboost import XGBRegressor
@@ -32,6 +31,18 @@ from whyphi.tables.table import as_table
 
 FRAME, LABELS = numbers()
 TABLE = read_table(FRAME[:30].to_csv(index=False).encode())
+
+
+def as_onnx(fitted):
+    weights = ", ".join(map(str, fitted.coef_))
+    return onnx.parser.parse_model(f"""
+        <ir_version: 9, opset_import: ["" : 17]>
+        linear (float[N, 3] rows) => (float[N, 1] price)
+        <float[3, 1] weights = {{{weights}}}, float[1] bias = {{{fitted.intercept_}}}>
+        {{ price = Gemm(rows, weights, bias) }}
+    """).SerializeToString()
+
+
 FORMATS = {
     "package": (Ridge(), lambda fitted: pack(fitted, TABLE)),
     "skops": (Ridge(), skops.io.dumps),
@@ -43,7 +54,7 @@ FORMATS = {
         lambda fitted: fitted.booster_.model_to_string().encode(),
     ),
     "catboost": (CatBoostRegressor(3, verbose=0, allow_writing_files=False), catboost.dump),
-    "onnx": (Ridge(), lambda m: to_onnx(m, np.zeros((1, 3), np.float32)).SerializeToString()),
+    "onnx": (Ridge(), as_onnx),
 }
 
 

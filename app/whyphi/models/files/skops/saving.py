@@ -3,6 +3,7 @@
 import copy
 import io
 import json
+from collections import UserList
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 from types import FunctionType
@@ -37,9 +38,7 @@ def saveable(fitted: Any) -> Any:
             # The search's tags and methods are those of its `estimator`.
             each.estimator = each.best_estimator_
         elif isinstance(each, KDTree | BallTree):
-            # These count the work of past queries.
-            each.query(each.get_arrays()[0][:1])
-            each.reset_n_calls()
+            _forget_queries(each)
         elif isinstance(each, FunctionType) and "<" in each.__qualname__:
             raise ModelRefused(
                 f"The model holds a lambda or a nested function ({each.__qualname__}), and no file "
@@ -49,14 +48,23 @@ def saveable(fitted: Any) -> Any:
     return fitted
 
 
+def _forget_queries(tree: Any) -> None:
+    """After four arrays and three sizes, the integers in its state count past queries' work."""
+    state = tree.__getstate__()
+    tree.__setstate__((*state[:7], *(0 if type(each) is int else each for each in state[7:])))
+
+
 def _list_columns(transformer: Any) -> None:
     def listed(columns: Any) -> Any:
+        if isinstance(columns, UserList):  # scikit-learn 1.6's own, which later versions lack
+            return columns.data
         return columns.tolist() if isinstance(columns, pd.Index | pd.Series) else columns
 
     state = vars(transformer)
     for name in state.keys() & {"transformers", "transformers_"}:
         state[name] = [(label, step, listed(columns)) for label, step, columns in state[name]]
     if "_columns" in state:
+        state["_remainder"] = (*state["_remainder"][:2], listed(state["_remainder"][2]))
         # The fitted selection is in `_columns`, so a function that made it is needed no longer.
         state["_columns"] = [listed(columns) for columns in state["_columns"]]
         state["transformers"] = [

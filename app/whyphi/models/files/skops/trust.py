@@ -25,7 +25,7 @@ _OBJECTS = _names(
         "scipy.interpolate._bsplines": "BSpline _BSpline",
         "sklearn._loss.loss": "HalfTweedieLoss HalfTweedieLossIdentity",
         "sklearn.calibration": "_CalibratedClassifier _SigmoidCalibration _TemperatureScaling",
-        "sklearn.compose._column_transformer": "make_column_selector",
+        "sklearn.compose._column_transformer": "_RemainderColsList make_column_selector",
         "sklearn.ensemble._hist_gradient_boosting.predictor": "TreePredictor",
         "sklearn.gaussian_process._gpc": "_BinaryGaussianProcessClassifierLaplace",
         "sklearn.gaussian_process.kernels": (
