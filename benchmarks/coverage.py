@@ -38,6 +38,7 @@ class Trial(NamedTuple):
 
 TRIALS = [
     Trial("kernel", 1, 800),
+    Trial("kernel", 1, 3_000),
     Trial("kernel", 100, 10_000),
     Trial("kernel", 10_000, 10_000),
     Trial("kernel", 100, 40_000, 0.02),
@@ -59,7 +60,7 @@ def questions(case, n_references):
     n_rows, n_backgrounds = {1: (1, 60), 100: (3, 3), 10_000: (3, 1)}[n_references]
     found = []
     for index in range(n_backgrounds):
-        rows, _, explainer, truth = black_box(case).question(n_rows, n_references, skip=100 * index)
+        rows, _, explainer, truth = black_box(case).question(n_rows, n_references, skip=10 * index)
         found += [(row, explainer, values) for row, values in zip(rows, truth, strict=True)]
     return found
 
@@ -103,7 +104,7 @@ def main():
         by_case = {case: covered(trial, case) for case in cases_for(trial)}
         held = np.concatenate(list(by_case.values()))
         held_out = np.concatenate([by_case[case] for case in by_case if case.table not in TUNED_ON])
-        each = [np.mean(values) for values in by_case.values()]
+        each = [np.mean(values) for values in by_case.values() if values]
         shares.append(held.mean())
         print_row(
             f"`{trial.explainer}`",

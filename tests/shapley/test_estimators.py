@@ -215,19 +215,22 @@ def test_features_that_the_model_ignores_get_exactly_zero(name):
 
     question = Question(30, 1, predict=predict)
     question.row[:], question.background[:] = 1, 0
-    solution = question.solve(name, 1000)
+    solution = question.solve(name, 3000)
     np.testing.assert_allclose(solution.phi[:3], [3.5, 1, 1.5], atol=1e-12)
     assert not solution.phi[3:].any()
     assert solution.standard_error is not None
 
 
-def test_kernel_keeps_a_feature_that_matters_only_between_the_ends():
+@pytest.mark.parametrize("cap", [800, 4000])
+def test_kernel_keeps_a_feature_that_matters_only_in_few_coalitions(cap):
     def predict(rows):
-        return rows[:, 3:].sum(axis=1) + rows[:, 0] * rows[:, 3] * (1 - rows[:, 4])
+        return rows[:, 1:].sum(axis=1) + rows[:, :3].prod(axis=1) * (1 - rows[:, 3:5]).prod(axis=1)
 
-    question = Question(12, 1, predict=predict)
+    question = Question(13, 1, predict=predict)
     question.row[:], question.background[:] = 1, 0
-    assert question.solve("kernel", 2000).phi[0] == pytest.approx(1 / 6, abs=0.02)
+    phi = [question.solve("kernel", cap, seed=seed).phi[0] for seed in range(30)]
+    assert all(phi)
+    assert np.mean(phi) == pytest.approx(1 / 30, rel=0.15)
 
 
 @pytest.mark.parametrize(

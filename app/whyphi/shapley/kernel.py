@@ -32,7 +32,8 @@ _LEADERS = 10  # the players whose triples may enter the surrogate
 _TRIPLES = np.array(sorted(combinations(range(_LEADERS), 3), key=max))
 _MAX_TRIPLES = 48  # the fit's time grows with the square of this
 _MAX_DRAWS_PER_RUN = 1 << 14  # bounds the fit's memory; a row with more is split into runs
-_FEWEST_PROBES, _MOST_PROBES = 32, 4096
+# Fewer probes than this often miss a feature that a tree reads only deep down.
+_FEWEST_PROBES, _MOST_PROBES = 512, 4096
 
 
 class _Ends(NamedTuple):
@@ -99,7 +100,7 @@ def _find_ignored(
     unexplained = (origins != game.prediction) & ~(differs & ~silent).any(axis=1)
     spare = allowance - 4 * int(differs.sum())
     count = min(max(allowance // 32, _FEWEST_PROBES), _MOST_PROBES)
-    if not silent.any() or unexplained.any() or 2 * count > spare:
+    if not silent.any() or unexplained.any() or 4 * count > spare:
         return np.zeros_like(silent), 0
     rows = generator.choice(references[(differs & silent).any(axis=1)], count)
     coalitions = generator.random((count, len(silent))) < generator.random((count, 1))
