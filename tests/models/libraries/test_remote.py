@@ -16,7 +16,8 @@ from whyphi.schemas.errors import InvalidInput, ModelRefused, RemoteFailure, Rem
 from whyphi.schemas.specs import RemoteSpec
 from whyphi.tables.rows import Rows
 
-FRAME = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 3)), columns=["a", "b", "c"])
+RANDOM = np.random.default_rng(0)
+FRAME = pd.DataFrame(RANDOM.normal(size=(40, 3)), columns=["a", "b", "c"])
 SECRET = "Bearer 5ecret"
 
 
@@ -157,7 +158,7 @@ def test_labels_are_refused(server, kind, classes):
 @pytest.mark.parametrize(
     ("model", "classes", "cause"),
     [
-        (lambda rows, rng=np.random.default_rng(0): rng.normal(score(rows), 0.01), None, "differ"),
+        (lambda rows: RANDOM.normal(score(rows), 0.01), None, "differently"),
         (lambda rows: score(rows) - score(rows).mean(), None, "differently"),
         (lambda rows: score(rows)[:-1], None, "each of 40 rows"),
         (chances, None, "2 numbers for each row"),
