@@ -10,6 +10,8 @@ from whyphi.shapley.compiled import compiled
 
 LEAF = -1
 
+_PAIRS = 256
+
 
 class Forest(NamedTuple):
     """The nodes of all trees in flat arrays. The scores are `offset` plus one leaf of each tree.
@@ -33,7 +35,11 @@ class Forest(NamedTuple):
 
     def scores(self, rows: Floats) -> Floats:
         """(n, columns) to (n, scores)."""
-        return _scores(self, np.ascontiguousarray(rows))
+        if not (rows.flags.c_contiguous and rows.flags.writeable):
+            rows = rows.copy()
+        scores = self.offset[None].repeat(len(rows), axis=0)
+        _add_leaves(self, rows, _Pairs(*np.empty((4, _PAIRS), np.uint32)), scores)
+        return scores
 
 
 @compiled(inline="always")
@@ -49,18 +55,62 @@ def goes_left(forest: Forest, node: int, value: float) -> bool:
     return bool((forest.category_words[start + (code >> 5)] >> (code & 31)) & 1)
 
 
-@compiled()
-def _scores(forest: Forest, rows: Floats) -> Floats:
-    scores = np.empty((len(rows), len(forest.offset)))
-    for row in range(len(rows)):
-        for score in range(len(forest.offset)):
-            scores[row, score] = forest.offset[score]
-    for tree in range(len(forest.roots)):
-        for row in range(len(rows)):
-            node = forest.roots[tree]
-            while forest.left[node] != LEAF:
-                is_left = goes_left(forest, node, rows[row, forest.column[node]])
-                node = forest.left[node] if is_left else forest.right[node]
-            for slot in range(forest.value.shape[1]):
-                scores[row, forest.first_output[tree] + slot] += forest.value[node, slot]
-    return scores
+class _Pairs(NamedTuple):
+    """Pairs of a tree and a row, on their way down."""
+
+    node: NDArray[np.uint32]
+    row: NDArray[np.uint32]
+    active: NDArray[np.uint32]  # those not yet at a leaf
+    flags: NDArray[np.uint32]
+
+
+@compiled(_nrt=False)
+def _add_leaves(forest: Forest, rows: Floats, pairs: _Pairs, scores: Floats) -> None:
+    """Takes many pairs down a level at a time, so that no step waits for the one before."""
+    for first_row in range(0, len(rows), _PAIRS):
+        block = rows[first_row : first_row + _PAIRS]
+        trees_at_once = _PAIRS // len(block)
+        for first_tree in range(0, len(forest.roots), trees_at_once):
+            roots = forest.roots[first_tree : first_tree + trees_at_once]
+            n_active = np.int64(0)
+            for tree in range(len(roots)):
+                for row in range(len(block)):
+                    pair = tree * len(block) + row
+                    pairs.node[pair], pairs.row[pair] = roots[tree], row
+                    pairs.active[n_active] = pair
+                    n_active += forest.left[roots[tree]] != LEAF
+            while n_active:
+                n_active = _descend(forest, block, pairs, n_active)
+            for tree in range(len(roots)):
+                leaves = pairs.node[tree * len(block) :]
+                for slot in range(forest.value.shape[1]):
+                    totals = scores[first_row:, forest.first_output[first_tree + tree] + slot]
+                    for row in range(len(block)):
+                        totals[row] += forest.value[leaves[row], slot]
+
+
+@compiled(_nrt=False)
+def _descend(forest: Forest, rows: Floats, pairs: _Pairs, n_active: np.int64) -> np.int64:
+    """Move the active pairs to a child each, and return how many stay active.
+
+    In one loop, the compiler would make branches that the processor guesses wrong half the time.
+    """
+    active, flags = pairs.active, pairs.flags
+    has_categories = len(forest.category_words) > 0
+    for position in range(n_active):
+        node = pairs.node[active[position]]
+        value = rows[pairs.row[active[position]], np.uint32(forest.column[node])]
+        flags[position] = value <= forest.threshold[node]
+        if has_categories or np.isnan(value):
+            flags[position] = goes_left(forest, node, value)
+    for position in range(n_active):
+        node = pairs.node[active[position]]
+        left, right = forest.left[node], forest.right[node]
+        child = np.uint32(right + flags[position] * (left - right))
+        pairs.node[active[position]] = child
+        flags[position] = forest.left[child] != LEAF
+    remaining = np.uint64(0)
+    for position in range(n_active):
+        active[remaining] = active[position]
+        remaining += flags[position]
+    return np.int64(remaining)

@@ -1,0 +1,34 @@
+"""Compiles every kernel of the tree method, or loads it from the cache, ahead of its first use."""
+
+import numpy as np
+
+from whyphi.shapley.forest import LEAF, Forest
+from whyphi.shapley.game import References
+from whyphi.shapley.tree import PreparedForest
+from whyphi.shapley.tree.leaf import MAX_SLOTS
+
+
+def warm_up() -> None:
+    """A stump gets a table. A long chain gets patterns, and the walk for its last leaves."""
+    for length in (1, MAX_SLOTS + 1):
+        node = np.arange(2 * length + 1, dtype=np.int32)
+        is_inner = (node % 2 == 0) & (node < 2 * length)
+        forest = Forest(
+            roots=np.zeros(1, np.int32),
+            first_output=np.zeros(1, np.int32),
+            left=np.where(is_inner, node + 1, LEAF),
+            right=np.where(is_inner, node + 2, LEAF),
+            column=node // 2 % length,
+            threshold=np.zeros(len(node)),
+            missing_left=is_inner,
+            category_start=np.zeros(len(node) + 1, np.int32),
+            category_words=np.zeros(0, np.uint32),
+            value=np.ones((len(node), 1)),
+            offset=np.zeros(1),
+        )
+        rows = np.zeros((64, length))
+        forest.scores(rows)
+        references = References(rows, np.full(64, 1 / 64), np.arange(length), length)
+        prepared = PreparedForest(forest, 0, 1.0, references, 2**20)
+        prepared.shapley_values(rows[:1])
+        prepared.shapley_values(rows)

@@ -1,0 +1,196 @@
+"""Times one tree explainer in a process of its own, since some peers crash or never finish."""
+
+import multiprocessing
+import os
+import resource
+import statistics
+import sys
+import time
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from sklearn.pipeline import Pipeline
+
+ONE_ROW_AT_A_TIME = ("shap", "shapiq", "catboost")  # their time is in proportion to the rows
+_SECONDS_PER_TIMING = 1.0
+
+
+class Task(NamedTuple):
+    model: Any
+    background: pd.DataFrame
+    rows: pd.DataFrame
+    batches: tuple[int, ...]
+    scale: str
+    target: int | None
+
+
+class Timing(NamedTuple):
+    seconds_per_row: float
+    phi: np.ndarray  # of the first rows: all those of the batch, or as many as were timed
+    setup_seconds: float
+    megabytes: float  # how far the process's peak memory has grown
+
+
+def _plain(table):
+    """An array where one will do, so that nobody is timed on slicing a DataFrame."""
+    is_numeric = all(map(pd.api.types.is_numeric_dtype, table.dtypes))
+    return np.array(table, np.float64, order="C") if is_numeric else table
+
+
+def _whyphi(task):
+    import whyphi
+
+    explainer = whyphi.Explainer(task.model, task.background, threads=1)
+
+    def explain(rows):
+        return explainer.explain(rows, scale=task.scale, target=task.target).phi
+
+    explain(task.background[:1])  # the first call prepares
+    return explain
+
+
+def _shap(task):
+    import shap
+
+    masker = shap.maskers.Independent(task.background, max_samples=len(task.background))
+    explainer = shap.TreeExplainer(task.model, masker)
+
+    def explain(rows):
+        phi = explainer.shap_values(rows, check_additivity=False)
+        return phi[..., task.target] if phi.ndim == 3 else phi
+
+    return explain
+
+
+def _shapiq(task):
+    import shapiq
+
+    explainer = shapiq.TreeExplainer(
+        task.model,
+        mode="interventional",
+        reference_dataset=task.background.to_numpy(),
+        index="SV",
+        max_order=1,
+        class_index=task.target,
+        backend="shapiq",
+    )
+    return lambda rows: np.array([explainer.explain(row).get_n_order_values(1) for row in rows])
+
+
+def _woodelf(task):
+    import woodelf
+
+    explainer = woodelf.WoodelfExplainer(task.model, task.background)
+    columns = task.background.columns
+    return lambda rows: explainer.shap_values(pd.DataFrame(rows, columns=columns), verbose=False)
+
+
+def _catboost(task):
+    from catboost import Pool
+
+    background = Pool(task.background)
+    return lambda rows: task.model.get_feature_importance(
+        Pool(rows, feature_names=list(task.background)),
+        type="ShapValues",
+        reference_data=background,
+        thread_count=1,
+    )[:, :-1]
+
+
+_EXPLAINERS = {
+    "whyphi": _whyphi,
+    "shap": _shap,
+    "shapiq": _shapiq,
+    "woodelf": _woodelf,
+    "catboost": _catboost,
+}
+
+
+def _set_up(name, task):
+    """A function from rows to values, and the rows in the form that it takes."""
+    if name == "whyphi":
+        return _whyphi(task), _plain(task.rows)
+    if isinstance(task.model, Pipeline):
+        encoder = task.model[:-1]
+        names = list(encoder.get_feature_names_out())
+        background = pd.DataFrame(encoder.transform(task.background), columns=names)
+        explain = _EXPLAINERS[name](task._replace(model=task.model[-1], background=background))
+        order = [names.index(column) for column in task.rows]
+        return lambda rows: explain(encoder.transform(rows))[:, order], task.rows
+    background, rows = (
+        table.apply(lambda cells: cells.cat.codes if cells.dtype == "category" else cells)
+        for table in (task.background, task.rows)
+    )
+    return _EXPLAINERS[name](task._replace(background=background)), _plain(rows)
+
+
+def _time(explain, batches):
+    """The median seconds per row over as many batches as fit the time, and their values."""
+    times, values, deadline = [], [], time.perf_counter() + _SECONDS_PER_TIMING
+    for rows in batches:
+        started = time.perf_counter()
+        values.append(explain(rows))
+        times.append((time.perf_counter() - started) / len(rows))
+        if time.perf_counter() > deadline:
+            break
+    return statistics.median(times), values
+
+
+def _peak_megabytes():
+    unit = 2**20 if sys.platform == "darwin" else 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
+
+
+def _measure(name, task, connection):
+    warnings.simplefilter("ignore")
+    for stream in (sys.stdout, sys.stderr):  # progress bars
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    try:
+        if name == "whyphi":
+            from whyphi.shapley.tree.warm_up import warm_up
+
+            warm_up()
+        connection.send("started")
+        baseline, started = _peak_megabytes(), time.perf_counter()
+        explain, rows = _set_up(name, task)
+        setup, seconds = time.perf_counter() - started, 0.0
+        for size in task.batches:
+            if size == 1:
+                seconds, values = _time(explain, [rows[row : row + 1] for row in range(200)])
+                phi = np.concatenate(values)
+            else:
+                if name in ONE_ROW_AT_A_TIME and seconds:
+                    size = min(size, max(2, int(_SECONDS_PER_TIMING / seconds)))
+                seconds, (phi, *_) = _time(explain, [rows[:size]] * 5)
+            connection.send(Timing(seconds, phi, setup, _peak_megabytes() - baseline))
+    except Exception as error:
+        connection.send(f"failed with {type(error).__name__}")
+
+
+def measure(name, task, patience):
+    """For each batch size, a `Timing` or the reason why there is none."""
+    # Each process is forked from one that has imported the libraries but never run them.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["__main__", "shap", "shapiq", "woodelf", "whyphi.explain.explainer"]
+    )
+    ours, theirs = context.Pipe(duplex=False)
+    process = context.Process(target=_measure, args=(name, task, theirs))
+    process.start()
+    theirs.close()
+    results, failure = {}, None
+    try:
+        if (first := ours.recv()) != "started":
+            failure = first
+        for size in task.batches:
+            if failure is None:
+                result = ours.recv() if ours.poll(patience) else f"no answer in {patience:g} s"
+                results[size], failure = result, result if isinstance(result, str) else None
+    except EOFError:
+        failure = "crashed"
+    finally:
+        process.kill()
+        process.join()
+    return {size: results.get(size, failure) for size in task.batches}
