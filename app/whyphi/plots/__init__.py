@@ -1,0 +1,1 @@
+"""Charts, shared by the console, the report and the client."""

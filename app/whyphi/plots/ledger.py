@@ -1,0 +1,105 @@
+"""The layout of charts that have a line for each player: a name, a mark and a number."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.collections import LineCollection, PolyCollection
+from numpy.typing import ArrayLike
+
+from whyphi.plots.sheet import FAINT, INK, MARGIN, NORMAL, SMALL, Sheet, text_width
+
+MOST_PLAYERS = 12
+
+_HEADING = 26
+_THINNEST_BAR = 1.5
+
+
+class Entry(NamedTuple):
+    name: str
+    detail: str = ""
+    amount: str = ""
+    is_total: bool = False
+
+
+class Ledger:
+    """Marks stand between name and number, or on a narrow sheet below them.
+
+    Their positions are values within `extent`, and indices of `entries`.
+    """
+
+    def __init__(
+        self,
+        heading: str,
+        entries: Sequence[Entry],
+        extent: tuple[float, float],
+        caption: Sequence[str],
+        *,
+        narrow: bool,
+        footer: float = 0,
+    ) -> None:
+        text_height = 38 if any(entry.detail for entry in entries) else 26
+        pitch = text_height + (16 if narrow else 0)
+        self.bottom = _HEADING + pitch * len(entries)
+        self.sheet = sheet = Sheet(self.bottom + footer, caption, narrow=narrow)
+        self.thickness = 10 if narrow else 16
+        tops = _HEADING + pitch * np.arange(len(entries))
+        self.middles = tops + (pitch - 11 if narrow else pitch / 2)
+
+        amounts = 14 + 1.1 * max(text_width(entry.amount, NORMAL) for entry in entries)
+        room = sheet.right - MARGIN - amounts if narrow else _room_for_names(entries)
+        self.left = MARGIN + 4 if narrow else MARGIN + room + 16
+        self.right = sheet.right - (4 if narrow else amounts)
+        self._extent = extent
+
+        sheet.text(MARGIN, 15, heading, room=sheet.right - MARGIN, quiet=True)
+        for top, middle, entry in zip(tops, self.middles, entries, strict=True):
+            baseline = top + 17 if narrow or entry.detail else middle + 4.5
+            sheet.text(MARGIN, baseline, entry.name, room=room, bold=entry.is_total)
+            if entry.detail:
+                space = sheet.right - MARGIN if narrow else room
+                sheet.text(MARGIN, top + 31, entry.detail, room=space, quiet=True)
+            baseline = baseline if narrow else middle + 4.5
+            sheet.text(sheet.right, baseline, entry.amount, bold=entry.is_total, align="right")
+        self.lines([[(MARGIN, y), (sheet.right, y)] for y in (*tops, self.bottom)], FAINT, layer=0)
+
+    def x(self, values: ArrayLike) -> np.typing.NDArray[np.float64]:
+        """Values, as points from the left."""
+        low, high = self._extent
+        shares = (np.asarray(values, float) - low) / (high - low) if high > low else 0.5
+        return np.broadcast_to(self.left + shares * (self.right - self.left), np.shape(values))
+
+    def bars(self, first: int, starts: ArrayLike, ends: ArrayLike, colours: Sequence[str]) -> None:
+        """One on each line from `first`, pointed at its end so that colour is not the only sign."""
+        shapes, half = [], self.thickness / 2
+        for y, start, end in zip(self.middles[first:], self.x(starts), self.x(ends), strict=False):
+            if abs(end - start) < _THINNEST_BAR:
+                start, end = end - _THINNEST_BAR / 2, end + _THINNEST_BAR / 2
+            shoulder = end - np.clip((end - start) / 3, -half * 0.6, half * 0.6)
+            upper = [(start, y - half), (shoulder, y - half)]
+            shapes.append([*upper, (end, y), (shoulder, y + half), (start, y + half)])
+        bars = PolyCollection(shapes, facecolors=colours, linewidths=0, zorder=2)
+        self.sheet.axes.add_collection(bars, autolim=False)
+
+    def error_bars(self, first: int, centres: ArrayLike, errors: ArrayLike) -> None:
+        lows, highs = self.x(np.subtract(centres, errors)), self.x(np.add(centres, errors))
+        strokes = []
+        for y, low, high in zip(self.middles[first:], lows, highs, strict=False):
+            if high > low:
+                strokes += [[(low, y), (high, y)], *([(x, y - 3), (x, y + 3)] for x in (low, high))]
+        self.lines(strokes, INK, layer=3)
+
+    def lines(
+        self, strokes: Sequence[Sequence[tuple[float, float]]], colour: str, *, layer: int = 1
+    ) -> None:
+        """In points."""
+        lines = LineCollection(strokes, colors=colour, linewidths=1, zorder=layer)
+        self.sheet.axes.add_collection(lines, autolim=False)
+
+
+def _room_for_names(entries: Sequence[Entry]) -> float:
+    widths = (
+        max(1.16 * text_width(entry.name[:100], NORMAL), text_width(entry.detail[:100], SMALL))
+        for entry in entries
+    )
+    return min(max(widths) + 1, 290)

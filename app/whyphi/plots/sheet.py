@@ -1,0 +1,121 @@
+"""What every chart is drawn on.
+
+Everything is placed by arithmetic, in points from the top left: matplotlib's layout engines would
+take several times as long as the drawing, and don't shorten a name that is too long.
+"""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate
+from typing import Literal
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont, get_font
+
+# Okabe and Ito's vermilion and blue, which differ under every common kind of colour blindness.
+RAISES, LOWERS = "#d55e00", "#0072b2"
+INK, QUIET, RULE, FAINT = "#1c2430", "#5b6675", "#a9b2be", "#e6e9ee"
+
+MARGIN = 4
+SMALL, NORMAL = 11, 13
+_WIDE, _NARROW = 720, 340
+_CAPTION_LEADING = 15
+_MOST_LINES_PER_SENTENCE = 4
+
+
+class Sheet:
+    """A figure whose content is `height` points tall, with a caption below."""
+
+    def __init__(self, height: float, caption: Sequence[str], *, narrow: bool) -> None:
+        self.width = _NARROW if narrow else _WIDE
+        self.right = self.width - MARGIN
+        lines = [line for text in caption for line in _wrapped(text, self.right - MARGIN)]
+        self.height = height + 14 + _CAPTION_LEADING * len(lines)
+        self.figure = Figure((self.width / 72, self.height / 72), facecolor="white", layout="none")
+        self.axes = self.figure.add_axes((0, 0, 1, 1), xlim=(0, self.width), ylim=(self.height, 0))
+        self.axes.set_axis_off()
+        for index, line in enumerate(lines):
+            self.text(MARGIN, height + 20 + index * _CAPTION_LEADING, line, quiet=True)
+
+    def text(
+        self,
+        x: float,
+        baseline: float,
+        text: str,
+        *,
+        room: float | None = None,
+        quiet: bool = False,
+        bold: bool = False,
+        align: Literal["left", "center", "right"] = "left",
+    ) -> None:
+        """Always literal, and on one line, shortened to `room` points if need be."""
+        size = SMALL if quiet else NORMAL
+        self.axes.text(
+            x,
+            baseline,
+            shortened(text, (room or self.width) / (1.15 if bold else 1), size),
+            color=QUIET if quiet else INK,
+            fontsize=size,
+            fontfamily="sans-serif",
+            fontweight="bold" if bold else "normal",
+            horizontalalignment=align,
+            parse_math=False,
+            usetex=False,
+        )
+
+    def panel(self, left: float, top: float, right: float, bottom: float) -> Axes:
+        """Axes with their own data coordinates, in the charts' style."""
+        width, height = (right - left) / self.width, (bottom - top) / self.height
+        axes = self.figure.add_axes((left / self.width, 1 - bottom / self.height, width, height))
+        axes.spines[:].set_visible(False)
+        axes.tick_params(length=0, pad=6, labelsize=SMALL, labelcolor=QUIET)
+        axes.set_axisbelow(True)
+        axes.patch.set_visible(False)
+        return axes
+
+
+def text_width(text: str, size: float) -> float:
+    return size * sum(map(_advance, text))
+
+
+def shortened(text: str, room: float, size: float) -> str:
+    """The middle goes, since long names tend to differ at their ends."""
+    text = _printable(text if len(text) <= 600 else text[:300] + text[-300:])
+    if text_width(text, size) <= room:
+        return text
+    room -= text_width("…", size)
+    head, tail = _fitting(text, 0.6 * room, size), _fitting(text[::-1], 0.4 * room, size)
+    return f"{text[:head]}…{text[len(text) - tail :]}"
+
+
+def _wrapped(text: str, room: float) -> list[str]:
+    lines: list[str] = []
+    rest = _printable(text)
+    while len(lines) < _MOST_LINES_PER_SENTENCE - 1 and text_width(rest, SMALL) > room:
+        fitting = _fitting(rest, room, SMALL)
+        end = rest.rfind(" ", 0, fitting + 1) + 1 or fitting
+        lines.append(rest[:end].rstrip())
+        rest = rest[end:]
+    return [*lines, shortened(rest, room, SMALL)]
+
+
+def _fitting(text: str, room: float, size: float) -> int:
+    """How many of the first characters fit."""
+    return bisect_right(list(accumulate(map(_advance, text))), room / size)
+
+
+def _printable(text: str) -> str:
+    # XML can't hold control characters at all, and the bidirectional ones reorder their neighbours.
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+@lru_cache(maxsize=4096)
+def _advance(character: str) -> float:
+    """In ems of DejaVu Sans, which is wider than any font that a browser puts in its place."""
+    font = get_font(findfont(FontProperties(family=["DejaVu Sans"])))
+    if not font.get_char_index(ord(character)):
+        return 1.1
+    font.set_size(100, 72)
+    return font.load_char(ord(character)).linearHoriAdvance / 2**16 / 100

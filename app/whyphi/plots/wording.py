@@ -1,0 +1,104 @@
+"""Numbers and labels as people read them, the same in charts and in pages."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from whyphi.schemas.base import Cell
+from whyphi.schemas.explanations import BackgroundLabel, ExplainerLabel, ModelLabel, OutputLabel
+
+MINUS = "\N{MINUS SIGN}"
+
+
+def number(value: float, digits: int = 3) -> str:
+    """To this many significant digits, but a whole part is never rounded."""
+    if value == 0:
+        return "0"
+    exponent = math.floor(math.log10(abs(value)))
+    if -4 <= exponent < 12:
+        text = f"{value:,.{max(digits - 1 - exponent, 0)}f}"
+    else:
+        mantissa, power = f"{value:.{digits - 1}e}".split("e")
+        text = f"{mantissa}e{int(power)}"
+    return text.replace("-", MINUS)
+
+
+def signed(value: float) -> str:
+    return f"+{number(value)}" if value > 0 else number(value)
+
+
+def with_error(text: str, error: float | None) -> str:
+    return f"{text} ± {number(error, 2)}" if error else text
+
+
+def told_apart(one: float, other: float) -> tuple[str, str]:
+    """Both numbers, with enough digits to show their difference."""
+    digits = 3
+    if one != other:
+        ratio = max(abs(one), abs(other)) / abs(one - other)
+        digits = min(max(digits, math.floor(math.log10(ratio)) + 3), 15)
+    return number(one, digits), number(other, digits)
+
+
+def percent(probability: float) -> str:
+    """Never 0% or 100% for what is merely close to them."""
+    if 0.9995 <= probability < 1:
+        return "over 99.9%"
+    if 0 < probability < 0.0005:
+        return "under 0.1%"
+    return f"{probability:.1%}"
+
+
+def cell(value: Cell, digits: int = 6) -> str:
+    if value is None:
+        return "missing"
+    if not isinstance(value, float):
+        return str(value)
+    if not math.isfinite(value):
+        return str(value).replace("-", MINUS)
+    mantissa, mark, power = number(value, digits).partition("e")
+    if "." in mantissa:
+        mantissa = mantissa.rstrip("0").removesuffix(".")
+    return mantissa + mark + power
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def player_value(
+    player: str,
+    values: Mapping[str, Cell],
+    typical: Mapping[str, Cell],
+    groups: Mapping[str, Sequence[str]],
+) -> str:
+    if player in groups:
+        return ", ".join(f"{member} {cell(values[member])}" for member in groups[player])
+    if player not in values:
+        return "a group of features"
+    usual = f" (typical: {cell(typical[player])})" if player in typical else ""
+    return cell(values[player]) + usual
+
+
+def quantity(output: OutputLabel) -> str:
+    """What the numbers measure, as in: log-odds of “bad”."""
+    return output.unit if output.target is None else f"{output.unit} of “{output.target}”"
+
+
+def background_size(background: BackgroundLabel) -> str:
+    summary = f", a {background.summary.method} summary" if background.summary else ""
+    return counted(background.rows, "row") + summary
+
+
+def accuracy(explainer: ExplainerLabel) -> str:
+    if explainer.exact:
+        return "exact"
+    return f"estimated from {counted(explainer.evaluations, 'model evaluation')}"
+
+
+def caption(model: ModelLabel, background: BackgroundLabel, explainer: ExplainerLabel) -> list[str]:
+    """Two sentences, without which a chart's numbers can't be read."""
+    return [
+        f"Model {model.name}, version {model.version}. "
+        f"Explainer: {explainer.type}, {accuracy(explainer)}.",
+        f"Background ({background_size(background)}): {background.description}",
+    ]
