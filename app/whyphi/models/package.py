@@ -34,7 +34,7 @@ from whyphi.models.model import BlackBox, Model, Scorer
 from whyphi.models.policy import ModelPolicy
 from whyphi.models.verification import disagrees
 from whyphi.schemas.base import Scale
-from whyphi.schemas.errors import ModelRefused
+from whyphi.schemas.errors import InvalidInput, ModelRefused
 from whyphi.schemas.signature import Signature
 from whyphi.schemas.specs import ModelFacts, RemoteSpec
 from whyphi.shapley.arrays import Floats
@@ -42,6 +42,8 @@ from whyphi.tables.rows import Rows
 from whyphi.tables.table import Table
 
 __all__ = ["Manifest", "open_package", "pack", "pack_file", "pack_remote", "read_manifest"]
+
+_FAILS = "The model fails on its own probe rows"
 
 
 def pack(fitted: Any, background: Table, facts: ModelFacts = ModelFacts()) -> bytes:  # noqa: B008
@@ -114,7 +116,7 @@ def open_package(data: bytes, policy: ModelPolicy) -> Model:
         with refusing("The package is damaged, or from a later release of whyphi"):
             contents = from_members(members, signature)
         try:
-            with refusing("The model fails on its own probe rows"):
+            with refusing(_FAILS):
                 scorers = _from_origin(contents, signature, policy) | contents.portable
                 for scale in signature.units:
                     _reproduce(scorers[scale], scale, contents, signature)
@@ -179,7 +181,10 @@ def _from_origin(
 
 
 def _reproduce(scorer: Scorer, scale: Scale, contents: Contents, signature: Signature) -> None:
-    expected, actual = contents.expected[scale], scorer.predict(contents.probes)
+    try:
+        expected, actual = contents.expected[scale], scorer.predict(contents.probes)
+    except InvalidInput as error:  # the model took these rows once, so the fault isn't theirs
+        raise ModelRefused(f"{_FAILS} ({error.detail.rstrip('.')}).") from error
     require(actual.shape == expected.shape, "its output has another shape")
     is_wrong = disagrees(actual, expected, signature)
     if is_wrong.any():
