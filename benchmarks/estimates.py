@@ -32,6 +32,7 @@ N_ROWS, N_REFERENCES = 8, 100
 BUDGETS = (10_000, 50_000)
 # For equal time, whyphi gets the largest of these budgets that it spends as fast as the peer.
 LADDER = (2_500, 5_000, 7_500, 10_000, 15_000, 25_000, 35_000, 50_000, 100_000)
+OURS = ("auto", "permutation")  # the target is for the first
 TARGET = 0.5
 
 
@@ -112,7 +113,7 @@ def compare(case):
     box = BlackBox(case)
     rows, background, explainer, truth = box.question(N_ROWS, N_REFERENCES)
 
-    def ours(budget, method="auto"):
+    def ours(budget, method):
         def explain(row, seed):
             options = {"explainer": method, "max_evaluations": budget, "seed": seed}
             return explainer.explain(row[None], **options).phi[0]
@@ -120,10 +121,10 @@ def compare(case):
         explain(rows[0], 0)
         return measure(box, rows, truth, explain)
 
-    ladder = {budget: ours(budget) for budget in LADDER}
+    ladder, walks = ({budget: ours(budget, name) for budget in LADDER} for name in OURS)
     peers = {name: measure_peer(peer, box, background, rows, truth) for name, peer in PEERS.items()}
 
-    def ratio_in_time(theirs):
+    def ratio_in_time(theirs, ladder=ladder):
         in_time = [own for own in ladder.values() if own.seconds <= theirs.seconds]
         return in_time[-1].error / theirs.error if in_time else np.inf
 
@@ -137,10 +138,11 @@ def compare(case):
             case,
             f"{budget:,}",
             f"{ladder[budget].error * 1e4:.1f}",
-            f"{ours(budget, 'permutation').error * 1e4:.1f}",
+            f"{walks[budget].error * 1e4:.1f}",
             f"{theirs.error * 1e4:.1f} ({best}, {theirs.model_rows:,.0f} rows)",
             f"{ratios[-2]:.2f}",
             f"{ratios[-1]:.2f} ({nearest})",
+            f"{max(ratio_in_time(peer[budget], walks) for peer in peers.values()):.2f}",
         )
     return ratios
 
@@ -157,6 +159,7 @@ def main():
         "Best peer",
         "`auto` / best peer",
         "Worst ratio at equal time",
+        "The same for `permutation`",
     )
     worst = max(ratio for case in CASES for ratio in compare(case))
     print(f"\nThe worst ratio is {worst:.2f}, against a target of {TARGET}.")
