@@ -80,7 +80,7 @@ def build_document(app: FastAPI) -> dict[str, Any]:
     document["security"] = [{"key": []}]
     for path in document["paths"].values():
         for operation in path.values():
-            for status in _ERRORS if operation["x-ability"] else ["503"]:
+            for status in _ERRORS if "x-roles" in operation else ["503"]:
                 operation["responses"][status] = {"$ref": f"#/components/responses/{status}"}
     return document
 
