@@ -1,0 +1,52 @@
+# Every target installs what it needs into $(VENV) first.
+PYTHON ?= python3
+VENV ?= .venv
+PORT ?= 8000
+# The peers' current releases need Python 3.12 or later.
+BENCH_PYTHON ?= $(firstword $(shell for p in python3.12 python3.13 python3.14; do $$p -V >/dev/null 2>&1 && echo $$p; done) $(PYTHON))
+BENCHMARKS ?= trees service records enumeration estimates coverage jobs
+
+BIN := $(VENV)/bin
+INSTALL := -m pip install --quiet --constraint constraints.txt
+
+.PHONY: install demo test soak lint bench openapi
+
+install: $(VENV)/.installed
+
+demo: $(VENV)/.installed
+	$(BIN)/whyphi demo --port $(PORT)
+
+test: $(VENV)/.installed-test
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+soak: $(VENV)/.installed-test
+	$(BIN)/pytest -m soak --timeout 1800
+
+lint: $(VENV)/.installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv-bench/.installed
+	set -e; for name in $(BENCHMARKS); do .venv-bench/bin/python -m benchmarks.$$name; done
+
+openapi: $(VENV)/.installed
+	$(BIN)/python -c "from whyphi.api import app, openapi; print(openapi.as_text(app.create_app()), end='')" > openapi/openapi.json
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing whyphi into $(VENV). The first time takes a minute or two."
+	$(BIN)/python $(INSTALL) --editable '.[xgboost,lightgbm]'
+	@touch $@
+
+$(VENV)/.installed-test: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python $(INSTALL) --editable '.[all,test]'
+	@touch $@ $(VENV)/.installed
+
+.venv-bench/.installed: pyproject.toml
+	$(BENCH_PYTHON) -m venv .venv-bench
+	.venv-bench/bin/python $(INSTALL) --editable '.[all,bench]'
+	@touch $@

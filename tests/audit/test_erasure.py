@@ -1,0 +1,169 @@
+import io
+import random
+import time
+import uuid
+import zipfile
+from contextlib import closing
+from threading import Event
+
+import pytest
+from sqlalchemy import select
+
+from tests.support.examples import APPLICANT, credit, register
+from tests.support.server import Server, ok, problem
+from whyphi.audit.acts import SERVICE
+from whyphi.audit.erasure import erase, expire
+from whyphi.audit.holds import place_hold, release_hold
+from whyphi.audit.records import IdHasher, Record, insert_records, salted
+from whyphi.audit.verification import verify_chain
+from whyphi.schemas.audit import HoldRequest
+from whyphi.store import ids
+from whyphi.store.database import Database
+from whyphi.store.tables import models, records
+from whyphi.store.upgrade import upgrade
+
+HASHER = IdHasher(b"secret")
+
+
+def stored_bytes(directory):
+    return b"".join(path.read_bytes() for path in directory.rglob("*") if path.is_file())
+
+
+def status(server, answer):
+    return server.http.get(f"/explanations/{answer['id']}").status_code
+
+
+def test_erasing_a_subject_leaves_no_trace_and_harms_nobody_else(tmp_path, database_url):
+    row = {**APPLICANT, "salary": 731731.125}
+    traces = [
+        b"731731.125",
+        b"424242.5",
+        b"ada-lovelace",
+        b"ada-decision",
+        b"ada-castle",
+        b"987654321",
+    ]
+    key = {"Idempotency-Key": "first"}
+    ada = {"model": "credit", "subject_id": "ada-lovelace", "decision_id": "ada-decision"}
+    with Server(tmp_path / "data", database_url=database_url) as server:
+        register(server, "credit", credit())
+        first = ok(server.http.post("/explain", json={**ada, "row": row}, headers=key))
+        earlier = {"description": "Last year", "rows": [{**row, "salary": 424242.5}]}
+        inline = server.explain(**ada, row=row, background=earlier, seed=987654321)
+        child = server.explain("credit", row, derived_from=first["id"], subject_id="an-engineer")
+        grandchild = server.explain("credit", row, derived_from=child["id"])
+        mixed = {
+            "model": "credit",
+            "rows": [row, APPLICANT, {**row, "home": "ada-castle"}],
+            "subject_id": ["ada-lovelace", "bob", "ada-lovelace"],
+        }
+        batch = ok(server.http.post("/explain/batch", json=mixed, headers=key))
+        exported = server.http.post("/audit/export", json={"subject_id": "ada-lovelace"})
+        assert b"731731.125" in zipfile.ZipFile(io.BytesIO(exported.content)).read("records.jsonl")
+        if database_url is None:
+            assert [trace for trace in traces if trace not in stored_bytes(server.data_dir)] == []
+
+        erasure = ok(server.http.delete("/subjects/ada-lovelace"))
+        assert erasure["erased"] == 6
+        assert any("PostgreSQL" in place for place in erasure["not_reached"]) == bool(database_url)
+        with server.sql() as store:
+            remains = repr(store.execute(select(records)).all()).encode()
+        remains += stored_bytes(server.data_dir) + server.log_path.read_bytes()
+        assert [trace for trace in traces if trace in remains] == []
+
+        for answer in (first, inline, child, grandchild, batch["results"][0]):
+            problem(server.http.get(f"/explanations/{answer['id']}"), 404, "erased")
+        replayed = ok(server.http.post(f"/explanations/{first['id']}/replay"))
+        assert (replayed["outcome"], "erased" in replayed["cause"]) == ("unavailable", True)
+        after = ok(server.http.get(f"/batches/{batch['id']}"))["results"]
+        assert (after[0]["error"]["code"], after[1]) == ("erased", batch["results"][1])
+        verified = ok(server.http.get("/audit/verify"))
+        assert (verified["ok"], verified["erased"]) == (True, 7)
+        anew = ok(server.http.post("/explain", json={**ada, "row": APPLICANT}, headers=key))
+        assert anew["id"] != first["id"]
+        actions = [act["action"] for act in ok(server.http.get("/audit/acts"))["items"]]
+        assert actions == ["records.erased", "records.exported", "version.registered"]
+
+
+def test_a_hold_blocks_every_way_of_erasing(server):
+    subject, decision, other = (f"a/{uuid.uuid4()}" for _ in range(3))
+    held = server.explain("credit", APPLICANT, subject_id=subject, decision_id=decision)
+    free = server.explain("credit", APPLICANT, subject_id=subject, decision_id=other)
+    hold = ok(server.http.post("/holds", json={"reason": "Dispute", "decision_id": decision}), 201)
+    assert hold in ok(server.http.get("/holds"))["items"]
+    for path in (f"/subjects/{subject}", f"/decisions/{decision}", f"/explanations/{held['id']}"):
+        problem(server.http.delete(path), 409, "legal_hold")
+    assert status(server, held) == status(server, free) == 200
+    assert ok(server.http.delete(f"/decisions/{other}"))["erased"] == 1
+    ok(server.http.delete(f"/holds/{hold['id']}"), 204)
+    assert ok(server.http.delete(f"/explanations/{held['id']}"))["erased"] == 1
+    assert status(server, held) == status(server, free) == 404
+
+
+def record(subject, model="credit", padding=0):
+    answer = {"decision_id": None, "subject_id": subject, "derived_from": None}
+    content = {"answer": answer, "padding": f"<{subject}>" * padding}
+    record_id = ids.row_id(ids.new_id(), 0)
+    hashes = {"subject_hash": HASHER.subject(subject)}
+    return Record(record_id, "explanation", "admin", model, 1, "tree/1", *salted(content), **hashes)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_sqlite_keeps_no_stale_copy_however_records_and_erasures_interleave(tmp_path, seed):
+    rng = random.Random(seed)
+    live, erased = [], []
+    with closing(Database(tmp_path)) as database:
+        upgrade(database)
+        for turn in range(40):
+            fresh = [f"person-{turn}-{index}-" for index in range(rng.randint(1, 60))]
+            live += fresh
+            with database.write() as connection:
+                sizes = (rng.choice([1, 10, 60, 150, 900]) for _ in fresh)
+                insert_records(connection, [record(name, padding=next(sizes)) for name in fresh])
+            rng.shuffle(live)
+            with database.write() as connection:
+                for _ in range(len(live) // 3):
+                    erased.append(live.pop())
+                    which = records.c.subject_hash == HASHER.subject(erased[-1])
+                    assert erase(connection, SERVICE, which, "test") == 1
+        database.forget_history()
+        with_everything_open = stored_bytes(tmp_path)
+    assert len(erased) > 500
+    assert [name for name in erased if name.encode() in with_everything_open] == []
+    assert all(name.encode() in with_everything_open for name in live)
+
+
+def test_records_expire_by_model_unless_held(tmp_path, database_url, monkeypatch):
+    def remaining():
+        with database.read() as connection:
+            live = select(records.c.id).where(records.c.subject_hash.is_not(None))
+            return set(connection.scalars(live))
+
+    with monkeypatch.context() as clock:
+        long_ago = time.time_ns() - 31 * 86_400 * 10**9
+        clock.setattr(ids.time, "time_ns", lambda: long_ago)
+        old = [record(f"old-{index}") for index in range(1100)]
+        held, unlimited = record("held"), record("kept", model="other")
+    recent = record("recent")
+    with closing(Database(tmp_path, database_url)) as database:
+        upgrade(database)
+        with database.write() as connection:
+            connection.execute(models.insert().values(name="credit", retention_days=30))
+            connection.execute(models.insert().values(name="other"))
+            insert_records(connection, [*old, held, unlimited, recent])
+            hold = place_hold(connection, HoldRequest(reason="Dispute", subject_id="held"), HASHER)
+        assert expire(database, until=Event()) == 1100
+        assert remaining() == {held.id, unlimited.id, recent.id}
+        with database.write() as connection:
+            release_hold(connection, hold.id)
+        assert expire(database, until=Event()) == 1
+        assert remaining() == {unlimited.id, recent.id}
+        assert verify_chain(database, HASHER, [], None).ok
+
+
+def test_retention_is_off_until_it_is_set(any_server):
+    register(any_server, "expiring", credit())
+    assert ok(any_server.http.get("/models/expiring"))["retention_days"] is None
+    updated = ok(any_server.http.put("/models/expiring/retention", json={"days": 30}))
+    assert updated["retention_days"] == 30
+    problem(any_server.http.put("/models/expiring/retention", json={"days": 0}), 422)

@@ -1,0 +1,60 @@
+"""Replay as a later release would run it: the store is real, and the surroundings have changed."""
+
+from contextlib import closing
+from functools import partial
+
+import pytest
+
+from tests.support.examples import APPLICANT, neighbours
+from tests.support.server import ok
+from whyphi.audit.replay import Evidence, replay
+from whyphi.explain.methods import RECIPES
+from whyphi.models.policy import ModelPolicy
+from whyphi.registry.cache import EngineCache
+from whyphi.schemas.registry import VersionFacts
+from whyphi.store.blobs import get_blob
+from whyphi.store.database import Database
+
+
+@pytest.fixture
+def read_file(any_server):
+    with closing(Database(any_server.data_dir)) as database:
+        yield partial(get_blob, database)
+
+
+def replayed(server, answer, read_file):
+    record = ok(server.http.get(f"/explanations/{answer['id']}"))
+    version = VersionFacts(**ok(server.http.get(f"/models/{answer['model']['name']}/versions/1")))
+    method = answer["explainer"]["type"]
+    envelope = f"{method}/{record['provenance']['method_versions'][method]}"
+    cache = EngineCache(read_file, ModelPolicy(), max_bytes=2**28, memory_budget=0)
+    return replay(Evidence(record, envelope, version, None), cache)
+
+
+@pytest.mark.parametrize("explainer", ["auto", "kernel", "permutation", "sampling"])
+def test_each_estimate_replays_to_the_last_digit(any_server, explainer):
+    answer = any_server.explain(
+        "neighbours", neighbours().row(3), explainer=explainer, tolerance=0.01, reasons=3
+    )
+    outcome = ok(any_server.http.post(f"/explanations/{answer['id']}/replay"))
+    assert outcome == {"outcome": "match", "max_difference": 0, "cause": None}
+
+
+def test_only_a_samplers_new_version_makes_replay_unavailable(any_server, read_file, monkeypatch):
+    exact = any_server.explain("credit", APPLICANT)
+    sampled = any_server.explain("neighbours", neighbours().row(0), explainer="permutation")
+    for method in ("tree", "permutation"):
+        monkeypatch.setitem(RECIPES, method, RECIPES[method]._replace(version=99))
+    assert replayed(any_server, exact, read_file).outcome == "match"
+    outcome = replayed(any_server, sampled, read_file)
+    assert (outcome.outcome, "version 99" in outcome.cause) == ("unavailable", True)
+
+
+def test_a_model_that_no_longer_loads_is_the_stated_cause(any_server, read_file):
+    answer = any_server.explain("credit", APPLICANT)
+
+    def read_with_a_broken_model(digest):
+        return read_file(digest)[: None if digest == answer["background"]["sha256"] else 100]
+
+    outcome = replayed(any_server, answer, read_with_a_broken_model)
+    assert (outcome.outcome, "no longer loads" in outcome.cause) == ("unavailable", True)
