@@ -43,6 +43,10 @@ def awkward(rng, rows=250):
     return table, score
 
 
+def generators():
+    return [np.random.default_rng(seed) for seed in range(12)]
+
+
 def pick(rng, *choices):
     return choices[rng.integers(len(choices))]
 

@@ -175,9 +175,8 @@ def test_labels_of_every_length_hash_as_in_catboost():
     assert Document.of(model).known_keys() == {0: set(map(label_key, labels))}
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_drawn_options_on_awkward_data(seed):
-    rng = np.random.default_rng(seed)
+@pytest.mark.parametrize("rng", checks.generators())
+def test_drawn_options_on_awkward_data(rng):
     table, score = checks.awkward(rng)
     frame = pd.DataFrame(table, columns=list("abcd"))
     frame["d"] = pd.qcut(score + rng.normal(size=len(score)), pick(rng, 2, 5, 40)).codes.astype(str)

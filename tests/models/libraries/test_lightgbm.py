@@ -186,9 +186,8 @@ def test_names_with_spaces_and_the_wrappers_labels():
         whyphi.Explainer(model, frame, features=list(frame)[::-1])
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_drawn_options_on_awkward_data(seed):
-    rng = np.random.default_rng(seed)
+@pytest.mark.parametrize("rng", checks.generators())
+def test_drawn_options_on_awkward_data(rng):
     table, score = checks.awkward(rng)
     kind, target, objective = pick(
         rng,

@@ -5,7 +5,6 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
-from skl2onnx import to_onnx
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier
 from sklearn.impute import SimpleImputer
@@ -25,7 +24,6 @@ from whyphi.schemas.errors import InvalidInput, ModelRefused
 from whyphi.shapley.forms import Network
 from whyphi.tables.table import as_table
 
-OPSETS = {"": 17, "ai.onnx.ml": 3}
 TABLE, SCORE = numbers()
 TABLE = TABLE.astype(np.float32).astype(np.float64)
 
@@ -73,6 +71,13 @@ def keras(width, last):
     return graph(nodes, weights(width))
 
 
+def exported(fitted, example, **options):
+    reason = "skl2onnx doesn't support this scikit-learn"
+    skl2onnx = pytest.importorskip("skl2onnx", reason=reason, exc_type=ImportError)
+    opsets = {"": 17, "ai.onnx.ml": 3}
+    return quietly(skl2onnx.to_onnx, fitted, example, target_opset=opsets, **options)
+
+
 def reference(model):
     """By ONNX's own interpreter, which shares nothing with onnxruntime."""
     run = ReferenceEvaluator(model).run
@@ -116,6 +121,18 @@ def test_logits_with_stated_classes():
     assert explainer.signature.targets == ("a", "b", "c")
 
 
+def test_a_map_from_labels_to_probabilities():
+    model, own = keras(3, "Softmax"), reference(keras(3, "Softmax"))
+    labels = {"domain": "ai.onnx.ml", "classlabels_int64s": [7, 2, 5]}
+    model.graph.node.append(helper.make_node("ZipMap", ["y"], ["maps"], **labels))
+    model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 1))
+    number = helper.make_tensor_type_proto(TensorProto.FLOAT, [])
+    maps = helper.make_sequence_type_proto(helper.make_map_type_proto(TensorProto.INT64, number))
+    model.graph.output[0].CopyFrom(helper.make_value_info("maps", maps))
+    explainer = assert_explained(model, TABLE, {"probability": own}, "exact")
+    assert explainer.signature.targets == (7, 2, 5)
+
+
 @pytest.mark.parametrize("batch", [1, 7])
 def test_a_fixed_batch_size(batch):
     own = reference(pytorch(1, "Softplus"))
@@ -140,9 +157,7 @@ def test_a_fixed_batch_size(batch):
 )
 def test_classifiers_from_skl2onnx(estimator, target, form, zipmap):
     fitted = fit(make_pipeline(StandardScaler(), estimator), TABLE, outcome(SCORE, target))
-    model = quietly(
-        to_onnx, fitted, np.float32(TABLE[:1]), options={"zipmap": zipmap}, target_opset=OPSETS
-    )
+    model = exported(fitted, np.float32(TABLE[:1]), options={"zipmap": zipmap})
     explainer = whyphi.Explainer(model, TABLE[:9])
     method = explainer.explain(TABLE[9]).explainer
     assert_explained(model, TABLE, {"probability": fitted.predict_proba}, method)
@@ -162,7 +177,7 @@ def test_classifiers_from_skl2onnx(estimator, target, form, zipmap):
 )
 def test_raw_outputs_from_skl2onnx(estimator, target, method):
     fitted = fit(estimator, TABLE, outcome(SCORE, target))
-    model = quietly(to_onnx, fitted, np.float32(TABLE[:1]), target_opset=OPSETS)
+    model = exported(fitted, np.float32(TABLE[:1]))
     own = getattr(fitted, "decision_function", fitted.predict)
     assert_explained(model, TABLE, {"raw": own}, method)
 
@@ -178,7 +193,7 @@ def test_an_input_for_each_column(unknown):
     )
     fitted = fit(make_pipeline(columns, LogisticRegression(C=0.01)), frame, outcome(score, 2))
     example = frame[:1].astype({"age (years)": np.float32, "income": np.float32})
-    model = quietly(to_onnx, fitted, example, target_opset=OPSETS)
+    model = exported(fitted, example)
     explainer = assert_explained(model, frame, {"probability": fitted.predict_proba}, "exact")
     assert explainer.players == tuple(frame)
     row = {"age (years)": 30, "home": "own", "income": 9, "grade": 3}

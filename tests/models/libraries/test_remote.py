@@ -177,7 +177,7 @@ def test_a_changed_model_is_noticed_at_the_next_call(server):
     model = server.register()
     server.model = lambda rows: 1.001 * score(rows)
     with pytest.raises(RemoteFailure) as caught:
-        predict(model)
+        assert_served(model, FRAME, score)
     assert caught.value.code == "remote_model_changed"
     server.model = score
     assert predict(model)[0, 0] == 3

@@ -64,7 +64,7 @@ def check(model, table, method="tree", name="model.json", **options):
 )
 def test_options(kind, target, options):
     table, score = numbers(gaps=True)
-    check(fit(kind(**SMALL | options), table, outcome(score, target)), table)
+    check(fit(quietly(kind, **SMALL | options), table, outcome(score, target)), table)
 
 
 @pytest.mark.parametrize(("kind", "target"), [(xgb.XGBRegressor, "value"), (xgb.XGBClassifier, 3)])
@@ -175,9 +175,8 @@ def test_threads_get_the_same_predictions(booster):
     np.testing.assert_array_equal(np.vstack(parts)[:, 0], quietly(model.predict, table))
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_drawn_options_on_awkward_data(seed):
-    rng = np.random.default_rng(seed)
+@pytest.mark.parametrize("rng", checks.generators())
+def test_drawn_options_on_awkward_data(rng):
     table, score = checks.awkward(rng)
     kind, target, objective = pick(
         rng,
