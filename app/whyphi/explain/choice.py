@@ -15,13 +15,15 @@ _EXACT_METHODS: tuple[Method, ...] = ("linear", "tree", "quadrature", "exact")
 
 # Model evaluations per row: about 100 ms of work for a typical model of each family.
 _LOCAL_BUDGETS = {
-    Linear: 500_000,
-    Forest: 200_000,
-    Network: 200_000,
-    RbfMachine: 50_000,
+    Linear: 150_000,
+    Forest: 120_000,
+    Network: 100_000,
+    RbfMachine: 30_000,
     BlackBox: 50_000,
 }
 _REMOTE_BUDGET = 10_000
+# Enumerated hybrids share most of their paths through a tree, and sampled ones don't.
+_FOREST_ENUMERATION_DISCOUNT = 8
 
 
 class Choice(NamedTuple):
@@ -47,7 +49,10 @@ def choose(
     """`cap` is the caller's own limit, which is hard; `default` rises to a method's minimum."""
     budget = default if cap is None else cap
     if explainer == "auto":
-        method, why = _first_that_fits(setting, budget, skip)
+        is_discounted = cap is None and isinstance(setting.scorer.head, Forest)
+        reach = budget * _FOREST_ENUMERATION_DISCOUNT if is_discounted else budget
+        method = _first_that_fits(setting, budget, reach, skip)
+        why = _why(setting, method, reach)
     else:
         method, why = explainer, "It was asked for."
     if method not in RECIPES:
@@ -73,17 +78,17 @@ def _offer(setting: Setting) -> str:
     return f"These fit: {', '.join(['auto', *fitting_methods(setting)])}."
 
 
-def _first_that_fits(setting: Setting, budget: int, skip: Method | None) -> tuple[Method, str]:
+def _first_that_fits(setting: Setting, budget: int, reach: int, skip: Method | None) -> Method:
+    """An exact method may cost up to `reach`, and an estimator gets `budget`."""
     fitting = [method for method in fitting_methods(setting) if method != skip]
     for method in _EXACT_METHODS:
-        if method in fitting and RECIPES[method].cost(setting) <= budget:
-            return method, _why(setting, method, budget)
+        if method in fitting and RECIPES[method].cost(setting) <= reach:
+            return method
     references = setting.references
-    method = best_estimator(references.n_players, len(references.weights), budget)
-    return method, _why(setting, method, budget)
+    return best_estimator(references.n_players, len(references.weights), budget)
 
 
-def _why(setting: Setting, method: Method, budget: int) -> str:
+def _why(setting: Setting, method: Method, reach: int) -> str:
     if method == "linear":
         return "The model is linear on this scale, so the values have a closed form."
     if method == "tree":
@@ -93,5 +98,5 @@ def _why(setting: Setting, method: Method, budget: int) -> str:
     head = setting.scorer.head
     cause = head.reason if isinstance(head, BlackBox) else "No closed form applies on this scale."
     if method == "exact":
-        return f"{cause} Every coalition fits in the budget of {budget:,} evaluations."
-    return f"{cause} Enumeration would pass the budget of {budget:,} evaluations, so it is sampled."
+        return f"{cause} Every coalition can be enumerated within {reach:,} evaluations."
+    return f"{cause} Enumeration could take more than {reach:,} evaluations, so it is sampled."

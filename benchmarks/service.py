@@ -1,0 +1,169 @@
+"""The service, with keys and committed records, beside peers that have neither. Needs wrk.
+
+python -m benchmarks.service [rows] [batches] [interfaces]
+"""
+
+import json
+import os
+import pickle
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import orjson
+
+import whyphi
+from benchmarks.serving import KEY, load, running, whyphi_server
+from benchmarks.tree_cases import TUNED, UNTUNED
+from benchmarks.tree_peers import Task, Timing, measure
+
+_SECONDS = 3
+_BATCH = 10_000
+
+
+def _register(server, label, fitted, size):
+    name = f"{label}-{size}"
+    client = whyphi.Client(str(server.base_url), KEY)
+    client.register(name, fitted.model, fitted.background(size), description="Benchmark rows")
+    return name
+
+
+def _task(label, fitted, size, count):
+    case = (TUNED | UNTUNED)[label]
+    rows = fitted.rows(count)
+    return Task(fitted.model, fitted.background(size), rows, (count,), case.scale, case.target)
+
+
+def _agreement(ours, theirs):
+    """The share of rows on which the values agree, to the peers' float32 precision."""
+    gaps = np.abs(np.asarray(ours)[: len(theirs)] - theirs).max(axis=1)
+    return f"{np.mean(gaps <= 1e-4 * np.abs(ours).max()):.1%}"
+
+
+def _loaded(client, bodies):
+    phi = [list(client.post("/explain", json=body).json()["phi"].values()) for body in bodies[:20]]
+    return load(client, bodies, 1, _SECONDS), load(client, bodies, 16, _SECONDS), phi
+
+
+def rows(server, folder):
+    print("| Model | Background | Median ms, 1 connection | Ratio | Requests a second, 16 | Ratio | Rows that agree |")  # fmt: skip  # noqa: E501
+    print("|---|--:|---|--:|---|--:|--:|")
+    for label, sizes in (("xgboost", (100, 1000)), ("pipeline", (100,))):
+        fitted = (TUNED | UNTUNED)[label].fit()
+        for size in sizes:
+            name, task = _register(server, label, fitted, size), _task(label, fitted, size, 2000)
+            bodies = [{"model": name, "row": row} for row in task.rows.to_dict("records")]
+            results = {}
+            for peer in ("shap", "shapiq"):
+                (folder / "task").write_bytes(pickle.dumps((peer, task)))
+                command = ["uvicorn", "--factory", "benchmarks.peer_service:create_app"]
+                environment = {"PEER_TASK": str(folder / "task")}
+                with running([*command, "--no-access-log"], environment, "/docs") as theirs:
+                    results[peer] = _loaded(theirs, bodies)
+            alone, crowded, phi = _loaded(server, bodies)
+            peer, (their_alone, _, their_phi) = min(results.items(), key=lambda item: item[1][0])
+            their_rate = max(result[1].per_second for result in results.values())
+            print(
+                f"| {label} | {size:,} | {alone.median_ms:.2f}; {peer} {their_alone.median_ms:.2f} "
+                f"| **{their_alone.median_ms / alone.median_ms:.1f}x** "
+                f"| {crowded.per_second:,.0f}; {their_rate:,.0f} "
+                f"| **{crowded.per_second / their_rate:.1f}x** | {_agreement(phi, their_phi)} |",
+                flush=True,
+            )
+
+
+def _timed(work, repeats):
+    """The median seconds, and the last result."""
+    seconds = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        result = work()
+        seconds.append(time.perf_counter() - started)
+    return statistics.median(seconds), result
+
+
+def _post_batch(server, name, table, repeats):
+    body = orjson.dumps({"model": name, "rows": table.to_dict("records")})
+    seconds, response = _timed(lambda: server.post("/explain/batch", content=body), repeats)
+    assert response.status_code == 200, response.text[:500]
+    return seconds, [list(result["phi"].values()) for result in response.json()["results"]]
+
+
+def batches(server, folder):
+    print("| Model | Background | /explain/batch, s | Fastest peer's library call, s | Ratio | Rows that agree |")  # fmt: skip  # noqa: E501
+    print("|---|--:|--:|---|--:|--:|")
+    for label, case in TUNED.items():
+        fitted = case.fit()
+        for size in case.backgrounds:
+            name, task = _register(server, label, fitted, size), _task(label, fitted, size, _BATCH)
+            seconds, phi = _post_batch(server, name, task.rows, 1 if "deep" in label else 3)
+            timings = {
+                peer: measure(peer, task._replace(batches=sizes), 200)[_BATCH]
+                for peer, sizes in (("shapiq", (1, _BATCH)), ("woodelf", (_BATCH,)))
+            }
+            peer, best = min(
+                (item for item in timings.items() if isinstance(item[1], Timing)),
+                key=lambda item: item[1].seconds_per_row,
+            )
+            theirs = best.seconds_per_row * _BATCH
+            print(
+                f"| {label} | {size:,} | {seconds:.2f} | {peer} {theirs:.2f} "
+                f"| **{theirs / seconds:.1f}x** | {_agreement(phi, best.phi)} |",
+                flush=True,
+            )
+
+
+def interfaces(server, folder):
+    """One model through each way in, to show what each adds."""
+    fitted = TUNED["xgboost"].fit()
+    seconds, name = _timed(lambda: _register(server, "interfaces", fitted, 100), 3)
+    table = fitted.rows(_BATCH)
+    row = table.iloc[0].to_dict()
+    table.to_csv(folder / "rows.csv", index=False)
+    explainer = whyphi.Explainer(fitted.model, fitted.background(100))
+    client = whyphi.Client(str(server.base_url), KEY)
+
+    def command(*arguments):
+        environment = os.environ | {"WHYPHI_URL": str(server.base_url), "WHYPHI_KEY": KEY}
+        program = [sys.executable, "-m", "whyphi", "explain", name, *arguments]
+        subprocess.run(program, env=environment, check=True, capture_output=True)
+
+    body = {"model": name, "row": row}
+    times = {
+        "Library": (
+            _timed(lambda: explainer.explain(row), 500)[0],
+            _timed(lambda: explainer.explain(table), 3)[0],
+        ),
+        "HTTP, from httpx": (
+            _timed(lambda: server.post("/explain", json=body).raise_for_status(), 500)[0],
+            _post_batch(server, name, table, 3)[0],
+        ),
+        "Client": (
+            _timed(lambda: client.explain(name, row), 500)[0],
+            _timed(lambda: client.explain_batch(name, table).to_frame(), 3)[0],
+        ),
+        "Command line": (
+            _timed(lambda: command(json.dumps(row)), 3)[0],
+            _timed(lambda: command(folder / "rows.csv", "--output", folder / "out.csv"), 3)[0],
+        ),
+    }
+    print("| Interface | One row, ms | 10,000 rows, s |\n|---|--:|--:|")
+    for interface, (one, many) in times.items():
+        print(f"| {interface} | {1000 * one:.3g} | {many:.2f} |")
+    print(f"\nRegistering it through the client: {seconds:.2f} s.")
+
+
+def main():
+    parts = {part.__name__: part for part in (rows, batches, interfaces)}
+    with tempfile.TemporaryDirectory() as folder, whyphi_server(Path(folder, "data")) as server:
+        for name in sys.argv[1:] or parts:
+            parts[name](server, Path(folder))
+            print()
+
+
+if __name__ == "__main__":
+    main()
