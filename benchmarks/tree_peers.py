@@ -90,9 +90,9 @@ def _woodelf(task):
 def _catboost(task):
     from catboost import Pool
 
-    background = Pool(task.background)
+    background = Pool(task.background, np.zeros(len(task.background)))  # it insists on labels
     return lambda rows: task.model.get_feature_importance(
-        Pool(rows, feature_names=list(task.background)),
+        Pool(rows, np.zeros(len(rows)), feature_names=list(task.background)),
         type="ShapValues",
         reference_data=background,
         thread_count=1,

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -211,3 +213,15 @@ def test_scores_match_a_plain_descent(n_rows):
     trees = [random_tree(rng, 5, 3, width=2, first_output=tree % 2) for tree in range(300)]
     forest, rows = build_forest(trees, [1, 2, 3]), random_rows(rng, n_rows, 5)
     np.testing.assert_array_equal(forest.scores(rows), predict(forest, rows))
+
+
+def test_the_warm_up_compiles_every_strategy():
+    """In a process of its own, where no other test has compiled anything."""
+    script = """
+from whyphi.shapley.tree import groups, layout, patterns, splits, tables, walk, warm_up
+warm_up.warm_up()
+for kernel in (groups._fill, layout._arrange, patterns._add_row, patterns._add_batch,
+        splits._rank, tables._look_up, tables._look_up_each, walk._add_trees):
+    assert len(kernel.signatures) == 1, kernel
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -63,11 +63,12 @@ def leaf_values(
     histogram: Histogram,
     start: int,
     stop: int,
+    width: np.int32,
     own: np.uint32,
     values: Floats,
-    position: int,
+    position: np.int64,
 ) -> None:
-    """Add each slot's value, for the pattern `own`, to the MAX_VECTORS vectors at `position`."""
+    """Add the values of `width` slots, for the pattern `own`, to the vectors from `position` on."""
     shares, bits = constants
     failures = simd.count_bits(own)
     first = second = third = fourth = simd.zeros()
@@ -85,12 +86,20 @@ def leaf_values(
             gain = weight * shares[failures, their_failures]
             first = simd.add_scaled(first, gain, simd.load(bits, theirs & 255))
             second = simd.add_scaled(second, gain, simd.load(bits, theirs >> 8 & 255))
-            third = simd.add_scaled(third, gain, simd.load(bits, theirs >> 16 & 255))
-            fourth = simd.add_scaled(fourth, gain, simd.load(bits, theirs >> 24))
-    for part, gains in enumerate((first, second, third, fourth)):
-        both = simd.add_scaled(gains, -loss, simd.load(bits, own >> LANES * part & 255))
-        before = simd.load(values, position + part)
-        simd.store(values, position + part, simd.add_scaled(before, 1.0, both))
+            if width > 2 * LANES:
+                third = simd.add_scaled(third, gain, simd.load(bits, theirs >> 16 & 255))
+                fourth = simd.add_scaled(fourth, gain, simd.load(bits, theirs >> 24))
+    simd.add_to(values, position, simd.add_scaled(first, -loss, simd.load(bits, own & 255)))
+    simd.add_to(
+        values, position + 1, simd.add_scaled(second, -loss, simd.load(bits, own >> 8 & 255))
+    )
+    if width > 2 * LANES:
+        simd.add_to(
+            values, position + 2, simd.add_scaled(third, -loss, simd.load(bits, own >> 16 & 255))
+        )
+        simd.add_to(
+            values, position + 3, simd.add_scaled(fourth, -loss, simd.load(bits, own >> 24))
+        )
 
 
 class Distinct(NamedTuple):
@@ -153,13 +162,13 @@ def distinct_values(
     histogram: Histogram,
     start: int,
     stop: int,
+    width: np.int32,
     patterns: Masks,
     values: Floats,
 ) -> None:
     """Set MAX_VECTORS vectors of `values` for each pattern."""
-    for position in range(len(patterns)):
+    for index in range(len(patterns)):
+        position = np.int64(MAX_VECTORS * index)
         for part in range(MAX_VECTORS):
-            simd.store(values, MAX_VECTORS * position + part, simd.zeros())
-        leaf_values(
-            constants, histogram, start, stop, patterns[position], values, MAX_VECTORS * position
-        )
+            simd.clear(values, position + part)
+        leaf_values(constants, histogram, start, stop, width, patterns[index], values, position)

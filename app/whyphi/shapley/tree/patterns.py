@@ -32,7 +32,7 @@ from whyphi.shapley.tree.leaf import (
 from whyphi.shapley.tree.simd import LANES, WORD
 
 _BYTES_PER_PATTERN = 12
-MIN_SHARED_ROWS = 6  # fewer rows than this rarely agree, and are quicker one by one
+_MIN_SHARED_ROWS = 6  # fewer rows than this rarely agree, and are quicker one by one
 
 
 class Patterns(NamedTuple):
@@ -50,7 +50,7 @@ class _Batch(NamedTuple):
     distinct: Distinct
     values: Floats  # (n * MAX_VECTORS, LANES), by distinct pattern
     totals: Floats  # (MAX_VECTORS * n, LANES), by slot and then row
-    player_in_slot: Integers
+    player_in_slot: Masks
 
 
 def collect(
@@ -76,8 +76,8 @@ def collect(
 def add_values(layout: Layout, patterns: Patterns, ranks: Indices, phi: Floats) -> None:
     """Add to the (players, n) `phi`."""
     count = ranks.shape[1]
-    player_in_slot = np.zeros(MAX_SLOTS, np.int64)
-    if count < MIN_SHARED_ROWS:
+    player_in_slot = np.zeros(MAX_SLOTS, np.uint32)
+    if count < _MIN_SHARED_ROWS:
         masks, totals = np.empty(MAX_LEVELS, np.uint32), aligned_vectors(MAX_VECTORS)
         for row in range(count):
             _add_row(CONSTANTS, layout, patterns, ranks, row, masks, totals, player_in_slot, phi)
@@ -162,17 +162,16 @@ def _add_batch(
                     player_in_slot[node.slot] = node.player
             elif start < stop:
                 own = distinct.patterns[: find_distinct(masks[node.level], distinct)]
-                distinct_values(constants, patterns.histogram, start, stop, own, values)
+                distinct_values(constants, patterns.histogram, start, stop, node.width, own, values)
                 for part in range((node.width + LANES - 1) // LANES):
                     for row in range(n_rows):
                         value = simd.load(values, MAX_VECTORS * distinct.of_row[row] + part)
-                        total = simd.load(totals, part * n_rows + row)
-                        simd.store(totals, part * n_rows + row, simd.add_scaled(total, 1.0, value))
+                        simd.add_to(totals, part * n_rows + row, value)
     for slot in range(MAX_SLOTS):
         _hand_over(totals, slot, phi[player_in_slot[slot]])
 
 
-@compiled(_nrt=False, forceinline=True)
+@compiled(_nrt=False)
 def _hand_over(totals: Floats, slot: int, phi: Floats) -> None:
     """Move one slot's totals into a player's (n,) values."""
     first, lane = np.uint64(slot // LANES * len(phi)), slot % LANES
@@ -190,10 +189,11 @@ def _add_row(
     row: int,
     masks: Masks,
     totals: Floats,
-    player_in_slot: Integers,
+    player_in_slot: Masks,
     phi: Floats,
 ) -> None:
     """`_add_batch` for one row, without the cost of its loops."""
+    by_slot = totals.flat
     step = 0
     for tree in patterns.trees:
         masks[0] = 0
@@ -202,14 +202,16 @@ def _add_row(
             step += 1
             own = masks[node.level]
             if start < stop:
-                leaf_values(constants, patterns.histogram, start, stop, own, totals, 0)
+                leaf_values(
+                    constants, patterns.histogram, start, stop, node.width, own, totals, np.int64(0)
+                )
             elif node.second != LEAF and node.slot < MAX_SLOTS:
                 fails_first = (ranks[node.family, row] <= node.split) != node.first_is_left
                 masks[node.level + 1] = own | fails_first << node.slot
                 masks[node.level] = own | (not fails_first) << node.slot
-                _hand_over(
-                    totals, np.int64(node.slot), phi[player_in_slot[node.slot], row : row + 1]
-                )
-                player_in_slot[node.slot] = node.player
-    for slot in range(MAX_SLOTS):
-        _hand_over(totals, slot, phi[player_in_slot[slot], row : row + 1])
+                slot = np.uint32(node.slot)
+                phi[player_in_slot[slot], row] += by_slot[slot]
+                by_slot[slot], player_in_slot[slot] = 0.0, node.player
+    for last in range(MAX_SLOTS):
+        phi[player_in_slot[last], row] += by_slot[last]
+        by_slot[last] = 0.0

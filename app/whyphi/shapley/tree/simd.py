@@ -116,17 +116,25 @@ def zeros(builder: Any) -> Any:
     return _FLOATS(None)
 
 
+def _row(builder: Any, vectors: Any, index: Any) -> Any:
+    return _address(builder, vectors, builder.mul(index, index.type(LANES)), _FLOATS)
+
+
 @_operation(_vector, types.float64[:, ::1], types.int64)
 def load(builder: Any, vectors: Any, index: Any) -> Any:
     """One row of an (n, LANES) array."""
-    start = builder.mul(index, index.type(LANES))
-    return builder.load(_address(builder, vectors, start, _FLOATS), align=8)
+    return builder.load(_row(builder, vectors, index), align=8)
+
+
+@_operation(types.void, types.float64[:, ::1], types.int64)
+def clear(builder: Any, vectors: Any, index: Any) -> None:
+    builder.store(_FLOATS(None), _row(builder, vectors, index), align=8)
 
 
 @_operation(types.void, types.float64[:, ::1], types.int64, _vector)
-def store(builder: Any, vectors: Any, index: Any, vector: Any) -> None:
-    start = builder.mul(index, index.type(LANES))
-    builder.store(vector, _address(builder, vectors, start, _FLOATS), align=8)
+def add_to(builder: Any, vectors: Any, index: Any, vector: Any) -> None:
+    row = _row(builder, vectors, index)
+    builder.store(builder.fadd(builder.load(row, align=8), vector), row, align=8)
 
 
 @_operation(_vector, _vector, types.float64, _vector)

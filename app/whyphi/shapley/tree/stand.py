@@ -15,7 +15,7 @@ WORKING_BYTES = 64 * 2**20  # for each array that lives only as long as a call
 # Rough times, of which only the ratios matter. A row and a reference reach about the square root
 # of a tree's leaves between them.
 _WALK_PER_LEAF, _WALK_PER_LEAF_AND_REFERENCE = 80, 14
-_PATTERNS_PER_LEAF_ALONE, _PATTERNS_PER_LEAF_IN_BATCH = 40, 10
+_PATTERNS_PER_LEAF, _PATTERNS_PER_LEAF_SHARED = 4, 45  # rows share the second, in part
 _COLLECTING_PER_LEAF_AND_REFERENCE = 6
 
 
@@ -47,11 +47,11 @@ class Stand:
         self.nbytes += _size(self._ranks)
 
         self._leaves = int(leaves[self.deep].sum())
-        self._walk_time = np.sqrt(leaves[self.deep]).sum() * (
+        self._walk_time = float(np.sqrt(leaves[self.deep]).sum()) * (
             _WALK_PER_LEAF + _WALK_PER_LEAF_AND_REFERENCE * len(self._weights)
         )
         self.patterns = None
-        if self._walk_time > self._leaves * _PATTERNS_PER_LEAF_IN_BATCH:
+        if self._walk_time > self._leaves * _PATTERNS_PER_LEAF:
             kept = patterns.collect(layout, self.deep, ranks, self._weights, budget - self.nbytes)
             self.patterns = kept if len(kept.trees) else None
             self.nbytes += _size(self.patterns)
@@ -66,8 +66,7 @@ class Stand:
 
     def _add_deep_trees(self, layout: Layout, ranks: Indices, phi: Floats) -> None:
         count, rest = ranks.shape[1], self.deep
-        is_batch = count >= patterns.MIN_SHARED_ROWS
-        per_leaf = _PATTERNS_PER_LEAF_IN_BATCH if is_batch else _PATTERNS_PER_LEAF_ALONE
+        per_leaf = _PATTERNS_PER_LEAF + _PATTERNS_PER_LEAF_SHARED / count**0.5
         saving = self._walk_time - self._leaves * per_leaf
         if self.patterns is not None and saving > 0:
             patterns.add_values(layout, self.patterns, ranks, phi)

@@ -194,7 +194,7 @@ def _fill(
             value = layout.nodes[leaf].value
             stop = count_patterns(distinct, count, cell_weights, value, histogram, start)
             own = distinct.patterns[:count]
-            distinct_values(constants, histogram, start, stop, own, scratch.values)
+            distinct_values(constants, histogram, start, stop, np.int32(width), own, scratch.values)
             for cell in range(n_cells):
                 first = MAX_VECTORS * distinct.of_row[cell]
                 for slot in range(width):
