@@ -1,18 +1,16 @@
 """Say why a model made one prediction."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from whyphi.explain.explainer import Explainer
-    from whyphi.explain.results import Explanations
-    from whyphi.schemas.errors import WhyphiError
+from typing import Any
 
 __version__ = "0.1.0"
-__all__ = ["Explainer", "Explanations", "WhyphiError"]
+__all__ = ["AsyncClient", "Client", "Explainer", "Explanations", "WhyphiError"]
 
-# Imported on first use, so that the client and the CLI start without numba.
+# Imported on first use, so that the client and the CLI start without numba. Type checkers
+# read `__init__.pyi`.
 _HOMES = {
+    "AsyncClient": "whyphi.client",
+    "Client": "whyphi.client",
     "Explainer": "whyphi.explain.explainer",
     "Explanations": "whyphi.explain.results",
     "WhyphiError": "whyphi.schemas.errors",
@@ -23,3 +21,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'whyphi' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

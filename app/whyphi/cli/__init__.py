@@ -1,17 +1,36 @@
-"""The `whyphi` command."""
+"""The `whyphi` command. Each command imports what it needs when it runs, so `--help` is quick."""
+
+import io
+import sys
+from typing import Annotated
 
 import typer
 
-from whyphi.cli import operations
+from whyphi import __version__
+from whyphi.cli import audit, demo, explain, jobs, keys, models, operations
+from whyphi.cli.failures import report
 
-app = typer.Typer(no_args_is_help=True, add_completion=False)
-app.add_typer(operations.commands)
+app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+for module in (demo, models, explain, jobs, keys, audit, operations):
+    app.add_typer(module.commands)
 
 
-@app.callback()
-def _root() -> None:
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the release.")] = False,
+) -> None:
     """Say why a model made one prediction."""
+    if version or context.invoked_subcommand is None:
+        typer.echo(f"whyphi {__version__}" if version else context.get_help())
+        raise typer.Exit
 
 
 def main() -> None:
-    app()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status = app(prog_name="whyphi", standalone_mode=False)
+    except Exception as error:
+        status = report(error)
+    sys.exit(status)

@@ -1,0 +1,7 @@
+from whyphi.client import AsyncClient, Client
+from whyphi.explain.explainer import Explainer
+from whyphi.explain.results import Explanations
+from whyphi.schemas.errors import WhyphiError
+
+__version__: str
+__all__ = ["AsyncClient", "Client", "Explainer", "Explanations", "WhyphiError"]

@@ -1,0 +1,87 @@
+"""What the demo does and says."""
+
+import json
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+from whyphi.cli.demo.examples import APPLICANT, Example, examples
+from whyphi.cli.demo.server import DemoServer, running
+from whyphi.cli.display import present
+from whyphi.cli.terminal import say
+from whyphi.client import Client
+from whyphi.client.access import ADMIN_KEY_FILE, DEFAULT_URL, find_data_dir
+from whyphi.schemas.errors import Conflict
+
+_DECISION = "demo-1"
+
+
+def run(port: int, given_dir: Path | None) -> None:
+    data_dir = find_data_dir(given_dir)
+    with running(port, data_dir) as server:
+        say(f"Starting the server at {server.url}, with its data and its log in {data_dir}.")
+        fitted = examples()
+        server.wait_for("/healthz")
+        say("Waiting for it to compile its kernels. Only the first start is slow.")
+        server.wait_for("/readyz")
+        key = os.environ.get("WHYPHI_ADMIN_KEY") or (data_dir / ADMIN_KEY_FILE).read_text()
+        with Client(server.url, key) as client:
+            _register(client, fitted)
+            say()
+            say("Why is this applicant likely to default? (The loans are synthetic.)")
+            say()
+            present(client, client.explain("loans", APPLICANT, reasons=3, decision_id=_DECISION))
+            _say_next_steps(server, data_dir, client.sign_in_link().url)
+        server.serve()
+
+
+def _register(client: Client, fitted: dict[str, Example]) -> None:
+    """Adds only what is missing, so a run that was cut short is completed by the next."""
+    versions = {listing.name: client.model(listing.name).versions[0] for listing in client.models()}
+    for name in fitted.keys() & versions.keys():
+        if versions[name].backgrounds[0].description != fitted[name].backgrounds[0].description:
+            raise Conflict(f"A model of yours is called {name}. Give the demo another --data-dir.")
+    for name, (model, (first, *others), reasons) in fitted.items():
+        if name not in versions:
+            say(f"Registering {name}. {first.description}.")
+            versions[name] = client.register(
+                name,
+                model,
+                first.rows,
+                description=first.description,
+                background_name=first.name,
+                reasons=reasons,
+            )
+        else:
+            say(f"Already registered: {name}.")
+        version, known = versions[name].version, {each.name for each in versions[name].backgrounds}
+        for other, description, rows in others:
+            if other not in known:
+                client.add_background(name, other, rows, description=description, version=version)
+
+
+def _say_next_steps(server: DemoServer, data_dir: Path, link: str) -> None:
+    key = f"$(cat {shlex.quote(str(data_dir.resolve() / ADMIN_KEY_FILE))})"
+    if os.environ.get("WHYPHI_ADMIN_KEY"):
+        key = "$WHYPHI_ADMIN_KEY"
+    body = shlex.quote(json.dumps({"model": "loans", "row": APPLICANT, "reasons": 3}))
+    headers = f'-H "Authorization: Bearer {key}" -H "Content-Type: application/json"'
+    program = ["whyphi"] if shutil.which("whyphi") else [sys.executable, "-m", "whyphi"]
+    command = [*program, "show", _DECISION, "--data-dir", str(data_dir.resolve())]
+    if server.url != DEFAULT_URL:
+        command += ["--url", server.url]
+    for heading, line in (
+        (
+            "Ask the same from another terminal:",
+            f"curl -s {server.url}/explain {headers} -d {body}",
+        ),
+        ("Find the decision again:", shlex.join(command)),
+        (f"Open the console, and search for {_DECISION}. This link signs you in once:", link),
+    ):
+        say()
+        say(heading)
+        say(f"  {line}")
+    say()
+    say(f"The API is described at {server.url}/docs. Serving until Ctrl-C.")

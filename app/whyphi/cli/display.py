@@ -1,0 +1,122 @@
+"""An explanation, for a terminal or as a picture."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import cast, get_args
+
+from rich.text import Text
+
+from whyphi.cli.terminal import console, moment, say, say_json, say_table
+from whyphi.client import Client, Explanation
+from whyphi.client.files import replacing
+from whyphi.plots import wording
+from whyphi.schemas.errors import invalid_field
+
+_MOST_PLAYERS = 20
+_HALF_BAR = 12
+_LONGEST_VALUE = 60
+
+Groups = Mapping[str, Sequence[str]]
+
+
+def check_plot_name(plot: Path | None) -> None:
+    """Before the request, so that a slip here doesn't leave a record."""
+    if plot is None:
+        return
+    from whyphi.plots.rendering import ChartFormat
+
+    if plot.suffix[1:].lower() not in get_args(ChartFormat):
+        raise invalid_field("--plot", "Its name must end in .png, .svg or .pdf.")
+    if not plot.parent.is_dir():
+        raise invalid_field("--plot", f"There is no directory {plot.parent}.")
+
+
+def present(
+    client: Client, explanation: Explanation, *, as_json: bool = False, plot: Path | None = None
+) -> None:
+    groups: Groups = {}
+    if explanation.phi.keys() != explanation.values.keys() and (plot or not as_json):
+        groups = client.version(explanation.model.name, explanation.model.version).groups
+    if as_json:
+        say_json(explanation)
+    else:
+        _say_explanation(explanation, groups)
+    if plot is not None:
+        _save_plot(explanation, groups, plot)
+
+
+def _save_plot(explanation: Explanation, groups: Groups, plot: Path) -> None:
+    from whyphi.plots.rendering import ChartFormat, render
+    from whyphi.plots.waterfall import waterfall
+
+    format = cast(ChartFormat, plot.suffix[1:].lower())
+    with replacing(plot) as file:
+        file.write(render(waterfall(explanation, groups=groups), format))
+
+
+def _say_explanation(explanation: Explanation, groups: Groups) -> None:
+    base, prediction = wording.told_apart(explanation.base_value, explanation.prediction)
+    chance = ""
+    if explanation.probability is not None and explanation.output.scale != "probability":
+        chance = f", a probability of {wording.percent(explanation.probability)}"
+    say(_hyphens(f"Prediction: {prediction} ({wording.quantity(explanation.output)}){chance}"))
+    say(_hyphens(f"Base value: {base} (the background's average)"))
+    say()
+    say_table(("Feature", "Value", "phi", ""), _lines(explanation, groups), whole=("phi", ""))
+    say()
+    if explanation.reasons:
+        say("Reasons:")
+        for reason in explanation.reasons:
+            say(f"  {reason.code}  {reason.text}{'' if reason.certain else ' (not certain)'}")
+        say()
+    for sentence in wording.caption(
+        explanation.model, explanation.background, explanation.explainer
+    ):
+        say(sentence)
+    if explanation.sampling_error:
+        say("± is one standard error.")
+    ids = {"decision": explanation.decision_id, "subject": explanation.subject_id}
+    tags = "".join(f", {name} {value}" for name, value in ids.items() if value)
+    say(f"Explanation {explanation.id}, {moment(explanation.created_at)}{tags}")
+    if explanation.derived_from:
+        say(f"Recomputed from {explanation.derived_from}: not the decision as issued.")
+    for warning in explanation.warnings:
+        say(f"Warning: {warning.message}")
+
+
+def _lines(explanation: Explanation, groups: Groups) -> list[tuple[str, str, str, Text]]:
+    phi, errors = explanation.phi, explanation.sampling_error or {}
+    ranked = sorted(phi, key=lambda player: -abs(phi[player]))
+    shown = ranked if len(ranked) <= _MOST_PLAYERS + 1 else ranked[:_MOST_PLAYERS]
+    lines = [
+        (player, wording.player_value(player, explanation.values, {}, groups), phi[player])
+        for player in shown
+    ]
+    if rest := ranked[len(shown) :]:
+        lines.append((f"{len(rest):,} others", "together", math.fsum(map(phi.__getitem__, rest))))
+    largest = max(abs(amount) for _, _, amount in lines) or 1
+    block = "#" if console().options.ascii_only else "\N{FULL BLOCK}"
+    return [
+        (
+            name,
+            _hyphens(value if len(value) <= _LONGEST_VALUE else value[:_LONGEST_VALUE] + "..."),
+            _hyphens(wording.with_error(wording.signed(amount), errors.get(name))),
+            _bar(amount / largest, block),
+        )
+        for name, value, amount in lines
+    ]
+
+
+def _bar(share: float, block: str) -> Text:
+    """Left of the axis for what lowers the output, so that colour is not the only sign."""
+    blocks = block * round(abs(share) * _HALF_BAR)
+    left, right = (blocks, "") if share < 0 else ("", blocks)
+    return Text.assemble(
+        (left.rjust(_HALF_BAR), "blue"), "|", (right.ljust(_HALF_BAR), "red"), justify="left"
+    )
+
+
+def _hyphens(text: str) -> str:
+    """Numbers are copied from a terminal into code, which knows no minus sign."""
+    return text.replace(wording.MINUS, "-")

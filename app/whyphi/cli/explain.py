@@ -1,0 +1,182 @@
+"""`whyphi explain` and `whyphi show`."""
+
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from whyphi.cli.common import AsJson, Version, connected, parse_json
+from whyphi.cli.failures import ExitCode
+from whyphi.cli.terminal import moment, say, say_json, warn
+
+if TYPE_CHECKING:
+    from whyphi.client import Client
+    from whyphi.client.auditing import Record
+
+commands = typer.Typer()
+
+Plot = Annotated[Path | None, typer.Option(help="Draw the waterfall in a .png, .svg or .pdf.")]
+
+
+@commands.command()
+@connected
+def explain(
+    client: "Client",
+    model: Annotated[str, typer.Argument(help="A registered model's name.")],
+    rows: Annotated[
+        str, typer.Argument(help="A row as JSON; or a CSV, JSON or Parquet file; or - for stdin.")
+    ],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="For a file of rows: a .csv, .parquet or .jsonl."),
+    ] = None,
+    as_json: AsJson = False,
+    plot: Plot = None,
+    version: Version = "default",
+    background: Annotated[str | None, typer.Option(help="One of the version's, by name.")] = None,
+    scale: Annotated[str | None, typer.Option(help="raw, probability or response.")] = None,
+    target: Annotated[str | None, typer.Option(help="The class or output to explain.")] = None,
+    explainer: Annotated[str | None, typer.Option(help="A method, in place of auto.")] = None,
+    max_evaluations: Annotated[int | None, typer.Option(help="An estimate's budget.")] = None,
+    tolerance: Annotated[float | None, typer.Option(help="The largest error wanted.")] = None,
+    seed: Annotated[int | None, typer.Option(help="For an estimate.")] = None,
+    reasons: Annotated[int | None, typer.Option(help="How many reasons to give.")] = None,
+    decision_id: Annotated[str | None, typer.Option(help="Your id for this decision.")] = None,
+    subject_id: Annotated[str | None, typer.Option(help="Your id for its subject.")] = None,
+    derived_from: Annotated[str | None, typer.Option(help="The record this re-examines.")] = None,
+    decision_id_column: Annotated[str | None, typer.Option(help="With --output.")] = None,
+    subject_id_column: Annotated[str | None, typer.Option(help="With --output.")] = None,
+    idempotency_key: Annotated[
+        str | None, typer.Option(help="A repeat with the same key gets the first answer again.")
+    ] = None,
+) -> None:
+    """Explain one row, or a file of rows."""
+    options: dict[str, Any] = {
+        "version": version,
+        "background": background,
+        "scale": scale,
+        "target": target,
+        "explainer": explainer,
+        "max_evaluations": max_evaluations,
+        "tolerance": tolerance,
+        "seed": seed,
+        "reasons": reasons,
+        "idempotency_key": idempotency_key,
+    }
+    for_row = {"decision_id": decision_id, "subject_id": subject_id, "derived_from": derived_from}
+    for_file = {"decision_id_column": decision_id_column, "subject_id_column": subject_id_column}
+    if output is None:
+        _refuse(for_file, "needs --output")
+        _explain_row(client, model, rows, options | for_row, as_json, plot)
+    else:
+        _refuse({**for_row, "json": as_json, "plot": plot}, "is for one row, without --output")
+        _explain_file(client, model, rows, options | for_file, output)
+
+
+def _refuse(options: dict[str, Any], why: str) -> None:
+    for name, value in options.items():
+        if value:
+            raise typer.BadParameter(f"--{name.replace('_', '-')} {why}.")
+
+
+def _is_json(rows: str) -> bool:
+    # Unlike pathlib, this takes a long row for a name that doesn't exist.
+    return rows.lstrip().startswith(("{", "[")) and not os.path.exists(rows)  # noqa: PTH110
+
+
+def _explain_row(
+    client: "Client",
+    model: str,
+    source: str,
+    options: dict[str, Any],
+    as_json: bool,
+    plot: Path | None,
+) -> None:
+    from whyphi.cli.display import check_plot_name, present
+    from whyphi.cli.rows import only_row, seekable
+
+    check_plot_name(plot)
+    if _is_json(source):
+        row = parse_json(source, "row")
+    else:
+        with seekable(source) as path:
+            row = only_row(path, client.version(model, options["version"]).features)
+    present(client, client.explain(model, row, **options), as_json=as_json, plot=plot)
+
+
+def _explain_file(
+    client: "Client", model: str, source: str, options: dict[str, Any], output: Path
+) -> None:
+    from whyphi.cli.rows import seekable
+
+    if _is_json(source):
+        raise typer.BadParameter("--output is for a file of rows. For one row, use --json.")
+    with seekable(source) as path:
+        client.explain_file(model, path, output, **options)
+    report_table(output)
+
+
+def report_table(output: Path) -> None:
+    from whyphi.cli.rows import tally
+
+    rows, failed, first_failure = tally(output)
+    say(f"Explained {rows - failed:,} of {rows:,} rows into {output}.")
+    if failed:
+        warn(f"Error: {failed:,} failed; the column `error` says why. {first_failure}")
+        raise typer.Exit(ExitCode.SOME_ROWS_FAILED)
+
+
+@commands.command()
+@connected
+def show(
+    client: "Client",
+    id: Annotated[str, typer.Argument(help="An explanation's id, or a decision's.")],
+    as_json: AsJson = False,
+    plot: Plot = None,
+    replay: Annotated[
+        bool, typer.Option("--replay", help="Compute it again, and compare.")
+    ] = False,
+) -> None:
+    """Show an explanation as it was issued."""
+    from whyphi.cli.display import check_plot_name, present
+
+    check_plot_name(plot)
+    record, *others = _find(client, id)
+    if record.kind == "explanation":
+        present(client, record, as_json=as_json, plot=plot)
+    elif as_json:
+        say_json(record)
+    else:
+        say(f"Refused at {moment(record.created_at)}, as {record.id}: {record.error.detail}")
+    if plot is not None and record.kind != "explanation":
+        warn("Nothing was drawn, since this record has no explanation.")
+    # With --json, stdout holds the record and nothing else.
+    tell = warn if as_json else say
+    for other in others:
+        kind = "recomputed" if other.derived_from else other.kind
+        model = f"{other.model.name} version {other.model.version}"
+        tell(f"Also for this decision: {other.id}, {moment(other.created_at)}, {model}, {kind}")
+    if replay:
+        outcome = client.replay(record.id)
+        tell(f"Replay: {outcome.outcome}. {outcome.cause or ''}".strip())
+        if outcome.outcome != "match":
+            raise typer.Exit(ExitCode.CHECK_FAILED)
+
+
+def _find(client: "Client", id: str) -> list["Record"]:
+    """The record itself, or a decision's first records, beginning with the one issued."""
+    from whyphi.schemas.errors import NotFound
+    from whyphi.schemas.explanations import RECORD_ID_PATTERN
+
+    missing = NotFound(f"There is no explanation or decision {id!r} that this key may read.")
+    # A caller's own ids may be UUIDs too.
+    if re.fullmatch(RECORD_ID_PATTERN, id.strip().lower()):
+        try:
+            return [client.record(id.strip().lower())]
+        except NotFound as error:
+            missing = error if error.code == "erased" else missing
+    if not (found := client.search(decision_id=id).items):
+        raise missing
+    return found

@@ -1,0 +1,228 @@
+"""`whyphi register` and `whyphi models`."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from whyphi.cli.common import AsJson, Version, connected, listing_group, parse_json
+from whyphi.cli.terminal import moment, say, say_json, say_table
+
+if TYPE_CHECKING:
+    from whyphi.client import Client
+    from whyphi.schemas.registry import ModelVersion, RegisteredBackground, Registration
+
+commands = typer.Typer()
+models = listing_group(commands, "models", "List models, and manage aliases and backgrounds.")
+
+Model = Annotated[str, typer.Argument(help="A registered model's name.")]
+Description = Annotated[
+    str, typer.Option(help="Who the background's rows are. Every explanation repeats it.")
+]
+Summary = Annotated[
+    str | None, typer.Option(help="Shrink the background: mean, median, kmeans:50 or sample:50.")
+]
+WeightColumn = Annotated[str | None, typer.Option(help="The background's column of weights.")]
+
+_ROWS_HELP = "The rows to compare with: CSV, JSON, JSON Lines or Parquet."
+
+
+@commands.command()
+@connected
+def register(
+    client: "Client",
+    background: Annotated[Path, typer.Option(help=_ROWS_HELP)],
+    description: Description,
+    model: Annotated[
+        Path | None,
+        typer.Argument(help="A joblib, pickle, skops, XGBoost, LightGBM, CatBoost or ONNX file."),
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="By default, the file's name.")] = None,
+    background_name: Annotated[str | None, typer.Option(help="[default: default]")] = None,
+    summary: Summary = None,
+    weight_column: WeightColumn = None,
+    spec: Annotated[
+        Path | None,
+        typer.Option(help="A JSON file of groups, reasons, features, categories, classes, remote."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Register a new version of a model.
+
+    A joblib, pickle or skops file is opened here and may run code: name only files that you trust.
+    """
+    if name is None:
+        if model is None:
+            raise typer.BadParameter("Name a model file; or, for a remote model, give --name.")
+        name = re.sub(r"[^A-Za-z0-9._-]+", "-", model.stem).strip("._-")
+    registration = client.register(
+        name,
+        model,
+        background,
+        description=description,
+        background_name=background_name,
+        summary=_summary(summary),
+        weight_column=weight_column,
+        **_read_spec(spec),
+    )
+    if as_json:
+        say_json(registration)
+        return
+    _say_registration(registration)
+
+
+def _say_registration(registration: "Registration") -> None:
+    import json
+
+    say(f"Registered {registration.name}, version {registration.version}.")
+    _say_version(registration)
+    for warning in registration.warnings:
+        if warning.code == "default_not_moved":
+            command = f"whyphi models alias {registration.name} default {registration.version}"
+            say(f"The alias `default` has not moved. To serve this version, run `{command}`.")
+        else:
+            say(f"Warning: {warning.message}")
+    if registration.suggested_groups:
+        say(f"Suggested for --spec: {json.dumps({'groups': registration.suggested_groups})}")
+
+
+def _summary(text: str | None) -> dict[str, Any] | None:
+    if text is None:
+        return None
+    method, _, size = text.partition(":")
+    return {"method": method, "size": size or None}
+
+
+def _read_spec(path: Path | None) -> dict[str, Any]:
+    from whyphi.schemas.errors import did_you_mean, invalid_field
+    from whyphi.schemas.specs import ModelSpec
+
+    spec = {} if path is None else parse_json(path.read_bytes(), "--spec")
+    if not isinstance(spec, dict):
+        raise invalid_field("--spec", "The file must hold one JSON object.")
+    known = [key for key in ModelSpec.model_fields if key not in ("name", "background")]
+    for key in spec.keys() - known:
+        hint = did_you_mean(key, known)
+        raise invalid_field("--spec", f"It takes {', '.join(known)}, and not {key!r}.{hint}")
+    return spec
+
+
+@models.command("list")
+@connected
+def list_models(client: "Client", as_json: AsJson = False) -> None:
+    """Every version of every model, with its aliases and backgrounds."""
+    found = [client.model(listing.name) for listing in client.models()]
+    if as_json:
+        say_json(found)
+        return
+    if not found:
+        say("No models yet. See `whyphi register --help`.")
+        return
+    rows = [
+        (
+            version.name,
+            version.version,
+            "(retired)" if version.retired_at else ", ".join(version.aliases),
+            version.explainers[version.default_scale].explainer,
+            ", ".join(background.name for background in version.backgrounds),
+        )
+        for model in found
+        for version in model.versions
+    ]
+    say_table(("Model", "Version", "Aliases", "Explainer", "Backgrounds"), rows)
+
+
+@models.command("show")
+@connected
+def show_model(
+    client: "Client", model: Model, version: Version = "default", as_json: AsJson = False
+) -> None:
+    """One version: its features, its backgrounds, and which explainer it gets and why."""
+    found = client.version(model, version)
+    if as_json:
+        say_json(found)
+        return
+    say(f"{found.name}, version {found.version}, registered {moment(found.created_at)}.")
+    _say_version(found)
+    say()
+    group_of = {member: group for group, members in found.groups.items() for member in members}
+    rows = [
+        (each.name, each.type, group_of.get(each.name, ""), _some(each.categories))
+        for each in found.features
+    ]
+    say_table(("Feature", "Type", "Group", "Categories"), rows)
+
+
+def _say_version(version: "ModelVersion") -> None:
+    say(f"Model: {version.source}, with the features {_some([f.name for f in version.features])}")
+    if version.classes:
+        say(f"Classes: {_some(version.classes)}")
+    if version.aliases:
+        say(f"Aliases: {', '.join(version.aliases)}")
+    for background in version.backgrounds:
+        _say_background(background)
+    for scale, choice in version.explainers.items():
+        say(f"Scale {scale} ({choice.unit}): {choice.explainer}. {choice.why}")
+
+
+def _say_background(background: "RegisteredBackground") -> None:
+    from whyphi.plots.wording import background_size
+
+    say(f"Background {background.name} ({background_size(background)}): {background.description}")
+
+
+def _some(labels: "list[Any] | tuple[Any, ...]", most: int = 12) -> str:
+    rest = f" and {len(labels) - most:,} more" if len(labels) > most else ""
+    return ", ".join(map(str, labels[:most])) + rest
+
+
+@models.command("alias")
+@connected
+def set_alias(client: "Client", model: Model, alias: str, version: int) -> None:
+    """Point an alias at a version. Requests that name no version use `default`."""
+    client.set_alias(model, alias, version)
+    say(f"The alias {alias} of {model} is now version {version}.")
+
+
+@models.command("remove-alias")
+@connected
+def remove_alias(client: "Client", model: Model, alias: str) -> None:
+    """Remove an alias."""
+    client.remove_alias(model, alias)
+    say(f"Removed the alias {alias} of {model}.")
+
+
+@models.command("add-background")
+@connected
+def add_background(
+    client: "Client",
+    model: Model,
+    name: Annotated[str, typer.Argument(help="The name by which requests choose it.")],
+    rows: Annotated[Path, typer.Argument(help=_ROWS_HELP)],
+    description: Description,
+    version: Version = "default",
+    summary: Summary = None,
+    weight_column: WeightColumn = None,
+) -> None:
+    """Give a version another background."""
+    added = client.add_background(
+        model,
+        name,
+        rows,
+        description=description,
+        version=version,
+        summary=_summary(summary),
+        weight_column=weight_column,
+    )
+    _say_background(added)
+    if added.left_out_columns:
+        say(f"Warning: The model doesn't take these columns: {_some(added.left_out_columns)}.")
+
+
+@models.command("retire")
+@connected
+def retire(client: "Client", model: Model, version: int) -> None:
+    """Retire a version that has no alias. Its records still replay."""
+    client.retire(model, version)
+    say(f"Retired {model}, version {version}.")

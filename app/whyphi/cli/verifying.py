@@ -1,0 +1,114 @@
+"""The three ways of `whyphi audit verify`: a bundle, a store on disk, and a server's word."""
+
+import os
+import re
+import secrets
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from whyphi.cli.terminal import say, say_json, warn
+from whyphi.schemas.audit import Finding, Verification
+from whyphi.schemas.errors import NotFound, invalid_field
+
+_MOST_REPLAYS_LISTED = 10
+
+
+def parse_public_key(text: str) -> bytes:
+    if not re.fullmatch(r"[0-9a-fA-F]{64}", text.strip()):
+        raise invalid_field("--public-key", "It is 64 hex digits: see `whyphi audit checkpoint`.")
+    return bytes.fromhex(text)
+
+
+def read_checkpoint(given: str) -> str:
+    # Unlike pathlib, this takes a checkpoint itself for a name that doesn't exist.
+    is_file = os.path.isfile(given)  # noqa: PTH113
+    text = Path(given).read_text("utf-8-sig", errors="replace") if is_file else given
+    if not re.fullmatch(r"[0-9a-f.]{1,1000}", text.strip()):
+        raise invalid_field("--checkpoint", "This is neither a checkpoint nor a file of just one.")
+    return text.strip()
+
+
+def check_bundle(path: Path, keys: Sequence[bytes], as_json: bool) -> bool:
+    from whyphi.audit.bundle_check import verify_bundle
+    from whyphi.service.settings import Settings
+
+    result = verify_bundle(path, keys, Settings().model_policy())
+    if as_json:
+        say_json(result)
+    else:
+        say(f"The bundle {'verifies' if result.ok else 'FAILS'}. Records: {result.records:,}.")
+        _say_findings(result.findings)
+        counts = ", ".join(f"{count:,} {outcome}" for outcome, count in result.replayed.items())
+        say(f"Replayed: {counts or 'none'}.")
+        # A mismatch must not be crowded out by records that merely can't be replayed.
+        listed = sorted(result.not_matched.items(), key=lambda pair: pair[1].outcome)
+        for record_id, replay in listed[:_MOST_REPLAYS_LISTED]:
+            say(f"  {record_id}: {replay.outcome}. {replay.cause}")
+    if not keys:
+        (warn if as_json else say)(
+            f"The public key ({', '.join(result.public_keys)}) came from the bundle itself, so "
+            "this doesn't show who made it: a forger could sign with their own. Get the key from "
+            "the service's owner, and pass it as --public-key."
+        )
+    return result.ok
+
+
+def verify_store(data_dir: Path, keys: Sequence[bytes], checkpoint: str | None) -> Verification:
+    from whyphi.audit.seals import Mark
+    from whyphi.audit.verification import verify_chain
+    from whyphi.service.core import Service
+    from whyphi.service.settings import SIGNING_KEY_FILE, Settings
+    from whyphi.store.database import DATABASE_FILE
+
+    # Opening a store makes whatever it lacks, and an empty one would verify. So what is needed
+    # must be there, and what isn't gets a stand-in.
+    stand_ins: dict[str, Any] = {"admin_key": secrets.token_hex()}
+    if keys:
+        stand_ins["signing_key"] = secrets.token_hex()
+    settings = Settings(data_dir=data_dir, **stand_ins)
+    if settings.database_url is not None:
+        warn("Checking the PostgreSQL store that WHYPHI_DATABASE_URL names.")
+    elif not (data_dir / DATABASE_FILE).is_file():
+        raise NotFound(f"There is no store in {data_dir}: it has no {DATABASE_FILE}.")
+    elif settings.signing_key is None and not (data_dir / SIGNING_KEY_FILE).is_file():
+        raise NotFound(f"{data_dir} has no {SIGNING_KEY_FILE}. Give --public-key.")
+    mark = None if checkpoint is None else Mark.parse(checkpoint)
+    with closing(Service(settings)) as service:
+        own = service.signing_key.public_key().public_bytes_raw()
+        trusted = keys or [own, *map(bytes.fromhex, settings.former_public_keys)]
+        return verify_chain(service.database, service.hasher, trusted, mark)
+
+
+def trusting_only(keys: Sequence[bytes], result: Verification) -> Verification:
+    """A server checks with its own keys, so its word holds only if those are the trusted ones."""
+    findings = [
+        Finding(kind="bad_seal", detail=f"The server trusts a key that was not given: {key}.")
+        for key in result.public_keys
+        if keys and bytes.fromhex(key) not in keys
+    ]
+    if not findings:
+        return result
+    return result.model_copy(update={"ok": False, "findings": [*findings, *result.findings]})
+
+
+def say_verification(result: Verification, had_checkpoint: bool, as_json: bool) -> None:
+    if as_json:
+        say_json(result)
+        return
+    say(
+        f"The chain {'verifies' if result.ok else 'FAILS'}. Records: {result.records:,} "
+        f"({result.erased:,} erased, {result.unsealed:,} not yet sealed). Seals: {result.seals:,}."
+    )
+    _say_findings(result.findings)
+    say(f"Public key: {', '.join(result.public_keys)}")
+    if not had_checkpoint:
+        say("Without --checkpoint, this can't show whether the newest records were cut off.")
+
+
+def _say_findings(findings: Sequence[Finding]) -> None:
+    for finding in findings:
+        places = {"record": finding.record_id, "position": finding.position, "seal": finding.seal}
+        where = "".join(f", {name} {at}" for name, at in places.items() if at is not None)
+        say(f"  {finding.kind}{where}: {finding.detail}")

@@ -1,0 +1,133 @@
+"""Records, the audit trail, erasure and keys."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Unpack
+
+from pydantic import RootModel
+
+from whyphi.client.exchange import route
+from whyphi.client.files import FilePath, replacing
+from whyphi.client.options import Id, RecordFilters, given
+from whyphi.client.results import ExplanationRecord, RecordPage
+from whyphi.client.session import Session, json_call
+from whyphi.client.steps import Call, Steps, operation
+from whyphi.schemas.audit import ActPage, Checkpoint, Erasure, Hold, HoldList, Verification
+from whyphi.schemas.errors import InvalidInput
+from whyphi.schemas.keys import Key, KeyList, NewKey, Role
+from whyphi.schemas.records import RefusalRecord, Replay
+from whyphi.schemas.sessions import SignInLink
+
+Record = ExplanationRecord | RefusalRecord
+
+
+class _AnyRecord(RootModel[Record]):
+    pass
+
+
+class Auditing(Session):
+    @operation
+    def record(self, record_id: str) -> Steps[Record]:
+        """An explanation as it was issued, or the refusal that was issued in its place."""
+        return (yield from self._get(_AnyRecord, route("explanations", record_id))).root
+
+    @operation
+    def search(
+        self,
+        *,
+        cursor: str | None = None,
+        limit: int | None = None,
+        **filters: Unpack[RecordFilters],
+    ) -> Steps[RecordPage]:
+        """A page of records. Pass its `next_cursor` for the next, or see `records`."""
+        return self._get(RecordPage, "/explanations", cursor=cursor, limit=limit, **filters)
+
+    @operation
+    def replay(self, record_id: str) -> Steps[Replay]:
+        """Compute a record again from the stored model and background, and compare."""
+        call = Call("POST", route("explanations", record_id, "replay"), repeatable=True)
+        return self._ask(call, Replay)
+
+    @operation
+    def verify(self, checkpoint: str | None = None) -> Steps[Verification]:
+        """Check every record against the chain. An earlier checkpoint also shows a cut-off tail."""
+        return self._get(Verification, "/audit/verify", checkpoint=checkpoint)
+
+    @operation
+    def checkpoint(self) -> Steps[Checkpoint]:
+        """A signed line that commits to every record so far, to keep somewhere else."""
+        return self._get(Checkpoint, "/audit/checkpoint")
+
+    @operation
+    def acts(self, *, cursor: str | None = None, limit: int | None = None) -> Steps[ActPage]:
+        """A page of what administrators and auditors did, newest first."""
+        return self._get(ActPage, "/audit/acts", cursor=cursor, limit=limit)
+
+    @operation
+    def export(
+        self,
+        output: FilePath,
+        *,
+        include_data: bool | None = None,
+        **filters: Unpack[RecordFilters],
+    ) -> Steps[None]:
+        """Write the bundle for a decision, a subject or a period."""
+        call = json_call("POST", "/audit/export", given({**filters, "include_data": include_data}))
+        with replacing(output) as file:
+            yield from self._send(replace(call, save_to=file))
+
+    @operation
+    def erase(
+        self,
+        *,
+        subject_id: Id | None = None,
+        decision_id: Id | None = None,
+        record_id: str | None = None,
+    ) -> Steps[Erasure]:
+        """Erase these records and all that derive from them, for good."""
+        scope = given({"subjects": subject_id, "decisions": decision_id, "explanations": record_id})
+        if len(scope) != 1:
+            raise InvalidInput("Name exactly one subject, decision or record to erase.")
+        return self._ask(Call("DELETE", route(*scope.popitem())), Erasure)
+
+    @operation
+    def place_hold(
+        self,
+        reason: str,
+        *,
+        subject_id: Id | None = None,
+        decision_id: Id | None = None,
+        model: str | None = None,
+    ) -> Steps[Hold]:
+        """Stop these records from being erased or expiring."""
+        scope = given({"subject_id": subject_id, "decision_id": decision_id, "model": model})
+        return self._ask(json_call("POST", "/holds", {"reason": reason, **scope}), Hold)
+
+    @operation
+    def holds(self) -> Steps[list[Hold]]:
+        return (yield from self._get(HoldList, "/holds")).items
+
+    @operation
+    def release_hold(self, hold_id: str) -> Steps[None]:
+        yield from self._send(Call("DELETE", route("holds", hold_id)))
+
+    @operation
+    def create_key(
+        self, name: str, role: Role, *, models: Sequence[str] | None = None
+    ) -> Steps[NewKey]:
+        """The answer is the only place where the key is ever shown."""
+        content = {"name": name, "role": role, "models": models}
+        return self._ask(json_call("POST", "/keys", content), NewKey)
+
+    @operation
+    def keys(self) -> Steps[list[Key]]:
+        return (yield from self._get(KeyList, "/keys")).items
+
+    @operation
+    def revoke_key(self, key_id: str) -> Steps[None]:
+        yield from self._send(Call("DELETE", route("keys", key_id), repeatable=True))
+
+    @operation
+    def sign_in_link(self) -> Steps[SignInLink]:
+        """An address that signs a browser in to the console as this key, once."""
+        return self._ask(Call("POST", "/sign-in-links"), SignInLink)

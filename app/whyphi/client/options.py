@@ -1,0 +1,74 @@
+"""The keyword options of the clients' methods. The server checks them."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, Literal, TypedDict
+
+from whyphi.schemas.base import Label, Method, Scale
+from whyphi.schemas.explanations import ExpectedPrediction, InlineBackground
+from whyphi.schemas.specs import ReasonCatalogue, RemoteSpec, Summary
+
+Id = str | int
+Expected = ExpectedPrediction | Mapping[str, Any]
+
+
+class QuestionOptions(TypedDict, total=False):
+    version: int | str | None
+    background: str | InlineBackground | Mapping[str, Any] | None
+    scale: Scale | None
+    target: Label | None
+    explainer: Literal["auto"] | Method | None
+    max_evaluations: int | None
+    tolerance: float | None
+    seed: int | None
+    reasons: int | None
+    idempotency_key: str | None
+
+
+class RowOptions(QuestionOptions, total=False):
+    decision_id: Id | None
+    subject_id: Id | None
+    expected_prediction: Expected | None
+    derived_from: str | None
+
+
+class FileOptions(QuestionOptions, total=False):
+    decision_id_column: str | None
+    subject_id_column: str | None
+
+
+class BatchOptions(FileOptions, total=False):
+    """Each sequence has an entry, or None, for each row."""
+
+    decision_id: Sequence[Id | None] | None
+    subject_id: Sequence[Id | None] | None
+    expected_prediction: Sequence[Expected | None] | None
+    derived_from: Sequence[str | None] | None
+
+
+class BackgroundOptions(TypedDict, total=False):
+    summary: Summary | Mapping[str, Any] | None
+    weight_column: str | None
+
+
+class ModelOptions(BackgroundOptions, total=False):
+    background_name: str | None
+    groups: Mapping[str, Sequence[str]] | None
+    reasons: ReasonCatalogue | Mapping[str, Any] | None
+    features: Sequence[str] | None
+    categories: Mapping[str, Sequence[Label]] | None
+    classes: Sequence[Label] | None
+    remote: RemoteSpec | Mapping[str, Any] | None
+
+
+class RecordFilters(TypedDict, total=False):
+    decision_id: Id | None
+    subject_id: Id | None
+    model: str | None
+    since: datetime | str | None
+    until: datetime | str | None
+
+
+def given(options: Mapping[str, Any]) -> dict[str, Any]:
+    """None asks for the default."""
+    return {name: value for name, value in options.items() if value is not None}
