@@ -14,6 +14,7 @@ import pandas as pd
 from sklearn.pipeline import Pipeline
 
 ONE_ROW_AT_A_TIME = ("shap", "shapiq", "catboost")  # their time is in proportion to the rows
+TOO_SLOW = "no answer in"
 _SECONDS_PER_TIMING = 1.0
 
 
@@ -186,8 +187,10 @@ def measure(name, task, patience):
             failure = first
         for size in task.batches:
             if failure is None:
-                result = ours.recv() if ours.poll(patience) else f"no answer in {patience:g} s"
+                result = ours.recv() if ours.poll(patience) else f"{TOO_SLOW} {patience:g} s"
                 results[size], failure = result, result if isinstance(result, str) else None
+        if failure is None:
+            process.join(5)
     except EOFError:
         failure = "crashed"
     finally:

@@ -4,11 +4,12 @@ python -m benchmarks.trees [--untuned] [--cases ...] [--backgrounds ...] [--batc
 """
 
 import argparse
+import math
 import os
 import sys
 
 from benchmarks.tree_cases import TUNED, UNTUNED
-from benchmarks.tree_peers import Task, Timing, measure
+from benchmarks.tree_peers import TOO_SLOW, Task, Timing, measure
 from benchmarks.tree_referee import dispute
 
 _HEADER = """\
@@ -30,10 +31,14 @@ def _describe(name, result, size):
     return f"{name} {1000 * result.seconds_per_row:.3g}{fewer}"
 
 
-def _compare(ours, peers):
-    """The cells for the fastest peer, the ratio, memory and set-up."""
-    if not peers:
-        return ["none", "", f"{ours.megabytes:.0f}", f"{ours.setup_seconds:.2f}"]
+def _compare(ours, peers, at_best):
+    """The cells for the fastest peer, the ratio, memory and set-up.
+
+    `at_best` is the least time per row that a peer which was cut off might have needed.
+    """
+    if all(at_best <= result.seconds_per_row for result in peers.values()):
+        bound = f"over {at_best / ours.seconds_per_row:.1f}x" if at_best < math.inf else ""
+        return ["unknown", bound, f"{ours.megabytes:.0f}", f"{ours.setup_seconds:.2f}"]
     name, best = min(peers.items(), key=lambda item: item[1].seconds_per_row)
     return [
         name,
@@ -59,6 +64,7 @@ def _run(label, task, peers, patience, notes):
             continue
         results = {name: result[size] for name, result in theirs.items() if size in result}
         timed = {name: result for name, result in results.items() if isinstance(result, Timing)}
+        is_cut_off = any(results[name].startswith(TOO_SLOW) for name in results.keys() - timed)
         differing = []
         for name, result in timed.items():
             if found := dispute(task, own.phi, result.phi):
@@ -68,7 +74,7 @@ def _run(label, task, peers, patience, notes):
         cells += [
             f"{1000 * own.seconds_per_row:.3g}",
             ", ".join(_describe(name, result, size) for name, result in results.items()),
-            *_compare(own, timed),
+            *_compare(own, timed, patience / size if is_cut_off else math.inf),
             f"differ: {', '.join(differing)}" if differing else "agree" if timed else "unchecked",
         ]
         print("|", " | ".join(cells), "|", flush=True)

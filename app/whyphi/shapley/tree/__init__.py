@@ -48,7 +48,7 @@ class PreparedForest:
 
     def shapley_values(self, rows: Floats, threads: int = 1) -> Floats:
         """(n, columns) to (n, players)."""
-        rows = np.require(rows, np.float64, "CW")
+        rows = np.require(rows, np.float64, ["C", "W"])
         phi = np.empty((len(rows), self._n_players))
         threads = max(1, min(threads, len(rows) // _MIN_ROWS_PER_THREAD))
         # Rows share more work in larger blocks, so there are as few as keep the threads busy.

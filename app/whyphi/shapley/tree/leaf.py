@@ -17,6 +17,8 @@ from whyphi.shapley.tree import simd
 from whyphi.shapley.tree.simd import LANES, WORD
 
 Masks = NDArray[np.uint32]
+# numba compiles a function anew for each literal that it is passed, but not for np.int64(0).
+Index = int | np.int64
 
 MAX_SLOTS = 32  # the bits in a pattern
 MAX_VECTORS = MAX_SLOTS // LANES
@@ -61,12 +63,12 @@ class Histogram(NamedTuple):
 def leaf_values(
     constants: Constants,
     histogram: Histogram,
-    start: int,
+    start: Index,
     stop: int,
     width: np.int32,
     own: np.uint32,
     values: Floats,
-    position: np.int64,
+    position: Index,
 ) -> None:
     """Add the values of `width` slots, for the pattern `own`, to the vectors from `position` on."""
     shares, bits = constants
@@ -139,7 +141,12 @@ def find_distinct(patterns: Masks, distinct: Distinct) -> int:
 
 @compiled(_nrt=False)
 def count_patterns(
-    distinct: Distinct, count: int, weights: Floats, value: float, histogram: Histogram, start: int
+    distinct: Distinct,
+    count: int,
+    weights: Floats,
+    value: float,
+    histogram: Histogram,
+    start: Index,
 ) -> int:
     """Write the patterns that have some weight from `start` on, and return their end."""
     totals = histogram.weights[start:]
@@ -160,7 +167,7 @@ def count_patterns(
 def distinct_values(
     constants: Constants,
     histogram: Histogram,
-    start: int,
+    start: Index,
     stop: int,
     width: np.int32,
     patterns: Masks,

@@ -22,6 +22,7 @@ from whyphi.shapley.tree.leaf import (
     Constants,
     Distinct,
     Histogram,
+    Index,
     Masks,
     aligned_vectors,
     count_patterns,
@@ -172,7 +173,7 @@ def _add_batch(
 
 
 @compiled(_nrt=False)
-def _hand_over(totals: Floats, slot: int, phi: Floats) -> None:
+def _hand_over(totals: Floats, slot: Index, phi: Floats) -> None:
     """Move one slot's totals into a player's (n,) values."""
     first, lane = np.uint64(slot // LANES * len(phi)), slot % LANES
     for row in range(len(phi)):

@@ -25,8 +25,8 @@ class Stand:
     ) -> None:
         self.splits = splits
         self._forest = forest
-        self._rows = np.require(references.rows, np.float64, "CW")
-        self._weights = np.require(references.weights, np.float64, "CW")
+        self._rows = np.require(references.rows, np.float64, ["C", "W"])
+        self._weights = np.require(references.weights, np.float64, ["C", "W"])
         ranks = splits.ranks(forest, self._rows)
         widest, leaves = layout.widest(), layout.leaf_counts()
         self._shares = gain_shares(int(widest.max(initial=0)))

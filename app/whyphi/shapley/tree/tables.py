@@ -19,6 +19,7 @@ from whyphi.shapley.tree.leaf import (
     Constants,
     Distinct,
     Histogram,
+    Index,
     Masks,
     aligned_vectors,
     count_patterns,
@@ -140,7 +141,7 @@ def _look_up_each(
 
 
 @compiled(_nrt=False, forceinline=True)
-def _find_cells(tables: Tables, group: int, ranks: Indices, first: int, cells: Masks) -> None:
+def _find_cells(tables: Tables, group: int, ranks: Indices, first: Index, cells: Masks) -> None:
     """The cells of the rows from `first` on."""
     for row in range(len(cells)):
         cells[row] = 0
