@@ -1,34 +1,60 @@
 """The ASGI application."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
 from whyphi import __version__
+from whyphi.api.middleware import Observed
 from whyphi.api.openapi import build_document
 from whyphi.api.problems import add_problem_handlers
-from whyphi.api.routes import audit, erasure, explain, health, jobs, keys, models, records, views
+from whyphi.api.room import open_rooms
+from whyphi.api.routes import (
+    audit,
+    erasure,
+    explain,
+    health,
+    jobs,
+    keys,
+    kserve,
+    metrics,
+    models,
+    records,
+    views,
+)
 from whyphi.service.core import Service
+from whyphi.service.metrics import Metrics
 from whyphi.service.settings import Settings
 from whyphi.service.upkeep import Upkeep
 from whyphi.web.console import add_console
 
 # Routes are tried in order, so the busiest come first.
-_ROUTERS = (explain, models, records, jobs, views, audit, erasure, keys, health)
+_ROUTERS = (explain, kserve, models, records, jobs, views, audit, erasure, keys, health, metrics)
 
 
-def create_app(settings: Settings | None = None) -> FastAPI:
+def create_app(
+    settings: Settings | None = None,
+    *,
+    shared_metrics: Path | None = None,
+    on_drained: Callable[[], None] = lambda: None,
+) -> FastAPI:
+    """`on_drained` is called when the last request has ended, before anything is closed."""
+
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Any]]:
         with (
             closing(Service(settings or Settings())) as service,
             closing(Upkeep(service)) as upkeep,
+            closing(Metrics(service, shared_metrics)) as counts,
         ):
-            yield {"service": service, "upkeep": upkeep}
+            rooms = open_rooms(service.settings)
+            yield {"service": service, "upkeep": upkeep, "metrics": counts, "rooms": rooms}
+            on_drained()
 
     app = FastAPIOffline(
         title="whyphi",
@@ -42,4 +68,5 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     app.openapi = cache(lambda: build_document(app))  # type: ignore[method-assign]
     add_problem_handlers(app)
     add_console(app)
+    app.add_middleware(Observed)
     return app

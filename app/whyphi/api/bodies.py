@@ -1,5 +1,6 @@
 """Reading request bodies, within limits."""
 
+import asyncio
 import json
 from hashlib import sha256
 from tempfile import SpooledTemporaryFile
@@ -11,33 +12,59 @@ from python_multipart.exceptions import FormParserError
 from starlette.types import Message
 
 from whyphi.api.guard import service_of
+from whyphi.api.room import BodyKind, Room
 from whyphi.schemas.errors import InvalidInput, TooLarge, did_you_mean, invalid_field
 from whyphi.schemas.validation import Schema, validate
+from whyphi.service.settings import MB
 from whyphi.tables.json_files import unique_keys
 
-MB = 2**20
+__all__ = [
+    "MAX_JSON_BYTES",
+    "MB",
+    "file_body",
+    "json_body",
+    "limited",
+    "multipart_body",
+    "parse_json",
+]
+
 MAX_JSON_BYTES = 8 * MB
+MAX_JSON_CONTAINERS = 2_000_000
+MAX_PAUSE_SECONDS = 30
 
 # A larger body is parsed off the event loop.
 _SMALL_BYTES = 64 * 1024
 
 
-def limited(request: Request, limit: int) -> Request:
-    """The same request, whose body raises `TooLarge` as soon as it is known to pass the limit."""
-    received = 0
+def limited(request: Request, limit: int, kind: BodyKind = "json") -> Request:
+    """The same request, whose body raises `TooLarge` as soon as it is known to pass the limit.
+
+    The body takes up room as it arrives, and until the request is answered.
+    """
+    declared, received = int(request.headers.get("content-length", 0)), 0
+    state = request.scope["state"]
+    room: Room = state["rooms"]["small" if 0 < declared <= _SMALL_BYTES else kind]
 
     def check(size: int) -> None:
         if size > limit:
-            raise TooLarge(f"The body is larger than the limit of {limit // MB} MB.")
+            raise TooLarge(f"The body is larger than the limit of {limit / MB:g} MB.")
 
     async def receive() -> Message:
         nonlocal received
-        message = await request.receive()
-        received += len(message.get("body", b""))
-        check(received)
+        try:
+            async with asyncio.timeout(MAX_PAUSE_SECONDS):
+                message = await request.receive()
+        except TimeoutError:
+            raise InvalidInput(f"The body stopped arriving for {MAX_PAUSE_SECONDS} s.") from None
+        size = len(message.get("body", b""))
+        check(received + size)
+        room.take(size)
+        received += size
         return message
 
-    check(int(request.headers.get("content-length", 0)))
+    check(declared)
+    room.check(declared)
+    state["until_answered"].callback(lambda: room.give_back(received))
     return Request(request.scope, receive)
 
 
@@ -53,6 +80,12 @@ async def json_body(
 
 
 def parse_json(data: bytes, schema: type[Schema], field: str = "body") -> tuple[Schema, bytes]:
+    # Two bytes of JSON can become a list or a dict of a hundred.
+    if (
+        len(data) > MAX_JSON_CONTAINERS
+        and data.count(b"[") + data.count(b"{") > MAX_JSON_CONTAINERS
+    ):
+        raise TooLarge(f"The JSON has over {MAX_JSON_CONTAINERS:,} lists and objects. Send a file.")
     try:
         content = orjson.loads(data)
         canonical = orjson.dumps(_wrapped(content), option=orjson.OPT_SORT_KEYS)
@@ -81,7 +114,7 @@ async def file_body(request: Request, limit: int) -> tuple[BinaryIO, bytes]:
     file = cast(BinaryIO, SpooledTemporaryFile(8 * MB))  # noqa: SIM115
     digest = sha256()
     try:
-        async for piece in limited(request, limit).stream():
+        async for piece in limited(request, limit, "upload").stream():
             file.write(piece)
             digest.update(piece)
     except BaseException:
@@ -100,7 +133,9 @@ async def multipart_body(
     limit = service_of(request).settings.max_upload_mb * MB
     parts: dict[str, bytes] = {}
     try:
-        form = limited(request, limit).form(max_files=9, max_fields=9, max_part_size=MAX_JSON_BYTES)
+        form = limited(request, limit, "upload").form(
+            max_files=9, max_fields=9, max_part_size=MAX_JSON_BYTES
+        )
         async with form as received:
             for name, part in received.multi_items():
                 if name not in known or name in parts:

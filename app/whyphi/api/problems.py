@@ -1,5 +1,6 @@
 """Every failure leaves as `application/problem+json`."""
 
+import errno
 from collections.abc import Mapping
 from http import HTTPStatus
 
@@ -8,7 +9,8 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from whyphi.schemas.errors import InvalidInput, Problem, WhyphiError
+from whyphi.audit.trace import current_trace
+from whyphi.schemas.errors import InvalidInput, Problem, Unavailable, WhyphiError
 from whyphi.schemas.validation import invalid_request
 
 PROBLEM_JSON = "application/problem+json"
@@ -18,10 +20,12 @@ _HEADERS = {
     429: {"Retry-After": "1"},
     503: {"Retry-After": "1"},
 }
+_EXHAUSTED = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENFILE)
 
 
 def add_problem_handlers(app: FastAPI) -> None:
-    for kind in (WhyphiError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
+    """Any other exception reaches the middleware, which also logs it."""
+    for kind in (WhyphiError, RequestValidationError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _respond)
 
 
@@ -37,13 +41,22 @@ def as_problem(error: Exception) -> Problem:
         error = invalid_request({**each, "loc": each["loc"][1:]} for each in error.errors())
     elif isinstance(error, ClientDisconnect):
         error = InvalidInput("The body ended early.")
+    elif isinstance(error, OSError) and error.errno in _EXHAUSTED:
+        detail = "The server has no room for temporary files. Try again shortly."
+        error = Unavailable(detail, code="disk_full")
     if not isinstance(error, WhyphiError):
         error = WhyphiError("This is a fault in whyphi. The server's log says where.")
     return error.problem()
 
 
 async def _respond(request: Request, error: Exception) -> Response:
+    return problem_response(error)
+
+
+def problem_response(error: Exception) -> Response:
     problem = as_problem(error)
+    if trace := current_trace.get():
+        trace.problem_code = problem.code
     headers: Mapping[str, str] | None = getattr(error, "headers", None)
     return Response(
         problem.model_dump_json(),

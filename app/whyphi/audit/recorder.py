@@ -1,21 +1,28 @@
 """Commits records durably. Requests that arrive during one commit share the next."""
 
+import math
 import threading
+import time
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
+import orjson
 from sqlalchemy.exc import IntegrityError
 
 from whyphi.audit.records import Record, insert_records
-from whyphi.schemas.errors import Overloaded
+from whyphi.audit.trace import current_trace
+from whyphi.schemas.errors import Overloaded, Unavailable
 from whyphi.store.database import Database
 
 RECORDS_PER_COMMIT = 500
 """A batch is committed in pieces of this size, so that single rows get their turn in between."""
 
 _MAX_WAITING = 10_000
+_STUCK_SECONDS = 15
+_WITHOUT_EVALUATIONS = ("tree", "linear")
 
 
 class AlreadyRecorded(Exception):
@@ -31,6 +38,10 @@ class Recorder:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._waiting: SimpleQueue[_Entry | None] = SimpleQueue()
+        self._committing_since: float | None = None
+        # Of what has been committed, by explainer.
+        self.explanations: Counter[str] = Counter()
+        self.evaluations: Counter[str] = Counter()
         self._thread = threading.Thread(target=self._run, name="recorder", daemon=True)
         self._thread.start()
 
@@ -42,10 +53,24 @@ class Recorder:
         """The records are stored together or not at all. The future is done once they are safe."""
         if self.depth >= _MAX_WAITING:
             raise Overloaded("Records are arriving faster than the store can commit them.")
+        since = self._committing_since
+        if since is not None and time.monotonic() - since > _STUCK_SECONDS:
+            raise Unavailable("The store doesn't answer, so nothing was done. Try again shortly.")
+        if (trace := current_trace.get()) and trace.explainer is None:
+            trace.explainer = next(filter(None, map(_explainer, records)), None)
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()  # a caller that hangs up can't withdraw them
         self._waiting.put(_Entry(records, done))
         return done
+
+    def count(self, committed: Sequence[Record]) -> None:
+        for record in committed:
+            if explainer := _explainer(record):
+                self.explanations[explainer] += 1
+                # Beside any other explainer's work, reading the payload costs nothing.
+                if explainer not in _WITHOUT_EVALUATIONS:
+                    label = orjson.loads(record.payload)["answer"]["explainer"]
+                    self.evaluations[explainer] += label["evaluations"]
 
     def close(self) -> None:
         self._waiting.put(None)
@@ -53,11 +78,14 @@ class Recorder:
 
     def _run(self) -> None:
         while first := self._waiting.get():
-            self._commit(self._gather(first))
+            self._committing_since = time.monotonic()
+            self._commit(self._gather([first], RECORDS_PER_COMMIT))
+            self._committing_since = None
 
-    def _gather(self, first: _Entry) -> list[_Entry]:
-        group, count = [first], len(first.records)
-        while count < RECORDS_PER_COMMIT:
+    def _gather(self, group: list[_Entry], most: float) -> list[_Entry]:
+        """The group, and waiting entries until it has `most` records."""
+        count = sum(len(entry.records) for entry in group)
+        while count < most:
             try:
                 entry = self._waiting.get_nowait()
             except Empty:
@@ -79,9 +107,18 @@ class Recorder:
             else:
                 for entry in group:
                     self._commit([entry])
+        except Unavailable as error:
+            # Those that waited meanwhile would each wait as long again, only to fail too.
+            for entry in self._gather([*group], math.inf):
+                entry.done.set_exception(Unavailable(error.detail))
         except Exception as error:
             for entry in group:
                 entry.done.set_exception(error)
         else:
             for entry in group:
+                self.count(entry.records)
                 entry.done.set_result(None)
+
+
+def _explainer(record: Record) -> str | None:
+    return record.method and record.method.partition("/")[0]

@@ -1,18 +1,80 @@
 """Commands that run where the store is."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
 import typer
 
 commands = typer.Typer()
 
+DataDir = Annotated[
+    Path | None,
+    typer.Option(help="Holds SQLite and the key files.", show_default="whyphi-data"),
+]
+
 
 @commands.command()
-def serve(host: str | None = None, port: int | None = None, data_dir: Path | None = None) -> None:
-    """Run the service."""
+def serve(
+    host: Annotated[
+        str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")
+    ] = None,
+    port: Annotated[
+        int | None, typer.Option(help="0 takes any free one.", show_default="8000")
+    ] = None,
+    data_dir: DataDir = None,
+    workers: Annotated[
+        int | None, typer.Option(help="Processes that serve requests.", show_default="1")
+    ] = None,
+) -> None:
+    """Run the service. Every setting is also a WHYPHI_ variable."""
     from whyphi.api.server import serve
-    from whyphi.service.settings import Settings
+    from whyphi.service.settings import read_settings
 
-    given: dict[str, Any] = {"host": host, "port": port, "data_dir": data_dir}
-    serve(Settings(**{name: value for name, value in given.items() if value is not None}))
+    serve(read_settings(host=host, port=port, data_dir=data_dir, workers=workers))
+
+
+@commands.command()
+def backup(
+    destination: Annotated[Path, typer.Argument(help="A new or empty directory.")],
+    data_dir: DataDir = None,
+) -> None:
+    """Copy a SQLite store and its key files, even while it serves."""
+    from whyphi.service.maintenance import back_up
+    from whyphi.service.settings import read_settings
+
+    settings = read_settings(data_dir=data_dir)
+    names = back_up(settings, destination)
+    typer.echo(f"Wrote {', '.join(names)} to {destination}. It can be served with --data-dir.")
+    if settings.signing_key is not None:
+        typer.echo("WHYPHI_SIGNING_KEY is not in the backup. Keep it: the chain verifies by it.")
+
+
+@commands.command()
+def compact(data_dir: DataDir = None) -> None:
+    """Give back the space of erased records. On SQLite, explanations wait meanwhile."""
+    from whyphi.service.maintenance import existing_store
+    from whyphi.service.settings import read_settings
+
+    with existing_store(read_settings(data_dir=data_dir), read_only=False) as database:
+        database.compact()
+    typer.echo("The store is compacted.")
+
+
+@commands.command()
+def upgrade_check(data_dir: DataDir = None) -> None:
+    """Say which stored versions this environment can't run. Changes nothing.
+
+    Exits with 0 if all of them run, and with 1 if some don't.
+    """
+    from whyphi.service.settings import read_settings
+    from whyphi.service.upgrade_check import check_versions
+
+    total = failed = 0
+    for version, failure in check_versions(read_settings(data_dir=data_dir)):
+        notes = ", ".join(["retired"] if version.retired_at else version.aliases)
+        name = f"{version.name} version {version.version}" + (f" ({notes})" if notes else "")
+        typer.echo(f"FAILS {name}: {' '.join(failure.split())}" if failure else f"ok    {name}")
+        total += 1
+        failed += failure is not None
+    typer.echo(f"{total - failed} of {total} versions run in this environment.")
+    raise typer.Exit(1 if failed else 0)

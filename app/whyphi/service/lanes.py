@@ -1,11 +1,13 @@
 """Threads for blocking work, kept apart by cost so that cheap work never queues behind dear."""
 
 import asyncio
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from functools import partial
 from typing import Literal, ParamSpec, TypeVar
+
+from loky import cpu_count
 
 from whyphi.schemas.errors import Overloaded
 
@@ -14,7 +16,7 @@ Result = TypeVar("Result")
 
 LaneName = Literal["light", "heavy", "batch", "loading", "long"]
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CORES: int = cpu_count()  # within a container's quota
 
 
 class Lane:
@@ -36,7 +38,8 @@ class Lane:
             raise Overloaded(f"Too much {self._name} work is waiting. Try again shortly.")
         self.depth += 1
         try:
-            return await asyncio.wrap_future(self._pool.submit(partial(work, *args, **kwargs)))
+            call = partial(copy_context().run, partial(work, *args, **kwargs))
+            return await asyncio.wrap_future(self._pool.submit(call))
         finally:
             self.depth -= 1
 

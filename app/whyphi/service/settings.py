@@ -1,14 +1,25 @@
 """Every setting. Each is also the variable `WHYPHI_` followed by its name in capitals."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, SecretStr, StringConstraints, field_validator
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+from pydantic import (
+    BeforeValidator,
+    Field,
+    SecretStr,
+    StringConstraints,
+    ValidationError,
+    field_validator,
+)
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
 
 from whyphi.jobs.settings import JobSettings
 from whyphi.models.policy import ModelPolicy
+from whyphi.schemas.errors import InvalidInput
+from whyphi.schemas.validation import invalid_request
 
+MB = 2**20
 ADMIN_KEY_FILE = "admin.key"
 SIGNING_KEY_FILE = "signing.key"
 
@@ -30,6 +41,8 @@ class Settings(BaseSettings, ModelPolicy, JobSettings):
 
     host: str = Field(default="127.0.0.1", description="The address to listen on.")
     port: int = Field(default=8000, ge=0, le=65535, description="The port to listen on.")
+    workers: int = Field(default=1, ge=1, le=256, description="Processes that serve requests.")
+    drain_seconds: int = Field(default=20, ge=0, description="For requests in flight, on SIGTERM.")
     data_dir: Path = Field(default=Path("whyphi-data"), description="For SQLite and key files.")
     database_url: SecretStr | None = Field(default=None, description="PostgreSQL, if not SQLite.")
     admin_key: SecretStr | None = Field(
@@ -54,17 +67,34 @@ class Settings(BaseSettings, ModelPolicy, JobSettings):
     @field_validator("database_url")
     @classmethod
     def _is_postgresql(cls, url: SecretStr | None) -> SecretStr | None:
-        if url is not None and not url.get_secret_value().startswith("postgres"):
+        if url is not None and not url.get_secret_value().startswith(("postgresql", "postgres:")):
             raise ValueError("it must start with postgresql://; leave it out to use SQLite")
         return url
 
     @field_validator("signing_key")
     @classmethod
     def _is_a_seed(cls, key: SecretStr | None) -> SecretStr | None:
-        if key is not None and len(bytes.fromhex(key.get_secret_value())) != 32:
+        if key is not None and not re.fullmatch("[0-9a-fA-F]{64}", key.get_secret_value().strip()):
             raise ValueError("it must be 64 hex digits, as from `openssl rand -hex 32`")
         return key
 
     def model_policy(self) -> ModelPolicy:
         """Without the other settings, so that no key reaches a process that opens uploads."""
         return ModelPolicy(**{name: getattr(self, name) for name in ModelPolicy.model_fields})
+
+
+def read_settings(**options: Any) -> Settings:
+    """From the environment, and from those of a command's options that are not None."""
+    given = {name: value for name, value in options.items() if value is not None}
+
+    def as_written(name: Any) -> str:
+        return f"--{name}".replace("_", "-") if name in given else f"WHYPHI_{name}".upper()
+
+    try:
+        return Settings(**given)
+    except ValidationError as error:
+        raise invalid_request(
+            {**each, "loc": [*map(as_written, each["loc"][:1])]} for each in error.errors()
+        ) from None
+    except SettingsError as error:  # it names the field, and not the value
+        raise InvalidInput(f"A WHYPHI_ variable is not valid JSON: {error}.") from None

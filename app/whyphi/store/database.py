@@ -7,21 +7,25 @@ Keep write transactions short.
 
 import fcntl
 import logging
+import sqlite3
 import threading
+import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, cast
 
-from sqlalchemy import URL, Connection, create_engine, event, exc, make_url
+from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
 
-from whyphi.schemas.errors import Unavailable
+from whyphi.schemas.errors import InvalidInput, Unavailable
 
 logger = logging.getLogger(__name__)
+logger.addHandler(logging.NullHandler())  # a command reports the failure itself
 
 DATABASE_FILE = "whyphi.db"
 
 _WAIT_SECONDS = 10
+_COMPLAINT_SECONDS = 5
 _WRITER_LOCK_ID = int.from_bytes(b"whyphi")
 _POOL: dict[str, Any] = {
     "isolation_level": "AUTOCOMMIT",  # `write` begins its own transactions
@@ -33,19 +37,26 @@ _POOL: dict[str, Any] = {
 }
 
 
+class StoreFailure(Unavailable):
+    """`cause` is for the operator, and not for callers."""
+
+    cause = ""
+
+
 class Database:
-    def __init__(self, data_dir: Path, url: str | None = None) -> None:
+    def __init__(self, data_dir: Path, url: str | None = None, *, read_only: bool = False) -> None:
         self.is_sqlite = url is None
         self._turn = threading.Lock()
-        if url is None:
-            path = data_dir.resolve() / DATABASE_FILE
-            self._engine = create_engine(
-                URL.create("sqlite", database=str(path)),
-                connect_args={"timeout": _WAIT_SECONDS},
-                **_POOL,
-            )
-            event.listen(self._engine, "connect", _configure_sqlite)
-            self._begin = "BEGIN IMMEDIATE"
+        self._lock_file: BinaryIO | None = None
+        self._next_complaint = 0.0
+        if url is not None:
+            self._engine = _postgresql_engine(url, read_only)
+            self._begin = f"BEGIN; SELECT pg_advisory_xact_lock({_WRITER_LOCK_ID})"
+            return
+        path = data_dir.resolve() / DATABASE_FILE
+        self._engine = _sqlite_engine(path, read_only)
+        self._begin = "BEGIN IMMEDIATE"
+        if not read_only:
             # SQLite's own lock is polled with growing pauses; this one wakes a process at once.
             self._lock_file = path.with_suffix(".lock").open("ab")
             with self._exclusive():
@@ -54,14 +65,6 @@ class Database:
                     path.touch(mode=0o600)
                 with self.read() as connection:
                     connection.exec_driver_sql("PRAGMA journal_mode = WAL")
-        else:
-            self._engine = create_engine(
-                make_url(url).set(drivername="postgresql+psycopg"),
-                connect_args={"connect_timeout": 5, "tcp_user_timeout": 1000 * _WAIT_SECONDS},
-                **_POOL,
-            )
-            event.listen(self._engine, "connect", _configure_postgresql)
-            self._begin = f"BEGIN; SELECT pg_advisory_xact_lock({_WRITER_LOCK_ID})"
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
@@ -72,11 +75,7 @@ class Database:
         except exc.IntegrityError:
             raise
         except (exc.DBAPIError, exc.TimeoutError) as error:
-            cause = getattr(error, "orig", error)
-            logger.error("The store failed: %s", str(cause).partition("\n")[0])
-            raise Unavailable(
-                "The store can't be reached or written, so nothing was done. Try again shortly."
-            ) from error
+            raise self._failure(error) from error
 
     @contextmanager
     def write(self) -> Iterator[Connection]:
@@ -104,10 +103,27 @@ class Database:
             connection.exec_driver_sql("VACUUM")
         self.forget_history()
 
+    def copy_to(self, path: Path) -> None:
+        """Write SQLite's database, as of one moment, to a new file. Writers carry on meanwhile."""
+        path.touch(mode=0o600, exist_ok=False)
+        with self.read() as connection, closing(sqlite3.connect(path)) as copy:
+            cast(sqlite3.Connection, connection.connection.driver_connection).backup(copy)
+
     def close(self) -> None:
         self._engine.dispose()
-        if self.is_sqlite:
+        if self._lock_file is not None:
             self._lock_file.close()
+
+    def _failure(self, error: Exception) -> StoreFailure:
+        failure = StoreFailure("The store can't be reached or written. Try again shortly.")
+        cause = getattr(error, "orig", error)
+        # PostgreSQL quotes a value that it can't take.
+        is_private = isinstance(error, exc.DataError)
+        failure.cause = type(cause).__name__ if is_private else str(cause).partition("\n")[0]
+        if time.monotonic() >= self._next_complaint:
+            self._next_complaint = time.monotonic() + _COMPLAINT_SECONDS
+            logger.error("The store failed: %s", failure.cause)
+        return failure
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
@@ -115,7 +131,7 @@ class Database:
             raise Unavailable("The store is busy, so nothing was done. Try again shortly.")
         try:
             across_processes: AbstractContextManager[None] = (
-                _locked(self._lock_file.fileno()) if self.is_sqlite else nullcontext()
+                _locked(self._lock_file.fileno()) if self._lock_file else nullcontext()
             )
             with across_processes:
                 yield
@@ -130,6 +146,40 @@ def _locked(descriptor: int) -> Iterator[None]:
         yield
     finally:
         fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
+def _sqlite_engine(path: Path, read_only: bool) -> Engine:
+    address = f"{path.as_uri()}?mode={'ro' if read_only else 'rw'}"
+    engine = create_engine(
+        URL.create("sqlite", database=str(path)),
+        creator=lambda: sqlite3.connect(address, _WAIT_SECONDS, check_same_thread=False, uri=True),
+        **_POOL,
+    )
+    event.listen(engine, "connect", _configure_sqlite)
+    return engine
+
+
+def _postgresql_engine(url: str, read_only: bool) -> Engine:
+    try:
+        engine = create_engine(
+            make_url(url).set(drivername="postgresql+psycopg"),
+            connect_args={"connect_timeout": 5, "tcp_user_timeout": 1000 * _WAIT_SECONDS},
+            **_POOL,
+        )
+    except ImportError:
+        raise InvalidInput("PostgreSQL needs its driver: pip install 'whyphi[postgres]'.") from None
+    except (exc.ArgumentError, ValueError):  # their messages may hold the password
+        form = "postgresql://user:password@host:port/database"
+        raise InvalidInput(f"WHYPHI_DATABASE_URL is not of the form {form}.") from None
+    event.listen(engine, "connect", _configure_postgresql)
+    if read_only:
+        event.listen(engine, "connect", _forbid_writing)
+    return engine
+
+
+def _forbid_writing(connection: Any, _: object) -> None:
+    connection.execute("SET default_transaction_read_only = on")
+    connection.commit()
 
 
 def _configure_sqlite(connection: Any, _: object) -> None:

@@ -1,12 +1,15 @@
+import asyncio
 from typing import Literal
 
 from fastapi import Request
 
 from whyphi.api.guard import allow, new_router, service_of
 from whyphi.schemas.base import Response
-from whyphi.schemas.errors import Unavailable
+from whyphi.schemas.errors import Overloaded, Unavailable
 
 router = new_router("Health")
+
+_PATIENCE_SECONDS = 5
 
 
 class Health(Response):
@@ -25,5 +28,9 @@ async def ready(request: Request) -> Health:
     if not request.state.upkeep.kernels_compiled.is_set():
         raise Unavailable("The kernels are still being compiled.", code="starting")
     service = service_of(request)
-    await service.lanes["light"].run(service.memory.watch)
+    try:
+        async with asyncio.timeout(_PATIENCE_SECONDS):
+            await service.lanes["light"].run(service.memory.watch)
+    except (TimeoutError, Overloaded):
+        raise Unavailable("The store doesn't answer in time.") from None
     return Health()

@@ -1,0 +1,90 @@
+"""What happens around every request. It is plain ASGI, since `/explain` can't afford more."""
+
+import logging
+import os
+import re
+from contextlib import ExitStack
+from http import HTTPMethod
+from time import perf_counter
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from whyphi.api.logs import write_line
+from whyphi.api.problems import problem_response
+from whyphi.audit.trace import Trace, current_trace
+
+logger = logging.getLogger(__name__)
+
+_REQUEST_ID = re.compile(rb"[A-Za-z0-9._-]{1,64}")
+_METHODS = frozenset(HTTPMethod.__members__)
+# A route may set its own instead.
+_DEFAULT_HEADERS = (
+    (b"cache-control", b"no-store"),
+    (b"x-content-type-options", b"nosniff"),
+    (b"x-frame-options", b"DENY"),
+    (b"referrer-policy", b"same-origin"),
+)
+
+
+class Observed:
+    """Gives a request its id and headers, answers for what nobody caught, logs it and counts it."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        start, status = perf_counter(), 0
+        trace = Trace(_request_id(scope))
+        token = current_trace.set(trace)
+
+        async def send_with_headers(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status, given = message["status"], message.get("headers", ())
+                names = {name for name, _ in given}
+                message["headers"] = [
+                    *given,
+                    *[header for header in _DEFAULT_HEADERS if header[0] not in names],
+                    (b"x-request-id", trace.request_id.encode()),
+                ]
+            await send(message)
+
+        try:
+            with ExitStack() as scope["state"]["until_answered"]:
+                await self._app(scope, receive, send_with_headers)
+        except Exception as error:
+            logger.exception("A request failed")
+            # An answer that has begun is left unfinished, and the server drops its connection.
+            if not status:
+                await problem_response(error)(scope, receive, send_with_headers)
+        finally:
+            _report(scope, trace, status or 500, perf_counter() - start)
+            current_trace.reset(token)
+
+
+def _request_id(scope: Scope) -> str:
+    for name, value in scope["headers"]:
+        if name == b"x-request-id" and _REQUEST_ID.fullmatch(value):
+            return str(value.decode())
+    return os.urandom(12).hex()
+
+
+def _report(scope: Scope, trace: Trace, status: int, seconds: float) -> None:
+    """Paths and queries hold callers' ids, so only the route's template is told."""
+    route, state = getattr(scope.get("route"), "path", "other"), scope["state"]
+    method = scope["method"] if scope["method"] in _METHODS else "other"
+    state["metrics"].count(method, route, status, trace.explainer or "none", seconds)
+    write_line(
+        "error" if status >= 500 else "info",
+        "request",
+        request_id=trace.request_id,
+        method=method,
+        route=route,
+        status=status,
+        code=trace.problem_code,
+        milliseconds=round(1000 * seconds, 3),
+        key_id=getattr(state.get("caller"), "id", None),
+        explainer=trace.explainer,
+    )

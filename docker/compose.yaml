@@ -1,0 +1,63 @@
+# The API, PostgreSQL and a Dask cluster. docs/deployment.md says how to make the three secrets.
+name: whyphi
+
+x-whyphi: &whyphi
+  build:
+    context: ..
+    dockerfile: docker/Dockerfile
+  init: true
+  restart: unless-stopped
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+services:
+  api:
+    <<: *whyphi
+    environment:
+      WHYPHI_ADMIN_KEY: ${WHYPHI_ADMIN_KEY:?make one with openssl rand -hex 32}
+      WHYPHI_SIGNING_KEY: ${WHYPHI_SIGNING_KEY:?make one with openssl rand -hex 32}
+      WHYPHI_DATABASE_URL: postgresql://whyphi:${POSTGRES_PASSWORD:?make one with openssl rand -hex 32}@postgres/whyphi
+      WHYPHI_DASK_ADDRESS: tcp://scheduler:8786
+      WHYPHI_WORKERS: ${WHYPHI_WORKERS:-2}
+    ports: ["${PUBLISH_AT:-127.0.0.1:8000}:8000"]
+    networks: [outside, store, cluster]
+    stop_grace_period: 35s
+    depends_on:
+      postgres: {condition: service_healthy}
+      scheduler: {condition: service_started}
+
+  postgres:
+    image: postgres:17
+    restart: unless-stopped
+    environment:
+      POSTGRES_USER: whyphi
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?make one with openssl rand -hex 32}
+    volumes: ["postgres:/var/lib/postgresql/data"]
+    networks: [store]
+    healthcheck:
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, whyphi]
+      interval: 5s
+      retries: 20
+
+  scheduler:
+    <<: *whyphi
+    command: [dask, scheduler, --no-dashboard]
+    networks: [cluster]
+    healthcheck: {disable: true}
+
+  worker:
+    <<: *whyphi
+    command: [dask, worker, "tcp://scheduler:8786", --nworkers, "1", --nthreads, "1", --no-dashboard]
+    networks: [cluster]
+    healthcheck: {disable: true}
+    deploy: {replicas: 2}
+    depends_on: [scheduler]
+
+# Dask runs whatever it is sent, so nothing but the API can reach it.
+networks:
+  outside: {}
+  store: {internal: true}
+  cluster: {internal: true}
+
+volumes:
+  postgres: {}

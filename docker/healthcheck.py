@@ -1,0 +1,9 @@
+"""Exits with 0 if the server in this container is ready."""
+
+import os
+import sys
+from http.client import HTTPConnection
+
+connection = HTTPConnection("127.0.0.1", int(os.environ.get("WHYPHI_PORT") or 8000), timeout=8)
+connection.request("GET", "/readyz")
+sys.exit(connection.getresponse().status != 200)

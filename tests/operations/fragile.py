@@ -1,0 +1,18 @@
+"""A user's own model, whose library behaves as the variable FRAGILE says."""
+
+import os
+
+from sklearn.base import BaseEstimator, RegressorMixin
+
+
+class Fragile(RegressorMixin, BaseEstimator):
+    def fit(self, rows, _):
+        self.n_features_in_ = rows.shape[1]
+        self.feature_names_in_ = rows.columns.to_numpy(dtype=object)
+        return self
+
+    def predict(self, rows):
+        behaviour = os.environ.get("FRAGILE")
+        if behaviour == "crash":
+            os._exit(139)
+        return (rows.a * rows.b).to_numpy() + (behaviour == "drift")

@@ -1,0 +1,32 @@
+"""What can be checked of docker/ without a Docker engine."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import yaml
+
+from whyphi.service.settings import Settings
+
+DOCKER = Path(__file__).parents[2] / "docker"
+SERVICES = yaml.safe_load((DOCKER / "compose.yaml").read_text())["services"]
+
+
+def test_only_the_api_is_published_and_no_secret_has_a_default():
+    assert [name for name, service in SERVICES.items() if "ports" in service] == ["api"]
+    variables = SERVICES["api"]["environment"] | SERVICES["postgres"]["environment"]
+    secrets = [value for name, value in variables.items() if name.endswith(("KEY", "URL", "WORD"))]
+    assert len(secrets) == 4
+    assert all(":?" in value for value in secrets)
+
+
+def test_the_compose_file_names_real_settings():
+    assert set(SERVICES["api"]["environment"]) <= {
+        f"WHYPHI_{n}".upper() for n in Settings.model_fields
+    }
+
+
+def test_the_health_check_passes_on_a_ready_server(any_server):
+    environment = {**os.environ, "WHYPHI_PORT": str(any_server.port)}
+    subprocess.run([sys.executable, DOCKER / "healthcheck.py"], env=environment, check=True)

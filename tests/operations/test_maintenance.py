@@ -1,0 +1,92 @@
+"""The commands backup, compact and upgrade-check."""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import skops.io
+
+from tests.operations.fragile import Fragile
+from tests.operations.support import ROW, TABLE, explain_line, register_line, whyphi
+from tests.support.server import ADMIN_KEY, Server, ok
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
+        trusted = f"{Fragile.__module__}.Fragile"
+        with Server(tmp_path_factory.mktemp("served") / "data", trusted_types=trusted) as server:
+            ok(server.register("fragile", skops.io.dumps(Fragile().fit(TABLE, 0)), TABLE), 201)
+            register_line(server)
+            yield server
+
+
+def test_a_backup_made_under_load_can_be_served(served, tmp_path):
+    first, is_done = ok(explain_line(served.http)), threading.Event()
+
+    def keep_explaining():
+        http = served.client(ADMIN_KEY)
+        while not is_done.wait(0.01):
+            ok(explain_line(http))
+
+    with ThreadPoolExecutor() as pool:
+        load = pool.submit(keep_explaining)
+        made = whyphi("backup", tmp_path / "copy", env=served.environment)
+        is_done.set()
+    load.result()
+    assert made.returncode == 0, made.stderr
+    modes = {file.name: file.stat().st_mode & 0o777 for file in (tmp_path / "copy").iterdir()}
+    assert modes == {"whyphi.db": 0o600, "signing.key": 0o600}
+    assert "not empty" in whyphi("backup", tmp_path / "copy", env=served.environment).stderr
+
+    with Server(tmp_path / "copy") as restored:
+        assert ok(restored.http.post(f"/explanations/{first['id']}/replay"))["outcome"] == "match"
+        assert ok(explain_line(restored.http))["phi"] == first["phi"]
+        assert ok(restored.http.get("/audit/verify"))["ok"]
+
+
+def test_compacting_gives_back_the_space_of_erased_records(served):
+    batch = {"model": "line", "rows": [ROW] * 2000, "subject_id": ["ann"] * 2000}
+    ok(served.http.post("/explain/batch", json=batch))
+    ok(served.http.delete("/subjects/ann"))
+    file = served.data_dir / "whyphi.db"
+    before = file.stat().st_size
+    assert whyphi("compact", env=served.environment).returncode == 0
+    assert file.stat().st_size < before / 2
+    ok(explain_line(served.http))
+    assert ok(served.http.get("/audit/verify"))["ok"]
+
+
+@pytest.mark.parametrize("command", [["backup", "copy"], ["compact"], ["upgrade-check"]])
+def test_no_command_makes_a_store(tmp_path, command):
+    ended = whyphi(*command, "--data-dir", tmp_path)
+    assert ended.returncode not in (0, 1)
+    assert "There is no store" in ended.stderr
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "status", "told"),
+    [
+        ("", 0, "ok    fragile version 1 (default)"),
+        ("drift", 1, "FAILS fragile version 1 (default): The model doesn't predict what it did"),
+        ("crash", 1, "FAILS fragile version 1 (default): It crashed"),
+    ],
+)
+def test_upgrade_check_tells_which_versions_no_longer_run(
+    served, tmp_path, behaviour, status, told
+):
+    assert whyphi("backup", tmp_path, env=served.environment).returncode == 0
+    before = (tmp_path / "whyphi.db").read_bytes()
+    ended = whyphi(
+        "upgrade-check", "--data-dir", tmp_path, env=served.environment, FRAGILE=behaviour
+    )
+    assert ended.returncode == status, ended.stderr
+    fragile, line, total = ended.stdout.splitlines()
+    assert fragile.startswith(told)
+    assert line == "ok    line version 1 (default)"
+    assert total == f"{2 - status} of 2 versions run in this environment."
+    assert (tmp_path / "whyphi.db").read_bytes() == before
