@@ -14,8 +14,6 @@ RUN apt-get update \
     && useradd --uid 10001 --create-home whyphi \
     && install -d -o whyphi -m 700 /data /var/cache/whyphi
 COPY --from=build /opt/whyphi /opt/whyphi
-# numba ties its cache to each source file's time, of which an exported image keeps only the seconds.
-RUN find /opt/whyphi -path '*/whyphi/shapley/*.py' -exec touch -d 2020-01-01 {} +
 
 ENV PATH=/opt/whyphi/bin:$PATH \
     WHYPHI_HOST=0.0.0.0 \

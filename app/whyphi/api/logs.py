@@ -44,7 +44,8 @@ def start_logging() -> None:
     logging.getLogger("whyphi").setLevel(logging.INFO)
     logging.captureWarnings(True)
     sys.excepthook = lambda _, error, __: _log_uncaught(error)
-    threading.excepthook = sys.unraisablehook = lambda event: _log_uncaught(event.exc_value)
+    threading.excepthook = lambda event: _log_uncaught(event.exc_value)
+    sys.unraisablehook = lambda event: _log_uncaught(event.exc_value)
     threading.Thread(target=_keep_flushing, name="log", daemon=True).start()
     atexit.register(flush_log)
 
