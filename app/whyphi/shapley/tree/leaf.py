@@ -160,7 +160,7 @@ def count_patterns(
             histogram.patterns[stop] = distinct.patterns[position]
             histogram.weights[stop] = totals[position] * value
             stop += 1
-    return stop
+    return int(stop)
 
 
 @compiled(_nrt=False)
