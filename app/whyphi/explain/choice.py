@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+from whyphi.explain.games import count_players_read
 from whyphi.explain.methods import RECIPES
 from whyphi.explain.recipe import Setting
 from whyphi.models.model import BlackBox, Head
@@ -84,8 +85,7 @@ def _first_that_fits(setting: Setting, budget: int, reach: int, skip: Method | N
     for method in _EXACT_METHODS:
         if method in fitting and RECIPES[method].cost(setting) <= reach:
             return method
-    references = setting.references
-    return best_estimator(references.n_players, len(references.weights), budget)
+    return best_estimator(count_players_read(setting), len(setting.references.weights), budget)
 
 
 def _why(setting: Setting, method: Method, reach: int) -> str:

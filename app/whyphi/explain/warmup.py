@@ -4,13 +4,14 @@ import numpy as np
 
 from whyphi.explain.background import build_background
 from whyphi.explain.choice import fitting_methods
-from whyphi.explain.engine import DEFAULT_MEMORY_BUDGET, Engine, Options
+from whyphi.explain.engine import Engine, Options
 from whyphi.models.encoders import unchanged
 from whyphi.models.links import Link
 from whyphi.models.model import BlackBox, Head, Model, Scorer
 from whyphi.models.trees import Tree, build_forest
 from whyphi.schemas.signature import Feature, Signature
 from whyphi.shapley.forms import Layer, Linear, Network, RbfMachine
+from whyphi.shapley.tree.warm_up import warm_up as warm_up_trees
 from whyphi.tables.table import as_table
 
 # Too many to enumerate within `_BUDGET`, so that the estimators really sample.
@@ -32,15 +33,12 @@ def compile_kernels() -> None:
     for head in _heads(rng):
         raw = Scorer(unchanged(_COLUMNS), head, Link("margin"))
         model = Model(signature, {"raw": raw, "probability": raw._replace(link=Link("logistic"))})
-        for memory_budget in (DEFAULT_MEMORY_BUDGET, 0):
-            budgets = dict.fromkeys(signature.units, _BUDGET)
-            engine = Engine(model, background, {}, budgets=budgets, memory_budget=memory_budget)
-            for scale in signature.units:
-                for method in fitting_methods(engine.prepared(scale).setting(1)):
-                    plan = engine.plan(Options(method, scale))
-                    for count in (1, 300) if method == "tree" else (1,):
-                        rows = engine.parser.parse_any(rng.normal(size=(count, _COLUMNS)))
-                        engine.explain(plan, rows)
+        engine = Engine(model, background, {}, budgets=dict.fromkeys(signature.units, _BUDGET))
+        row = engine.parser.parse_any(rng.normal(size=_COLUMNS))
+        for scale in signature.units:
+            for method in fitting_methods(engine.prepared(scale).setting(1)):
+                engine.explain(engine.plan(Options(method, scale)), row)
+    warm_up_trees()
 
 
 def _heads(rng: np.random.Generator) -> list[Head]:
