@@ -8,11 +8,11 @@ import numpy as np
 import orjson
 from sqlalchemy import select
 
+from whyphi.audit.erasure import ERASED_ROW
 from whyphi.audit.issuing import Heading, Issued
 from whyphi.audit.recorder import RECORDS_PER_COMMIT
 from whyphi.explain.importance import Importance
 from whyphi.schemas.base import Label
-from whyphi.schemas.errors import NotFound
 from whyphi.schemas.explanations import Attribution
 from whyphi.schemas.flat import flatten
 from whyphi.store.database import Database
@@ -24,7 +24,7 @@ from whyphi.tables.writing import Format, TableWriter
 BatchFormat = Literal["json"] | Format
 
 _ATTRIBUTION_KEYS = tuple(Attribution.model_fields)
-_ERASED = {"error": NotFound("This row was erased.", code="erased").problem().model_dump()}
+_ERASED = {"error": ERASED_ROW.problem().model_dump()}
 
 
 def write_batch(

@@ -11,20 +11,23 @@ from whyphi.audit.acts import SERVICE, record_act
 from whyphi.audit.holds import is_held
 from whyphi.audit.records import ERASABLE
 from whyphi.audit.search import ROW_KINDS
-from whyphi.schemas.errors import Conflict
+from whyphi.schemas.errors import Conflict, NotFound
 from whyphi.schemas.keys import Caller
 from whyphi.store.database import Database
 from whyphi.store.ids import MAX_ROWS, first_id_at, request_id_of, row_id
-from whyphi.store.tables import models, records
+from whyphi.store.tables import OPEN_STATUSES, jobs, models, records
 
 ERASURE_ACT = "records.erased"
+ERASED_ROW = NotFound("This row was erased.", code="erased")
 
 _PIECE = 1000
 
 Item = TypeVar("Item")
 
 
-def erase(connection: Connection, caller: Caller, which: ColumnElement[bool], cause: str) -> int:
+def erase(
+    connection: Connection, caller: Caller, which: ColumnElement[bool], cause: str
+) -> list[str]:
     """Erase the matching rows and all that derive from them, or none if any is under a hold."""
     found = _live_rows(connection, which)
     parents = list(found)
@@ -40,7 +43,7 @@ def erase(connection: Connection, caller: Caller, which: ColumnElement[bool], ca
             code="legal_hold",
         )
     blank(connection, caller, list(found), cause)
-    return len(found)
+    return list(found)
 
 
 def expire(database: Database, *, until: Event) -> int:
@@ -71,15 +74,32 @@ def blank(connection: Connection, caller: Caller, record_ids: Sequence[str], cau
     for piece in _pieces(record_ids):
         positions = _blank(connection, piece)
         requests = {request_id_of(record_id) for record_id in piece}
-        # A batch's first answer can no longer be given whole, so its idempotency key is freed.
-        connection.execute(
-            update(records)
-            .where(records.c.id.in_(requests))
-            .values(idempotency_hash=None, request_hash=None)
-        )
-        # What rows share, such as an inline background, goes with the last of them.
-        positions += _blank(connection, [r for r in requests if not _has_rows(connection, r)])
-        record_act(connection, caller, ERASURE_ACT, None, cause=cause, positions=sorted(positions))
+        # A batch's first answer can no longer be given whole.
+        free_keys(connection, requests)
+        _account(connection, caller, cause, positions + _blank_unused(connection, requests))
+
+
+def free_keys(connection: Connection, request_ids: Iterable[str]) -> None:
+    """Let these requests' idempotency keys be used afresh."""
+    chosen = update(records).where(records.c.id.in_(request_ids))
+    connection.execute(chosen.values(idempotency_hash=None, request_hash=None))
+
+
+def blank_if_unused(connection: Connection, request_id: str, cause: str) -> None:
+    if positions := _blank_unused(connection, [request_id]):
+        _account(connection, SERVICE, cause, positions)
+
+
+def _account(connection: Connection, caller: Caller, cause: str, positions: list[int]) -> None:
+    record_act(connection, caller, ERASURE_ACT, None, cause=cause, positions=sorted(positions))
+
+
+def _blank_unused(connection: Connection, request_ids: Iterable[str]) -> list[int]:
+    """What rows share, such as an inline background, goes with the last of them."""
+    unused = {each for each in request_ids if not _has_rows(connection, each)}
+    has_rows_to_come = jobs.c.id.in_(unused) & jobs.c.status.in_(OPEN_STATUSES)
+    unused -= set(connection.scalars(select(jobs.c.id).where(has_rows_to_come)))
+    return _blank(connection, unused)
 
 
 def _blank(connection: Connection, record_ids: Iterable[str]) -> list[int]:

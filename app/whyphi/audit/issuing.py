@@ -1,7 +1,7 @@
 """An answer gets its id and labels, and becomes a record."""
 
 import platform
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib import metadata
 from itertools import chain
@@ -13,16 +13,35 @@ from whyphi import __version__
 from whyphi.audit.records import IdHasher, Kind, Record, salted
 from whyphi.explain.answers import Answer, Inquiry
 from whyphi.explain.methods import RECIPES
-from whyphi.schemas.explanations import BackgroundLabel, Question
+from whyphi.schemas.explanations import BackgroundLabel, ExpectedPrediction, Question
 from whyphi.schemas.keys import Caller
 from whyphi.schemas.registry import ModelVersion
 from whyphi.store.ids import created_at, new_id, row_id
+from whyphi.tables.rows import ParsedRows
 
 Issued = dict[str, Any]
 """An `Explanation`, or else `id`, `created_at`, `model`, the caller's ids and an `error`."""
 
 _QUESTION_KEYS = set(Question.model_fields)
 _LABEL_KEYS = set(BackgroundLabel.model_fields)
+
+
+class Chunk(NamedTuple):
+    """Some consecutive rows of a request."""
+
+    parsed: ParsedRows
+    asked: list[dict[str, Any]]  # for each row, the `RowTags` that were given
+    as_sent: Sequence[Any] | None = None
+
+    def expected(self) -> list[ExpectedPrediction | None]:
+        given = (asked.get("expected_prediction") for asked in self.asked)
+        return [each and ExpectedPrediction(**each) for each in given]
+
+    def recorded_with(self, index: int, answer: Answer) -> dict[str, Any]:
+        # An explanation's `values` already say what its row was.
+        if "error" in answer and self.as_sent is not None:
+            return {**self.asked[index], "row": self.as_sent[index]}
+        return self.asked[index]
 
 
 class Heading(NamedTuple):
@@ -144,7 +163,7 @@ class Issuer:
         )
 
     def request(self, rows: int, inline_background: dict[str, Any] | None) -> Record:
-        """The record of what the rows share. It is stored last, so it also says that they are."""
+        """The record of what the rows share. It is stored after them, unless they are a job."""
         heading = self._heading
         content = {"heading": heading._asdict(), "rows": rows, "background": inline_background}
         return Record(

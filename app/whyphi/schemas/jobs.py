@@ -5,10 +5,10 @@ from typing import Literal
 
 from pydantic import Field
 
-from whyphi.schemas.base import Response
+from whyphi.schemas.base import Name, Response
 from whyphi.schemas.errors import Problem
 from whyphi.schemas.explanations import BatchExplanation, Explanation, ModelLabel
-from whyphi.schemas.records import Replay
+from whyphi.schemas.records import Paging, Replay
 
 JobStatus = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
@@ -37,3 +37,8 @@ class Job(Response):
 class JobPage(Response):
     items: list[Job]
     next_cursor: str | None
+
+
+class JobSearch(Paging):
+    status: JobStatus | None = None
+    model: Name | None = None

@@ -3,20 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
+from whyphi.audit.issuing import Chunk
 from whyphi.schemas.errors import invalid_field
-from whyphi.schemas.explanations import BatchRequest, ExpectedPrediction, FileBatchQuery, RowTags
+from whyphi.schemas.explanations import BatchRequest, FileBatchQuery, RowTags
 from whyphi.tables.files import read_chunks
 from whyphi.tables.parser import RowParser
-from whyphi.tables.rows import ParsedRows
-
-
-class Chunk(NamedTuple):
-    """Some consecutive rows of a batch."""
-
-    parsed: ParsedRows
-    asked: list[dict[str, Any]]  # for each row, the `RowTags` that were given
-    expected: Sequence[ExpectedPrediction | None] | None = None
-    as_sent: Sequence[Any] | None = None
 
 
 class FileBatch(NamedTuple):
@@ -37,10 +28,9 @@ def read_batch(batch: BatchRequest | FileBatch, parser: RowParser, size: int) ->
 def _json_chunk(batch: BatchRequest, parser: RowParser, span: slice) -> Chunk:
     rows = batch.rows[span]
     tags = {key: given[span] for key in RowTags.model_fields if (given := getattr(batch, key))}
-    expected = tags.get("expected_prediction")
-    if expected:
+    if expected := tags.get("expected_prediction"):
         tags["expected_prediction"] = [each and vars(each) for each in expected]
-    return Chunk(parser.parse(rows), _by_row(tags, len(rows)), expected, rows)
+    return Chunk(parser.parse(rows), _by_row(tags, len(rows)), rows)
 
 
 def _file_chunks(batch: FileBatch, parser: RowParser, size: int) -> Iterator[Chunk]:

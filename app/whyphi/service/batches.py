@@ -10,13 +10,17 @@ import orjson
 from whyphi.audit import search
 from whyphi.audit.batches import BatchFormat, read_pieces, write_batch
 from whyphi.audit.erasure import blank
-from whyphi.audit.issuing import Heading, Issued, Issuer
+from whyphi.audit.issuing import Chunk, Heading, Issued, Issuer
 from whyphi.audit.recorder import RECORDS_PER_COMMIT, AlreadyRecorded
 from whyphi.explain.answers import Answer
-from whyphi.schemas.errors import NotFound, TooLarge
+from whyphi.jobs.pieces import ROWS_PER_PIECE
+from whyphi.jobs.views import rows_recorded
+from whyphi.schemas.errors import NotFound
 from whyphi.schemas.explanations import BatchRequest
+from whyphi.schemas.jobs import Job
 from whyphi.schemas.keys import Caller
-from whyphi.service.batch_rows import Chunk, FileBatch, read_batch
+from whyphi.service import jobs
+from whyphi.service.batch_rows import FileBatch, read_batch
 from whyphi.service.cases import Case, inherit_ids, open_case
 from whyphi.service.core import Service, require, require_model, use_case
 from whyphi.service.lanes import CORES, LaneName
@@ -34,8 +38,13 @@ async def explain_batch(
     batch: BatchRequest | FileBatch,
     format: BatchFormat,
     repeat: Repeat | None = None,
-) -> BinaryIO:
-    """The answer, as a file that the caller closes. Every row is committed by then."""
+    *,
+    prefer_job: bool = False,
+) -> BinaryIO | Job:
+    """The answer, as a file that the caller closes. Every row is committed by then.
+
+    Work that is too large for one request becomes a job, and so does any with `prefer_job`.
+    """
     question = batch.query if isinstance(batch, FileBatch) else batch
     require(caller, "explain")
     require_model(caller, question.model)
@@ -46,12 +55,17 @@ async def explain_batch(
             if repeat and (
                 first := await service.lanes["light"].run(repeat.first, service.database)
             ):
-                return await service.lanes[lane].run(_reread, service, first, format)
+                job = await service.lanes["light"].run(jobs.open_job, service, first.id)
+                return job or await service.lanes[lane].run(_reread, service, first, format)
             case = await open_case(service, caller, question, rows)
             try:
-                return await service.lanes[lane].run(
-                    _answer, service, caller, case, batch, format, repeat
-                )
+                if not prefer_job and (
+                    answer := await service.lanes[lane].run(
+                        _answer, service, caller, case, batch, format, repeat
+                    )
+                ):
+                    return answer
+                return await service.lanes[lane].run(_submit, service, caller, case, batch, repeat)
             except AlreadyRecorded:
                 continue  # another replica answered first
 
@@ -70,19 +84,35 @@ def _answer(
     batch: BatchRequest | FileBatch,
     format: BatchFormat,
     repeat: Repeat | None,
-) -> BinaryIO:
+) -> BinaryIO | None:
+    """None if it is too much work."""
     most = service.settings.max_inline_rows
     chunk = next(read_batch(batch, case.inquiry.engine.parser, most + 1))
     count = len(chunk.asked)
     good_rows = case.inquiry.engine.with_stand_ins(chunk.parsed.rows, chunk.parsed.errors)
     if count > most or not case.fits_inline(case.inquiry.evaluations_needed(good_rows), count):
-        raise TooLarge("This batch is too much work for one request. Send fewer rows.")
-    if any("derived_from" in asked for asked in chunk.asked):
-        inherit_ids(service, caller, chunk.asked)
-    answers = case.inquiry.answer(chunk.parsed, chunk.expected, threads=CORES)
+        return None
+    inherit_ids(service, caller, chunk.asked)
+    answers = case.inquiry.answer(chunk.parsed, chunk.expected(), threads=CORES)
     heading = case.heading(caller, is_batch=True)
     pieces = _record(service, caller, heading, case.inline_background(), chunk, answers, repeat)
     return _written(heading, pieces, format)
+
+
+def _submit(
+    service: Service,
+    caller: Caller,
+    case: Case,
+    batch: BatchRequest | FileBatch,
+    repeat: Repeat | None,
+) -> Job:
+    def chunks() -> Iterator[Chunk]:
+        for chunk in read_batch(batch, case.inquiry.engine.parser, ROWS_PER_PIECE):
+            inherit_ids(service, caller, chunk.asked)
+            yield chunk
+
+    brief = case.brief(caller, is_batch=True)
+    return jobs.submit(service, caller, brief, case.inquiry, chunks(), repeat)
 
 
 def _record(
@@ -101,10 +131,7 @@ def _record(
         stop = min(start + RECORDS_PER_COMMIT, len(answers))
         piece, records = [], []
         for index in range(start, stop):
-            asked = chunk.asked[index]
-            # An explanation's `values` already say what its row was.
-            if "error" in answers[index] and chunk.as_sent is not None:
-                asked = {**asked, "row": chunk.as_sent[index]}
+            asked = chunk.recorded_with(index, answers[index])
             issued, record = issuer.row(index, answers[index], asked)
             piece.append(issued)
             records.append(record)
@@ -130,7 +157,8 @@ def _reread(service: Service, row: search.StoredRow, format: BatchFormat) -> Bin
     heading = Heading(**content["heading"])
     if not heading.is_batch:
         raise NotFound(f"{row.id} is not a batch.")
-    return _written(heading, read_pieces(service.database, row.id, content["rows"]), format)
+    rows = rows_recorded(service.database, row.id) or content["rows"]
+    return _written(heading, read_pieces(service.database, row.id, rows), format)
 
 
 def _written(heading: Heading, pieces: Iterable[list[Issued]], format: BatchFormat) -> BinaryIO:

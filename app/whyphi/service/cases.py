@@ -10,6 +10,8 @@ from whyphi.audit import search
 from whyphi.audit.issuing import Heading, heading_for
 from whyphi.explain.answers import Answer, Inquiry
 from whyphi.explain.engine import Engine
+from whyphi.jobs.briefs import Brief
+from whyphi.jobs.limits import fits_inline
 from whyphi.models.model import BlackBox
 from whyphi.registry.cache import Loaded
 from whyphi.registry.inquiries import inline_background, inquiry_for
@@ -28,7 +30,6 @@ from whyphi.service.models import read_model
 from whyphi.tables.rows import ParsedRows
 
 # In default budgets, each about 100 ms of work.
-_INLINE_BUDGETS = 50
 _LIGHT_BUDGETS = 0.1
 _LIGHT_SECONDS = 0.01
 # Below this, handing a row to a thread and back costs a good part of what it saves the loop.
@@ -73,7 +74,15 @@ class Case(NamedTuple):
 
     def fits_inline(self, evaluations: int, rows: int) -> bool:
         is_plain = self.question.explainer == "auto" and self.question.max_evaluations is None
-        return (is_plain and rows == 1) or evaluations <= _INLINE_BUDGETS * self._default_budget()
+        return (is_plain and rows == 1) or fits_inline(self.inquiry, evaluations, rows)
+
+    def brief(self, caller: Caller, *, is_batch: bool) -> Brief:
+        return Brief(
+            version=self.version,
+            catalogue=self.inquiry.catalogue,
+            heading=self.heading(caller, is_batch=is_batch)._asdict(),
+            inline_background=self.inline_background(),
+        )
 
     def _default_budget(self) -> int:
         return self.version.budgets[self.inquiry.plan.scale]
@@ -149,6 +158,8 @@ def _case(
 
 def inherit_ids(service: Service, caller: Caller, rows: Sequence[dict[str, Any]]) -> None:
     """A row that re-examines a record is filed under the same decision and subject."""
+    if not any("derived_from" in asked for asked in rows):
+        return
     with service.database.read() as connection:
         for asked in rows:
             if "derived_from" not in asked:

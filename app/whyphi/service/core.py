@@ -1,6 +1,7 @@
 """The running service's parts, and how a use case reaches them."""
 
 import secrets
+import threading
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
@@ -46,6 +47,7 @@ class Service:
         self.recorder = Recorder(self.database)
         self.lanes = open_lanes()
         self.turns = Turns()
+        self.job_news = threading.Event()  # set to make the dispatcher look at the jobs now
 
     @contextmanager
     def changing(self) -> Iterator[Connection]:

@@ -5,6 +5,7 @@ from typing import Literal
 from whyphi.audit import holds, search
 from whyphi.audit.acts import record_act
 from whyphi.audit.erasure import erase
+from whyphi.jobs.erasure import erase_from_jobs
 from whyphi.registry.reading import read_model
 from whyphi.schemas.audit import Erasure, Hold, HoldList, HoldRequest
 from whyphi.schemas.keys import Caller
@@ -24,15 +25,19 @@ def erase_records(
     service: Service, caller: Caller, scope: Literal["subject", "decision", "record"], which: str
 ) -> Erasure:
     require_model(caller, None)
+    hasher = service.hasher
+    link = {"subject": hasher.subject(which), "decision": hasher.decision(which)}.get(scope)
     condition = {
-        "subject": records.c.subject_hash == service.hasher.subject(which),
-        "decision": records.c.decision_hash == service.hasher.decision(which),
+        "subject": records.c.subject_hash == link,
+        "decision": records.c.decision_hash == link,
         "record": records.c.id == which,
     }[scope]
     with service.database.write() as connection:
         if scope == "record":
             search.find(connection, which, caller)
-        count = erase(connection, caller, condition, f"erasure of a {scope}")
+        erased = erase(connection, caller, condition, f"erasure of a {scope}")
+        count = len(erased) + erase_from_jobs(connection, caller, hasher, link, erased)
+    service.job_news.set()
     service.database.forget_history()
     in_postgresql = [] if service.database.is_sqlite else [_NOT_REACHED_IN_POSTGRESQL]
     return Erasure(erased=count, not_reached=_NOT_REACHED + in_postgresql)

@@ -10,6 +10,9 @@ from functools import partial
 from whyphi.audit.erasure import expire
 from whyphi.audit.sealer import seal_pending
 from whyphi.explain.warmup import compile_kernels
+from whyphi.jobs import ledger
+from whyphi.jobs.dispatcher import Dispatcher
+from whyphi.jobs.worker import Outfit
 from whyphi.schemas.errors import Unavailable
 from whyphi.service.core import Service
 
@@ -22,7 +25,15 @@ class Upkeep:
         self._stopping = threading.Event()
         self.kernels_compiled = threading.Event()
         self._seal = partial(seal_pending, service.database, service.signing_key)
-        duties = ((service.memory.watch, 0.25), (self._seal, 0.5), (self._expire, 60.0))
+        self._dispatcher = _dispatcher(service)
+        duties = (
+            (service.memory.watch, 0.25),
+            (self._seal, 0.5),
+            (self._expire, 60.0),
+            (self._dispatch, 0.0),
+            (self._dispatcher.renew_leases, service.settings.job_lease_seconds / 4),
+            (partial(ledger.sweep, service.database), 1.0),
+        )
         self._threads = [
             threading.Thread(target=self._repeat, args=duty, name="upkeep", daemon=True)
             for duty in duties
@@ -33,8 +44,10 @@ class Upkeep:
 
     def close(self) -> None:
         self._stopping.set()
+        self._service.job_news.set()
         for thread in self._threads:
             thread.join()
+        _attempt(self._dispatcher.close)
         _attempt(self._seal)
 
     def _warm_up(self) -> None:
@@ -49,6 +62,13 @@ class Upkeep:
         gc.freeze()
         self.kernels_compiled.set()
 
+    def _dispatch(self) -> None:
+        self._service.job_news.wait(0.25)
+        self._service.job_news.clear()
+        # Workers that started sooner would each compile the kernels again.
+        if self.kernels_compiled.is_set():
+            self._dispatcher.turn()
+
     def _expire(self) -> None:
         if expire(self._service.database, until=self._stopping):
             self._service.database.forget_history()
@@ -57,6 +77,17 @@ class Upkeep:
         _attempt(duty)
         while not self._stopping.wait(seconds):
             _attempt(duty)
+
+
+def _dispatcher(service: Service) -> Dispatcher:
+    settings = service.settings
+    outfit = Outfit(
+        settings.model_policy(),
+        service.hasher,
+        cache_bytes=settings.cache_mb * 2**20,
+        memory_budget=settings.model_memory_mb * 2**20,
+    )
+    return Dispatcher(service.database, settings.data_dir, settings, outfit, service.job_news)
 
 
 def _attempt(duty: Callable[[], None]) -> None:

@@ -3,6 +3,7 @@
 from sqlalchemy import (
     BigInteger,
     Column,
+    Double,
     Index,
     Integer,
     LargeBinary,
@@ -150,6 +151,54 @@ holds = Table(
     Column("model", Text),
     Column("decision_hash", LargeBinary),
     Column("subject_hash", LargeBinary),
+)
+
+# These rows change all the time, so they hold nothing about a subject.
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("id", Id, primary_key=True),  # also that of its request record
+    Column("kind", Text, nullable=False),
+    Column("caller", Text, nullable=False),
+    Column("model", Text, nullable=False),
+    Column("label", Text, nullable=False),  # a `ModelLabel`
+    Column("status", Text, nullable=False, index=True),
+    Column("rows", Integer, nullable=False),
+    Column("rows_done", Integer, nullable=False),  # the first so many are recorded
+    Column("unit", Text, nullable=False),
+    Column("done", BigInteger, nullable=False),
+    Column("total", BigInteger, nullable=False),
+    # Counted up by each claim and each erasure. Work begun in an earlier epoch is not stored.
+    Column("epoch", Integer, nullable=False),
+    Column("lease_until", Double, nullable=False),
+    Column("holder", Text),
+    Column("seconds_left", Double),
+    Column("error", Text),  # a `Problem`
+    Column("replay", Text),  # a `Replay`
+)
+Index("jobs_caller", jobs.c.caller, jobs.c.id)
+
+OPEN_STATUSES = ("staging", "queued", "running")
+"""Of a job that has not ended. One that is `staging` is still being stored, and is not shown."""
+
+# What an open job holds about its subjects. As in `records`, rows are appended and later emptied.
+job_parts = Table(
+    "job_parts",
+    metadata,
+    Column("position", Serial, primary_key=True),
+    Column("job", Id, nullable=False),
+    Column("kind", Text, nullable=False),
+    Column("first_row", Integer, nullable=False),
+    Column("links", LargeBinary),  # keyed hashes of the ids that erasure looks for
+    Column("data", LargeBinary),
+)
+Index(
+    "job_parts_live",
+    job_parts.c.job,
+    job_parts.c.kind,
+    job_parts.c.first_row,
+    sqlite_where=text("data IS NOT NULL"),
+    postgresql_where=text("data IS NOT NULL"),
 )
 
 # The console's sessions, and the links that start one.

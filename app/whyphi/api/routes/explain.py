@@ -1,9 +1,12 @@
+from functools import partial
+
 from fastapi import Request, Response
 
 from whyphi.api.bodies import MB, file_body, json_body
 from whyphi.api.guard import allow, context, new_router
-from whyphi.api.openapi import BINARY, json_request
+from whyphi.api.openapi import json_request
 from whyphi.api.responses import MEDIA_TYPES, accepted_format, file_response, json_response
+from whyphi.api.routes.jobs import ACCEPTED, PREFER, TABLES, accepted, prefers_job
 from whyphi.schemas.errors import invalid_field
 from whyphi.schemas.explanations import (
     BatchExplanation,
@@ -12,6 +15,7 @@ from whyphi.schemas.explanations import (
     Explanation,
     FileBatchQuery,
 )
+from whyphi.schemas.jobs import Job
 from whyphi.schemas.validation import validate
 from whyphi.service import batches, explaining
 from whyphi.service.batch_rows import FileBatch
@@ -19,10 +23,6 @@ from whyphi.service.repeats import Repeat
 
 router = new_router("Explain")
 
-_TABLES = {
-    media_type: {"schema": BINARY}
-    for media_type in ("text/csv", "application/x-ndjson", "application/vnd.apache.parquet")
-}
 _IDEMPOTENCY_KEY = {
     "name": "Idempotency-Key",
     "in": "header",
@@ -38,8 +38,9 @@ _FILE_QUERY = [
 @router.post(
     "/explain",
     response_model=Explanation,
+    responses=ACCEPTED,
     openapi_extra=allow(
-        "explain", requestBody=json_request(ExplainRequest), parameters=[_IDEMPOTENCY_KEY]
+        "explain", requestBody=json_request(ExplainRequest), parameters=[_IDEMPOTENCY_KEY, PREFER]
     ),
 )
 async def explain(request: Request) -> Response:
@@ -48,17 +49,20 @@ async def explain(request: Request) -> Response:
         raise invalid_field("query", "Options go in the JSON body.")
     body, canonical = await json_body(request, ExplainRequest)
     repeat = _repeat(request, "/explain", canonical)
-    return json_response(await explaining.explain(*context(request), body, repeat))
+    answer = await explaining.explain(
+        *context(request), body, repeat, prefer_job=prefers_job(request)
+    )
+    return json_response(answer) if isinstance(answer, dict) else accepted(answer)
 
 
 @router.post(
     "/explain/batch",
     response_model=BatchExplanation,
-    responses={200: {"content": _TABLES}},
+    responses={200: {"content": TABLES}, **ACCEPTED},
     openapi_extra=allow(
         "explain",
-        requestBody=json_request(BatchRequest, **_TABLES),
-        parameters=[_IDEMPOTENCY_KEY, *_FILE_QUERY],
+        requestBody=json_request(BatchRequest, **TABLES),
+        parameters=[_IDEMPOTENCY_KEY, PREFER, *_FILE_QUERY],
     ),
 )
 async def explain_batch(request: Request) -> Response:
@@ -69,25 +73,25 @@ async def explain_batch(request: Request) -> Response:
     """
     service, caller = context(request)
     media_type, format = accepted_format(request)
+    explain = partial(batches.explain_batch, service, caller, prefer_job=prefers_job(request))
     sent_as = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if not request.query_params and MEDIA_TYPES.get(sent_as, "json") == "json":
         body, canonical = await json_body(request, BatchRequest, service.settings.max_json_mb * MB)
         repeat = _repeat(request, "/explain/batch", canonical)
-        answer = await batches.explain_batch(service, caller, body, format, repeat)
+        answer = await explain(body, format, repeat)
     else:
         query = validate(FileBatchQuery, dict(request.query_params))
         file, digest = await file_body(request, service.settings.max_upload_mb * MB)
         with file:
             repeat = _repeat(request, "/explain/batch", digest + query.model_dump_json().encode())
-            batch = FileBatch(query, file)
-            answer = await batches.explain_batch(service, caller, batch, format, repeat)
-    return file_response(answer, media_type)
+            answer = await explain(FileBatch(query, file), format, repeat)
+    return accepted(answer) if isinstance(answer, Job) else file_response(answer, media_type)
 
 
 @router.get(
     "/batches/{id}",
     response_model=BatchExplanation,
-    responses={200: {"content": _TABLES}},
+    responses={200: {"content": TABLES}},
     openapi_extra=allow("read"),
 )
 async def get_batch(request: Request, id: str) -> Response:

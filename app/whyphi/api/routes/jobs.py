@@ -1,3 +1,81 @@
-from whyphi.api.guard import new_router
+from typing import Annotated, Any
+
+from fastapi import Query, Request, Response
+
+from whyphi.api.guard import allow, context, new_router
+from whyphi.api.openapi import BINARY
+from whyphi.api.responses import accepted_format, file_response, json_response
+from whyphi.schemas.explanations import BatchExplanation, Explanation
+from whyphi.schemas.jobs import Job, JobPage, JobSearch
+from whyphi.schemas.records import Replay
+from whyphi.service import batches, jobs
 
 router = new_router("Jobs")
+
+TABLES = {
+    media_type: {"schema": BINARY}
+    for media_type in ("text/csv", "application/x-ndjson", "application/vnd.apache.parquet")
+}
+ACCEPTED: dict[int | str, dict[str, Any]] = {
+    202: {
+        "model": Job,
+        "description": "The work has become a job",
+        "headers": {"Location": {"schema": {"type": "string"}, "description": "Of the job."}},
+    }
+}
+PREFER = {
+    "name": "Prefer",
+    "in": "header",
+    "schema": {"type": "string"},
+    "description": "`respond-async` makes a job of the work, however small it is.",
+}
+
+_WAIT = Query(
+    ge=0,
+    allow_inf_nan=False,
+    description=f"Seconds to wait for the job to end. More count as {jobs.LONGEST_WAIT}.",
+)
+
+
+def prefers_job(request: Request) -> bool:
+    return any(
+        preference.partition(";")[0].strip().lower() == "respond-async"
+        for header in request.headers.getlist("prefer")
+        for preference in header.split(",")
+    )
+
+
+def accepted(job: Job) -> Response:
+    return Response(job.model_dump_json(), 202, {"Location": f"/jobs/{job.id}"}, "application/json")
+
+
+@router.get("/jobs", openapi_extra=allow("read"))
+async def list_jobs(request: Request, wanted: Annotated[JobSearch, Query()]) -> JobPage:
+    """Newest first, without their results. An `explainer` key sees only its own."""
+    return await jobs.list_jobs(*context(request), wanted)
+
+
+@router.get("/jobs/{id}", response_model=Job, openapi_extra=allow("read"))
+async def get_job(request: Request, id: str, wait: Annotated[float, _WAIT] = 0) -> Response:
+    """A job's progress, and then its result or its error."""
+    return json_response(await jobs.await_job(*context(request), id, wait))
+
+
+@router.delete("/jobs/{id}", openapi_extra=allow("explain"))
+async def cancel_job(request: Request, id: str) -> Job:
+    """Cancel a job. One that has ended stays as it is."""
+    return await jobs.cancel_job(*context(request), id)
+
+
+@router.get(
+    "/jobs/{id}/result",
+    response_model=Explanation | BatchExplanation | Replay,
+    responses={200: {"content": TABLES}},
+    openapi_extra=allow("read"),
+)
+async def get_job_result(request: Request, id: str) -> Response:
+    """What the request would have got inline. For a batch, `Accept` picks the format."""
+    if result := await jobs.get_result(*context(request), id):
+        return json_response(result)
+    media_type, format = accepted_format(request)
+    return file_response(await batches.get_batch(*context(request), id, format), media_type)

@@ -4,6 +4,8 @@ from fastapi import Query, Request, Response
 
 from whyphi.api.guard import allow, context, new_router
 from whyphi.api.responses import json_response
+from whyphi.api.routes.jobs import ACCEPTED, PREFER, accepted, prefers_job
+from whyphi.schemas.jobs import Job
 from whyphi.schemas.records import (
     ExplanationRecord,
     RecordPage,
@@ -32,7 +34,13 @@ async def get_record(request: Request, id: str) -> Response:
     return json_response(await records.get_record(*context(request), id))
 
 
-@router.post("/explanations/{id}/replay", openapi_extra=allow("investigate"))
-async def replay_record(request: Request, id: str) -> Replay:
+@router.post(
+    "/explanations/{id}/replay",
+    response_model=Replay,
+    responses=ACCEPTED,
+    openapi_extra=allow("investigate", parameters=[PREFER]),
+)
+async def replay_record(request: Request, id: str) -> Replay | Response:
     """Compute a record again from the stored model and background, and compare."""
-    return await records.replay_record(*context(request), id)
+    outcome = await records.replay_record(*context(request), id, prefer_job=prefers_job(request))
+    return accepted(outcome) if isinstance(outcome, Job) else outcome

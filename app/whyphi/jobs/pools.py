@@ -1,0 +1,94 @@
+"""The seam between the dispatcher and whatever runs its blocks, and the default behind it."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, Executor, Future, InvalidStateError
+from contextlib import suppress
+from typing import Any, Protocol
+
+from loky import ProcessPoolExecutor
+
+from whyphi.jobs.processes import MATH_THREADS, start_local_worker
+from whyphi.jobs.worker import Order, Outcome, run_block
+
+_ENVIRONMENT = {
+    **{f"{library}_NUM_THREADS": "1" for library in MATH_THREADS},
+    # loky would take the loaded models for a leak, and replace the worker.
+    "LOKY_MAX_MEMORY_LEAK_SIZE": "1e15",
+}
+
+
+class WorkerDied(Exception):
+    """Perhaps because of the block that it was running."""
+
+
+class Pool(Protocol):
+    @property
+    def size(self) -> int:
+        """How many blocks can run at once just now."""
+
+    def submit(self, order: Order) -> Future[Outcome]:
+        """The future raises `WorkerDied`, or is cancelled if the block was lost in another way."""
+
+    def stop(self, future: Future[Outcome]) -> None:
+        """Free the worker that is running this, if the engine can."""
+
+    def close(self) -> None: ...
+
+
+def relay(
+    executor: Executor, death: type[Exception], work: Callable[..., Outcome], *arguments: Any
+) -> Future[Outcome]:
+    """Submits work. The future is as `Pool.submit` describes, and can be cancelled at any time."""
+    relayed: Future[Outcome] = Future()
+
+    def pass_on(original: Future[Outcome]) -> None:
+        with suppress(InvalidStateError):
+            if original.cancelled():
+                relayed.cancel()
+            elif error := original.exception():
+                relayed.set_exception(WorkerDied() if isinstance(error, death) else error)
+            else:
+                relayed.set_result(original.result())
+
+    executor.submit(work, *arguments).add_done_callback(pass_on)
+    return relayed
+
+
+class LocalPool:
+    """Processes on this machine, each started when it is first needed.
+
+    Each has a loky executor to itself, since a worker that dies fails every call of its executor.
+    """
+
+    def __init__(self, size: int, niceness: int) -> None:
+        self.size = size
+        self._niceness = niceness
+        self._last_calls: dict[Any, Future[Outcome]] = {}  # by executor, the oldest first
+
+    def submit(self, order: Order) -> Future[Outcome]:
+        idle = (each for each, call in self._last_calls.items() if call.done())
+        executor = next(idle, None) or ProcessPoolExecutor(
+            max_workers=1,
+            initializer=start_local_worker,
+            initargs=(os.getpid(), self._niceness),
+            env=_ENVIRONMENT,
+        )
+        try:
+            self._last_calls[executor] = relay(executor, BrokenExecutor, run_block, order)
+        except BrokenExecutor:  # it died earlier
+            self._end(executor)
+            return self.submit(order)
+        return self._last_calls[executor]
+
+    def stop(self, future: Future[Outcome]) -> None:
+        for executor in [each for each, call in self._last_calls.items() if call is future]:
+            self._end(executor)
+
+    def close(self) -> None:
+        for executor in list(self._last_calls):
+            self._end(executor)
+
+    def _end(self, executor: Any) -> None:
+        self._last_calls.pop(executor).cancel()
+        executor.shutdown(kill_workers=True)

@@ -1,0 +1,213 @@
+"""A job while a dispatcher holds it: what to compute next, and what to store.
+
+Blocks finish in any order but are absorbed in the order of their rows and hybrids. So a checkpoint
+is one position, the recorded rows are always the first so many, and every sum has one order.
+"""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import orjson
+
+from whyphi.audit.acts import SERVICE
+from whyphi.audit.erasure import ERASED_ROW, blank
+from whyphi.audit.issuing import Chunk
+from whyphi.audit.recorder import RECORDS_PER_COMMIT
+from whyphi.audit.records import Record, insert_records
+from whyphi.audit.replay import unavailable
+from whyphi.audit.search import StoredRow
+from whyphi.jobs import ledger
+from whyphi.jobs.pace import Forecast, Pace
+from whyphi.jobs.pieces import Piece
+from whyphi.jobs.worker import Hybrids, Order, Outcome, Outfit, Sum
+from whyphi.schemas.errors import Problem
+from whyphi.schemas.records import Replay
+from whyphi.store.database import Database
+from whyphi.store.tables import job_parts
+
+_CHECKPOINT_SECONDS = 0.5
+
+
+@dataclass(eq=False)
+class Block:
+    first_row: int
+    chunk: Chunk
+    hybrids: Hybrids | None = None  # None: it answers its rows
+    needs_sums: bool = False
+    ends_piece: bool = False
+    is_out: bool = False
+    outcome: Outcome | None = None
+    failures: int = 0
+    not_before: float = 0.0
+    wanted_files: list[str] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        """In grains or rows."""
+        if self.hybrids is None:
+            return len(self.chunk.asked)
+        return len(range(*self.hybrids[1:]))
+
+
+class Run:
+    def __init__(self, database: Database, job: StoredRow) -> None:
+        self.lease = ledger.Lease(job.id, job.epoch)
+        self.last_turn = 0.0
+        self.has_ended = False
+        self._database = database
+        self._job = job
+        self._done: int = job.done
+        self._brief: bytes = self._part("brief", 0).data
+        # Of the row that is being enumerated, by plan.
+        saved = ledger.read_part(database, job.id, "sums", job.rows_done)
+        self._sums = {p: Sum(*each) for p, each in orjson.loads(saved.data)} if saved else {}
+        self._failed_row: int | None = None
+        self._saved_at = 0.0
+        self._row_pace, self._grain_pace = Pace(), Pace()
+        self._forecast = Forecast()
+        self._window: deque[Block] = deque()
+        self._coming = self._blocks(job.rows_done, dict(self._sums))
+
+    @property
+    def has_long_blocks(self) -> bool:
+        return self._row_pace.is_too_slow or self._grain_pace.is_too_slow
+
+    def next_block(self, window: int) -> Block | None:
+        """A block that can be sent now. At most `window` are held until they can be absorbed."""
+        unfinished = [block for block in self._window if block.outcome is None]
+        # A block that failed goes again alone, so that it can't take down every worker at once.
+        if suspect := next((block for block in unfinished if block.failures), None):
+            return None if suspect.is_out or time.monotonic() < suspect.not_before else suspect
+        for block in unfinished:
+            if self._can_go(block):
+                return block
+        while len(self._window) < window and (coming := next(self._coming, None)):
+            self._window.append(coming)
+            if self._can_go(coming):
+                return coming
+        return None
+
+    def order(self, block: Block, outfit: Outfit) -> Order:
+        if self.last_turn == 0:
+            with self.lease.write(self._database, status="running"):
+                pass
+        self.last_turn = time.monotonic()
+        sums = [self._sums.get(plan, Sum()) for plan in range(max(self._sums, default=-1) + 1)]
+        work = block.hybrids or (sums if block.needs_sums else [])
+        return Order(outfit, self._brief, block.first_row, block.chunk, work)
+
+    def finish(self, block: Block, outcome: Outcome) -> None:
+        block.outcome = outcome
+        if outcome.row_error is None:
+            pace = self._row_pace if block.hybrids is None else self._grain_pace
+            pace.observe(block.size, outcome.seconds)
+
+    def absorb(self) -> bool:
+        """Take in the first block, if it has finished."""
+        if not self._window or (outcome := self._window[0].outcome) is None:
+            return False
+        block = self._window.popleft()
+        if block.hybrids is not None:
+            self._add_terms(block.first_row, block.hybrids, outcome)
+        elif outcome.replay is not None:
+            self._end_replay(outcome.replay)
+        else:
+            self._record(block, outcome.records or [])
+        return True
+
+    def fail(self, problem: Problem) -> None:
+        if self._job.kind == "replay":
+            self._end_replay(unavailable(problem.detail))
+            return
+        with self.lease.write(self._database) as connection:
+            ledger.end(connection, self._job.id, "failed", problem)
+        self.has_ended = True
+
+    def _can_go(self, block: Block) -> bool:
+        return not block.is_out and (not block.needs_sums or block is self._window[0])
+
+    def _blocks(self, row: int, sums: dict[int, Sum]) -> Iterator[Block]:
+        """From a checkpoint on. Each is sized only when it is asked for, by the pace so far."""
+        while row < self._job.rows:
+            first, data = self._part("rows", row)
+            piece = Piece.from_bytes(data)
+            if row >= first + piece.size:
+                raise ledger.Superseded
+            while (start := row - first) < piece.size:
+                stop = start + 1
+                if start in piece.splits:
+                    yield from self._enumerating(piece, start, row, sums)
+                    sums = {}
+                else:
+                    most = min(start + min(self._row_pace.size, RECORDS_PER_COMMIT), piece.size)
+                    stop = next((at for at in range(stop, most) if at in piece.splits), most)
+                chunk = piece.cut(start, stop)
+                yield Block(row, chunk, None, start in piece.splits, stop == piece.size)
+                row = first + stop
+
+    def _enumerating(
+        self, piece: Piece, place: int, row: int, sums: dict[int, Sum]
+    ) -> Iterator[Block]:
+        chunk = piece.cut(place, place + 1)
+        for plan, count in enumerate(piece.splits[place]):
+            start = sums.get(plan, Sum()).hybrids
+            while start < count and self._failed_row != row:
+                stop = min(start + self._grain_pace.size * piece.grain, count)
+                yield Block(row, chunk, Hybrids(plan, start, stop, piece.grain))
+                start = stop
+
+    def _add_terms(self, row: int, hybrids: Hybrids, outcome: Outcome) -> None:
+        _, phi, error = self._sums.get(hybrids.plan, Sum())
+        if outcome.terms is None:
+            self._failed_row = row
+        else:
+            with np.errstate(all="ignore"):  # the row's answer will report what is not finite
+                phi = sum(outcome.terms, np.array(phi or 0.0, float)).tolist()
+        self._sums[hybrids.plan] = Sum(hybrids.stop, phi, error or outcome.row_error)
+        self._done += hybrids.stop - hybrids.start
+        if self._failed_row != row and time.monotonic() > self._saved_at + _CHECKPOINT_SECONDS:
+            data = orjson.dumps(list(self._sums.items()), default=tuple)
+            with self.lease.write(self._database, **self._progress()) as connection:
+                ledger.wipe(connection, ledger.parts_of(self._job.id, "sums"))
+                ledger.add_part(connection, self._job.id, "sums", data, row)
+            self._saved_at = time.monotonic()
+
+    def _record(self, block: Block, records: list[Record]) -> None:
+        job, rows_done = self._job, block.first_row + len(records)
+        if job.unit == "rows":
+            self._done = rows_done
+        errors = block.chunk.parsed.errors
+        erased = [records[row].id for row in errors if errors[row].code == ERASED_ROW.code]
+        with self.lease.write(self._database, rows_done=rows_done, **self._progress()) as store:
+            insert_records(store, records)
+            blank(store, SERVICE, erased, "erasure while its job was open")
+            if block.needs_sums:
+                ledger.wipe(store, ledger.parts_of(job.id, "sums"))
+            if block.ends_piece:
+                ledger.wipe(
+                    store, ledger.parts_of(job.id, "rows") & (job_parts.c.first_row < rows_done)
+                )
+            if rows_done == job.rows:
+                is_good = job.kind == "batch" or records[0].kind == "explanation"
+                ledger.end(store, job.id, "succeeded" if is_good else "failed")
+        self._sums = {}
+        self.has_ended = rows_done == job.rows
+
+    def _end_replay(self, replay: Replay) -> None:
+        with self.lease.write(self._database) as connection:
+            ledger.end(connection, self._job.id, "succeeded", replay=replay.model_dump_json())
+        self.has_ended = True
+
+    def _progress(self) -> dict[str, Any]:
+        left = self._forecast.seconds_left(self._done, self._job.total)
+        return {"done": self._done, "seconds_left": left}
+
+    def _part(self, kind: ledger.PartKind, row: int) -> StoredRow:
+        part = ledger.read_part(self._database, self._job.id, kind, row)
+        if part is None:
+            raise ledger.Superseded
+        return part

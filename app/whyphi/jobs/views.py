@@ -1,0 +1,119 @@
+"""Jobs as their callers see them. Results are read from the records, which are their only copy."""
+
+from io import BytesIO
+from typing import Any
+
+import orjson
+from sqlalchemy import ColumnElement, select
+
+from whyphi.audit.batches import read_pieces, write_batch
+from whyphi.audit.erasure import ERASED_ROW
+from whyphi.audit.issuing import Heading, Issued
+from whyphi.audit.search import StoredRow
+from whyphi.schemas.errors import Conflict, NotFound
+from whyphi.schemas.jobs import JobSearch
+from whyphi.schemas.keys import Caller
+from whyphi.store.database import Database
+from whyphi.store.ids import created_at
+from whyphi.store.tables import OPEN_STATUSES, jobs, records
+
+JobData = dict[str, Any]
+"""A `Job`, whose result is spelt exactly as it was recorded."""
+
+_ROWS_IN_A_RESULT = 1000
+
+
+def find(database: Database, job_id: str, caller: Caller) -> StoredRow:
+    """To a caller that may not read it, it does not exist."""
+    with database.read() as connection:
+        job = connection.execute(
+            select(jobs).where(jobs.c.id == job_id, *_readable(caller))
+        ).first()
+    if job is None:
+        raise NotFound(f"There is no job {job_id} that this key may read.", code="job_not_found")
+    return job
+
+
+def lookup(database: Database, request_id: str) -> StoredRow | None:
+    """The job that a request became, if it did."""
+    with database.read() as connection:
+        return connection.execute(select(jobs).filter_by(id=request_id)).first()
+
+
+def search(database: Database, wanted: JobSearch, caller: Caller) -> dict[str, Any]:
+    """A `JobPage`, newest first."""
+    query = select(jobs).where(*_readable(caller))
+    query = query.filter_by(**wanted.model_dump(include={"status", "model"}, exclude_none=True))
+    if wanted.cursor is not None:
+        query = query.where(jobs.c.id < wanted.cursor)
+    with database.read() as connection:
+        found = connection.execute(query.order_by(jobs.c.id.desc()).limit(wanted.limit + 1)).all()
+    return {
+        "items": [describe(database, job, with_result=False) for job in found[: wanted.limit]],
+        "next_cursor": found[-2].id if len(found) > wanted.limit else None,
+    }
+
+
+def describe(database: Database, job: StoredRow, *, with_result: bool = True) -> JobData:
+    result: dict[str, Any] | None = None
+    error = job.error and orjson.loads(job.error)
+    if job.status == "failed" and error is None:
+        error = read_answer(database, job.id)["error"]  # it may quote the row, so it is a record
+    elif job.status == "succeeded" and with_result and job.rows <= _ROWS_IN_A_RESULT:
+        found = _result(database, job)
+        result, error = (None, found["error"]) if "error" in found else (found, None)
+    return {
+        "id": job.id,
+        "kind": job.kind,
+        "created_at": created_at(job.id),
+        "model": orjson.loads(job.label),
+        "status": job.status,
+        "progress": {key: getattr(job, key) for key in ("done", "total", "unit", "seconds_left")},
+        "result": result,
+        "error": error,
+    }
+
+
+def read_answer(database: Database, job_id: str) -> Issued:
+    """Of a job that recorded its one row."""
+    [[issued]] = read_pieces(database, job_id, 1)
+    return issued
+
+
+def rows_recorded(database: Database, batch_id: str) -> int | None:
+    """All of a batch's rows, unless its job ended early. None if it was not a job."""
+    job = lookup(database, batch_id)
+    if job is None:
+        return None
+    check_ended(job)
+    count: int = job.rows_done
+    return count
+
+
+def check_ended(job: StoredRow) -> None:
+    if job.status in OPEN_STATUSES:
+        detail = f"The job is still {job.status}. Wait for it with GET /jobs/{job.id}?wait=60."
+        raise Conflict(detail, code="job_not_finished")
+
+
+def _result(database: Database, job: StoredRow) -> dict[str, Any]:
+    if job.kind == "explanation":
+        return read_answer(database, job.id)
+    if job.kind == "replay":
+        return dict(orjson.loads(job.replay))
+    with database.read() as connection:
+        payload = connection.scalar(select(records.c.payload).filter_by(id=job.id))
+    if payload is None:
+        return {"error": ERASED_ROW.problem().model_dump()}
+    file, heading = BytesIO(), Heading(**orjson.loads(payload)["heading"])
+    write_batch(file, heading, read_pieces(database, job.id, job.rows), "json")
+    return dict(orjson.loads(file.getvalue()))
+
+
+def _readable(caller: Caller) -> list[ColumnElement[bool]]:
+    conditions = [jobs.c.status != "staging"]
+    if caller.models is not None:
+        conditions.append(jobs.c.model.in_(caller.models))
+    if not caller.can("investigate"):
+        conditions.append(jobs.c.caller == caller.id)
+    return conditions
