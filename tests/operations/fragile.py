@@ -1,4 +1,4 @@
-"""A user's own model, whose library behaves as the variable FRAGILE says."""
+"""A user's own model, which shows its fault once the variable UPGRADED is set."""
 
 import os
 
@@ -6,13 +6,16 @@ from sklearn.base import BaseEstimator, RegressorMixin
 
 
 class Fragile(RegressorMixin, BaseEstimator):
+    def __init__(self, fault):
+        self.fault = fault
+
     def fit(self, rows, _):
         self.n_features_in_ = rows.shape[1]
         self.feature_names_in_ = rows.columns.to_numpy(dtype=object)
         return self
 
     def predict(self, rows):
-        behaviour = os.environ.get("FRAGILE")
+        behaviour = os.environ.get("UPGRADED") and self.fault
         if behaviour == "crash":
             os._exit(139)
         return (rows.a * rows.b).to_numpy() + (behaviour == "drift")

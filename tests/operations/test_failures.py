@@ -14,6 +14,7 @@ from tests.operations.support import (
     own_postgresql,
     postgresql_program,
     register_line,
+    whyphi,
 )
 from tests.support.server import Server, eventually, ok, problem
 
@@ -124,6 +125,9 @@ def test_replicas_agree_and_outlive_their_database_and_a_restore(tmp_path):
             ("pg_restore", "--no-owner", "--single-transaction", "--dbname", restored, dump),
         ):
             subprocess.run([postgresql_program(program), *arguments], check=True)
+        checked = whyphi("upgrade-check", WHYPHI_DATABASE_URL=restored)
+        assert checked.returncode == 0, checked.stderr
+        assert checked.stdout.endswith("2 of 2 versions run in this environment.\n")
         with Server(tmp_path / "three", database_url=restored) as three:
             assert_all_recorded(three, [*answers, ok(explain_line(three.http))])
             replay = ok(three.http.post(f"/explanations/{answers[0]['id']}/replay"))

@@ -19,7 +19,8 @@ def served(tmp_path_factory):
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
         trusted = f"{Fragile.__module__}.Fragile"
         with Server(tmp_path_factory.mktemp("served") / "data", trusted_types=trusted) as server:
-            ok(server.register("fragile", skops.io.dumps(Fragile().fit(TABLE, 0)), TABLE), 201)
+            for fault in ("crash", "drift"):
+                ok(server.register(fault, skops.io.dumps(Fragile(fault).fit(TABLE, 0)), TABLE), 201)
             register_line(server)
             yield server
 
@@ -68,25 +69,14 @@ def test_no_command_makes_a_store(tmp_path, command):
     assert not any(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(
-    ("behaviour", "status", "told"),
-    [
-        ("", 0, "ok    fragile version 1 (default)"),
-        ("drift", 1, "FAILS fragile version 1 (default): The model doesn't predict what it did"),
-        ("crash", 1, "FAILS fragile version 1 (default): It crashed"),
-    ],
-)
-def test_upgrade_check_tells_which_versions_no_longer_run(
-    served, tmp_path, behaviour, status, told
-):
+def test_upgrade_check_tells_which_versions_no_longer_run(served, tmp_path):
     assert whyphi("backup", tmp_path, env=served.environment).returncode == 0
     before = (tmp_path / "whyphi.db").read_bytes()
-    ended = whyphi(
-        "upgrade-check", "--data-dir", tmp_path, env=served.environment, FRAGILE=behaviour
-    )
-    assert ended.returncode == status, ended.stderr
-    fragile, line, total = ended.stdout.splitlines()
-    assert fragile.startswith(told)
+    ended = whyphi("upgrade-check", "--data-dir", tmp_path, env=served.environment, UPGRADED="1")
+    assert ended.returncode == 1, ended.stderr
+    crash, drift, line, total = ended.stdout.splitlines()
+    assert crash == "FAILS crash version 1 (default): It crashed the process that ran it."
+    assert drift.startswith("FAILS drift version 1 (default): The model doesn't predict what it")
     assert line == "ok    line version 1 (default)"
-    assert total == f"{2 - status} of 2 versions run in this environment."
+    assert total == "1 of 3 versions run in this environment."
     assert (tmp_path / "whyphi.db").read_bytes() == before

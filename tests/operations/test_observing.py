@@ -33,7 +33,7 @@ def test_a_request_is_logged_under_its_id_without_anything_personal(any_server):
     expected = {"route": "/explain", "status": 200, "explainer": "tree", "key_id": key["id"]}
     assert expected.items() <= line.items()
     for text in (any_server.log_path.read_text(), any_server.http.get("/metrics").text):
-        assert "/subjects/{subject_id" in text
+        assert "/subjects/{subject_id}" in text
         for private in (secret, "987654321", key["key"], ADMIN_KEY):
             assert private not in text
 

@@ -109,7 +109,7 @@ def test_several_workers_count_together_drain_and_follow_their_parent(tmp_path):
         # A dead worker is replaced, and what it counted stays.
         workers[0].kill()
         eventually(lambda: is_gone(workers[0]))
-        assert metric(clients[1], "whyphi_explanations_total") == 10
+        assert metric(clients[0], "whyphi_explanations_total") == 10
         parent = psutil.Process(server.process.pid)
         eventually(lambda: set(parent.children()) - set(children))
 

@@ -3,15 +3,14 @@
 import math
 import threading
 import time
-from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
-import orjson
 from sqlalchemy.exc import IntegrityError
 
+from whyphi.audit.counts import count_committed, explainer_of
 from whyphi.audit.records import Record, insert_records
 from whyphi.audit.trace import current_trace
 from whyphi.schemas.errors import Overloaded, Unavailable
@@ -22,7 +21,6 @@ RECORDS_PER_COMMIT = 500
 
 _MAX_WAITING = 10_000
 _STUCK_SECONDS = 15
-_WITHOUT_EVALUATIONS = ("tree", "linear")
 
 
 class AlreadyRecorded(Exception):
@@ -39,9 +37,6 @@ class Recorder:
         self._database = database
         self._waiting: SimpleQueue[_Entry | None] = SimpleQueue()
         self._committing_since: float | None = None
-        # Of what has been committed, by explainer.
-        self.explanations: Counter[str] = Counter()
-        self.evaluations: Counter[str] = Counter()
         self._thread = threading.Thread(target=self._run, name="recorder", daemon=True)
         self._thread.start()
 
@@ -57,20 +52,11 @@ class Recorder:
         if since is not None and time.monotonic() - since > _STUCK_SECONDS:
             raise Unavailable("The store doesn't answer, so nothing was done. Try again shortly.")
         if (trace := current_trace.get()) and trace.explainer is None:
-            trace.explainer = next(filter(None, map(_explainer, records)), None)
+            trace.explainer = next(filter(None, map(explainer_of, records)), None)
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()  # a caller that hangs up can't withdraw them
         self._waiting.put(_Entry(records, done))
         return done
-
-    def count(self, committed: Sequence[Record]) -> None:
-        for record in committed:
-            if explainer := _explainer(record):
-                self.explanations[explainer] += 1
-                # Beside any other explainer's work, reading the payload costs nothing.
-                if explainer not in _WITHOUT_EVALUATIONS:
-                    label = orjson.loads(record.payload)["answer"]["explainer"]
-                    self.evaluations[explainer] += label["evaluations"]
 
     def close(self) -> None:
         self._waiting.put(None)
@@ -98,9 +84,10 @@ class Recorder:
         return group
 
     def _commit(self, group: list[_Entry]) -> None:
+        records = [record for entry in group for record in entry.records]
         try:
             with self._database.write() as connection:
-                insert_records(connection, [r for entry in group for r in entry.records])
+                insert_records(connection, records)
         except IntegrityError:
             if len(group) == 1:
                 group[0].done.set_exception(AlreadyRecorded())
@@ -115,10 +102,6 @@ class Recorder:
             for entry in group:
                 entry.done.set_exception(error)
         else:
+            count_committed(records)
             for entry in group:
-                self.count(entry.records)
                 entry.done.set_result(None)
-
-
-def _explainer(record: Record) -> str | None:
-    return record.method and record.method.partition("/")[0]

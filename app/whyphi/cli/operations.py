@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from whyphi.cli.failures import ExitCode
+
 commands = typer.Typer()
 
 DataDir = Annotated[
@@ -77,4 +79,4 @@ def upgrade_check(data_dir: DataDir = None) -> None:
         total += 1
         failed += failure is not None
     typer.echo(f"{total - failed} of {total} versions run in this environment.")
-    raise typer.Exit(1 if failed else 0)
+    raise typer.Exit(ExitCode.CHECK_FAILED if failed else 0)

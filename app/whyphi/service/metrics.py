@@ -15,8 +15,9 @@ from typing import Any
 
 import orjson
 from prometheus_client import Counter, Histogram, Metric, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import GaugeMetricFamily
 
+from whyphi.audit.counts import EVALUATIONS, EXPLANATIONS
 from whyphi.service.core import Service
 
 _SECONDS = (0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
@@ -90,22 +91,14 @@ class Metrics:
         return families
 
     def _own(self) -> Iterator[Metric]:
-        service, recorder = self._service, self._service.recorder
-        yield from self._requests.collect()
-        yield from self._latency.collect()
+        service = self._service
+        for metric in (self._requests, self._latency, EXPLANATIONS, EVALUATIONS):
+            yield from metric.collect()
         yield from (each for each in self._process.collect() if each.name in _OF_THE_PROCESS)
-        for name, text, counts in (
-            ("whyphi_explanations", "Rows explained and recorded.", recorder.explanations),
-            ("whyphi_evaluations", "Model rows evaluated for them.", recorder.evaluations),
-        ):
-            counter = CounterMetricFamily(name, text, labels=["explainer"])
-            for explainer, count in dict(counts).items():
-                counter.add_metric([explainer], count)
-            yield counter
         queues = GaugeMetricFamily("whyphi_queue_depth", "Waiting or running.", labels=["queue"])
         for name, lane in service.lanes.items():
             queues.add_metric([name], lane.depth)
-        queues.add_metric(["recorder"], recorder.depth)
+        queues.add_metric(["recorder"], service.recorder.depth)
         yield queues
         yield GaugeMetricFamily("whyphi_cache_bytes", "Of loaded models.", service.cache.nbytes)
         yield GaugeMetricFamily("whyphi_workers", "Processes that serve requests.", 1)

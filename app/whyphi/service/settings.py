@@ -94,7 +94,8 @@ def read_settings(**options: Any) -> Settings:
         return Settings(**given)
     except ValidationError as error:
         raise invalid_request(
-            {**each, "loc": [*map(as_written, each["loc"][:1])]} for each in error.errors()
+            {**each, "loc": [*map(as_written, each["loc"][:1])] or ["Settings"]}
+            for each in error.errors()
         ) from None
     except SettingsError as error:  # it names the field, and not the value
         raise InvalidInput(f"A WHYPHI_ variable is not valid JSON: {error}.") from None

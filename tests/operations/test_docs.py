@@ -1,0 +1,47 @@
+"""The docs state the settings, limits and metrics that the code has."""
+
+import re
+from pathlib import Path
+
+from tests.support.examples import APPLICANT
+from whyphi.api import bodies, protocol
+from whyphi.schemas.signature import MAX_FEATURES
+from whyphi.service.settings import MB, Settings
+from whyphi.tables import files, table
+
+DOCS = Path(__file__).parents[2] / "docs"
+DEPLOYMENT = (DOCS / "deployment.md").read_text()
+
+
+def test_every_setting_is_listed_with_its_default():
+    rows = re.findall(r"^\| `WHYPHI_(\w+)` \|(.*?)\|", (DOCS / "settings.md").read_text(), re.M)
+    listed = {name.lower(): default.strip(" `") for name, default in rows}
+    assert listed.pop("kernel_cache")  # read before any settings are
+    assert listed.keys() == Settings.model_fields.keys()
+    assert listed.pop("job_workers") == "One for each core"
+    for name, default in listed.items():
+        assert default == str(Settings.model_fields[name].default or ""), name
+
+
+def test_the_limits_are_those_of_the_code():
+    default = Settings.model_construct()
+    for row in (
+        f"headers | {protocol.MAX_HEAD_BYTES // 1024} KB",
+        f"of a batch | {default.max_json_mb} MB",
+        f"other JSON body | {bodies.MAX_JSON_BYTES // MB} MB",
+        f"file of rows | {default.max_upload_mb} MB",
+        f"in a JSON body | {bodies.MAX_JSON_CONTAINERS:,} ",
+        f"within a body | {bodies.MAX_PAUSE_SECONDS} s",
+        f"Rows of a batch | {default.max_inline_rows:,} ",
+        f"Features of a model | {MAX_FEATURES:,} ",
+        f"#limits) | {table.MAX_COLUMNS:,} ",
+        f"background | {files.MAX_ROWS:,} rows and {table.MAX_CELLS:,} cells",
+        f"unpacked | {default.max_unpacked_mb} MB",
+    ):
+        assert row in DEPLOYMENT
+
+
+def test_the_metrics_are_those_that_are_served(any_server):
+    any_server.explain("credit", APPLICANT)
+    served = re.findall(r"^# TYPE (whyphi_\w+)", any_server.http.get("/metrics").text, re.M)
+    assert set(served) == set(re.findall(r"^\| `(whyphi_\w+)`", DEPLOYMENT, re.M))
