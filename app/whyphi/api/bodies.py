@@ -51,11 +51,8 @@ def limited(request: Request, limit: int, kind: BodyKind = "json") -> Request:
 
     async def receive() -> Message:
         nonlocal received
-        try:
-            async with asyncio.timeout(MAX_PAUSE_SECONDS):
-                message = await request.receive()
-        except TimeoutError:
-            raise InvalidInput(f"The body stopped arriving for {MAX_PAUSE_SECONDS} s.") from None
+        # Until its first piece a body takes no room, and most bodies are one piece.
+        message = await (_promptly(request) if received else request.receive())
         size = len(message.get("body", b""))
         check(received + size)
         room.take(size)
@@ -66,6 +63,13 @@ def limited(request: Request, limit: int, kind: BodyKind = "json") -> Request:
     room.check(declared)
     state["until_answered"].callback(lambda: room.give_back(received))
     return Request(request.scope, receive)
+
+
+async def _promptly(request: Request) -> Message:
+    try:
+        return await asyncio.wait_for(request.receive(), MAX_PAUSE_SECONDS)
+    except TimeoutError:
+        raise InvalidInput(f"The body stopped arriving for {MAX_PAUSE_SECONDS} s.") from None
 
 
 async def json_body(
