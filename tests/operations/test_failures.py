@@ -11,6 +11,7 @@ from tests.operations.support import (
     ROW,
     explain_line,
     log_of,
+    metric,
     own_postgresql,
     postgresql_program,
     register_line,
@@ -36,6 +37,7 @@ def assert_unavailable(server):
         problem(response, 503, "store_unavailable")
         assert response.headers["retry-after"] == "1"
     ok(server.http.get("/healthz"))
+    assert metric(server.http, "whyphi_requests_total", status="503") >= 2
 
 
 def recovered(server):
@@ -71,7 +73,7 @@ def test_a_full_disk(tmp_path, monkeypatch):
         pytest.skip("Mounting a file system is not allowed")
     try:
         monkeypatch.setenv("TMPDIR", str(disk))
-        with Server(disk / "data", "--workers", "2") as server:
+        with Server(disk / "data") as server:
             register_line(server)
             with suppress(OSError):
                 (disk / "filler").write_bytes(bytes(2**24))

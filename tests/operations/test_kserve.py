@@ -37,3 +37,10 @@ def test_refusals(any_server):
     problem(any_server.http.post(PATH, json={**body, "decision_id": ["a", "b"]}), 422)
     [error] = problem(any_server.http.post(PATH, json={"instances": []}), 422)["errors"]
     assert error["field"] == "instances"
+
+
+def test_too_many_instances_become_a_job(any_server):
+    response = any_server.http.post(PATH, json={"instances": [APPLICANT] * 20_001})
+    job = ok(response, 202)
+    assert response.headers["location"].endswith(f"/jobs/{job['id']}")
+    assert any_server.http.delete(f"/jobs/{job['id']}").is_success

@@ -42,6 +42,9 @@ def mixed_requests(http):
     )
     yield http.post(f"/explanations/{answer.json()['id']}/replay"), 200
     yield http.get("/explanations", params={"subject_id": fresh}), 200
+    job = http.post("/explain", json=one, headers={"Prefer": "respond-async"})
+    yield job, 202
+    yield http.get(job.headers["location"], params={"wait": 5}), 200
     yield http.post("/explain", json={**one, "model": fresh}), 404
     yield http.post("/explain", json={**one, "row": {fresh: 1}}), 422
     yield http.get("/models", headers={"Authorization": f"Bearer {fresh}"}), 401

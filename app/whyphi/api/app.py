@@ -64,6 +64,8 @@ def create_app(
         lifespan=lifespan,
         routes=[route for module in _ROUTERS for route in module.router.routes],
         swagger_ui_parameters={"validatorUrl": None},
+        # Its traces and logs would hold paths and exceptions' messages, and so callers' ids.
+        telemetry={"tracing": False, "metrics": False, "logs": False},
     )
     app.openapi = cache(lambda: build_document(app))  # type: ignore[method-assign]
     add_problem_handlers(app)

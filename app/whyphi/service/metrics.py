@@ -18,6 +18,8 @@ from prometheus_client import Counter, Histogram, Metric, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 
 from whyphi.audit.counts import EVALUATIONS, EXPLANATIONS
+from whyphi.schemas.errors import Unavailable
+from whyphi.service import jobs
 from whyphi.service.core import Service
 
 _SECONDS = (0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
@@ -62,7 +64,7 @@ class Metrics:
         latency.observe(seconds)
 
     def collect(self) -> Iterable[Metric]:
-        """The sums over all workers."""
+        """The sums over all workers. Reads the store."""
         # Shared first, so that no later answer from another worker can be lower.
         families = self._share()
         for file in self._file.parent.glob("*.json") if self._file else ():
@@ -70,6 +72,9 @@ class Metrics:
                 is_alive = time.time() - file.stat().st_mtime < _SILENT_SECONDS
                 theirs = orjson.loads(file.read_bytes())
                 families += [each for each in theirs if is_alive or each["type"] != "gauge"]
+        with suppress(Unavailable):  # the rest matters most just then
+            count = jobs.queue_depth(self._service)
+            families.append(_as_data(GaugeMetricFamily("whyphi_open_jobs", "In the store.", count)))
         return _summed(families)
 
     def close(self) -> None:

@@ -10,8 +10,10 @@ from whyphi.api.bodies import MB, json_body
 from whyphi.api.guard import allow, context, new_router
 from whyphi.api.openapi import json_request
 from whyphi.api.responses import json_response
+from whyphi.api.routes.jobs import ACCEPTED, accepted
 from whyphi.schemas import base
 from whyphi.schemas.explanations import BatchLabels, BatchRequest, RowFailure, RowResult
+from whyphi.schemas.jobs import Job
 from whyphi.schemas.validation import validate
 from whyphi.service import batches
 from whyphi.service.repeats import Repeat
@@ -39,6 +41,7 @@ class KServeExplanation(BatchLabels):
 @router.post(
     "/v1/models/{name}:explain",
     response_model=KServeExplanation,
+    responses=ACCEPTED,
     openapi_extra=allow("explain", requestBody=json_request(KServeRequest)),
 )
 async def explain_instances(request: Request, name: base.Name) -> Response:
@@ -51,6 +54,8 @@ async def explain_instances(request: Request, name: base.Name) -> Response:
     key = request.headers.get("idempotency-key")
     repeat = Repeat.of(service.hasher, caller, request.url.path, key, canonical) if key else None
     answer = await batches.explain_batch(service, caller, batch, "json", repeat)
+    if isinstance(answer, Job):
+        return accepted(answer)
     with answer:
         return await service.lanes["light"].run(_in_kserve_terms, answer)
 
