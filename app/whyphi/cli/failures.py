@@ -56,6 +56,8 @@ def _describe(error: Exception) -> tuple[str, ExitCode]:
     if isinstance(error, WhyphiError):
         recorded = f" (Recorded as {error.record_id}.)" if error.record_id else ""
         return error.detail + recorded, _BY_STATUS.get(error.status, ExitCode.FAULT)
+    if isinstance(error, UnicodeEncodeError):
+        return "An argument is not UTF-8 text.", ExitCode.BAD_INPUT
     if isinstance(error, OSError) and error.strerror:
         where = f"{error.filename}: " if error.filename else ""
         return f"{where}{error.strerror}.", ExitCode.BAD_INPUT

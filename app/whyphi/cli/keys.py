@@ -38,7 +38,7 @@ def create(
 @connected
 def list_keys(client: "Client", as_json: AsJson = False) -> None:
     """Every key but the first admin key."""
-    found = client.keys()
+    found = client.list_keys()
     if as_json:
         say_json(found)
         return

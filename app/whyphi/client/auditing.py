@@ -120,7 +120,7 @@ class Auditing(Session):
         return self._ask(json_call("POST", "/keys", content), NewKey)
 
     @operation
-    def keys(self) -> Steps[list[Key]]:
+    def list_keys(self) -> Steps[list[Key]]:
         return (yield from self._get(KeyList, "/keys")).items
 
     @operation
