@@ -75,3 +75,11 @@ def test_a_store_is_checked_without_its_server(run, any_server, decision, taken,
     with closing(sqlite3.connect("copy/whyphi.db")) as copy, copy:
         copy.execute("UPDATE records SET version = 9 WHERE id = ?", [decision["id"]])
     assert f"edited, record {decision['id']}" in run(*verify, status=1).out
+
+
+def test_each_kind_of_store_is_opened_directly(run, server, monkeypatch):
+    monkeypatch.setenv("WHYPHI_DATABASE_URL", server.settings["database_url"] or "")
+    public_key = server.http.get("/audit/checkpoint").json()["public_key"]
+    result = json.loads(run("audit", "verify", "--data-dir", server.data_dir, "--json").out)
+    assert (result["ok"], result["public_keys"]) == (True, [public_key])
+    assert result["records"] >= 4

@@ -19,7 +19,7 @@ ROW = json.dumps(APPLICANT)
 
 def test_one_row_as_a_table(run, any_server):
     phi = any_server.explain("coded", APPLICANT)["phi"]
-    out = run("explain", "coded", ROW, "--reasons", 1, "--plot", "why.png").out
+    out = run("explain", "coded", ROW, "--reasons", 3, "--plot", "why.png").out
     lines = [line for line in out.splitlines() if "|" in line]
     assert [line.split()[0] for line in lines] == sorted(phi, key=lambda name: -abs(phi[name]))
     for line in lines:

@@ -51,7 +51,9 @@ def verify(
     else:
         checkpoint = None if checkpoint is None else verifying.read_checkpoint(checkpoint)
         if data_dir is not None:
-            result = verifying.verify_store(data_dir, keys, checkpoint)
+            from whyphi.cli.offline import verify_store
+
+            result = verify_store(data_dir, keys, checkpoint)
         else:
             with Client(url, key) as client:
                 result = verifying.trusting_only(keys, client.verify(checkpoint))

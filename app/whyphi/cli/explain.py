@@ -155,7 +155,8 @@ def show(
     # With --json, stdout holds the record and nothing else.
     tell = warn if as_json else say
     for other in others:
-        kind = "recomputed" if other.derived_from else other.kind
+        kind = "asked again" if other.kind == "explanation" else "refused"
+        kind = "recomputed" if other.derived_from else kind
         model = f"{other.model.name} version {other.model.version}"
         tell(f"Also for this decision: {other.id}, {moment(other.created_at)}, {model}, {kind}")
     if replay:

@@ -1,16 +1,13 @@
-"""The three ways of `whyphi audit verify`: a bundle, a store on disk, and a server's word."""
+"""What `whyphi audit verify` reads and says."""
 
 import os
 import re
-import secrets
 from collections.abc import Sequence
-from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 from whyphi.cli.terminal import say, say_json, warn
 from whyphi.schemas.audit import Finding, Verification
-from whyphi.schemas.errors import NotFound, invalid_field
+from whyphi.schemas.errors import invalid_field
 
 _MOST_REPLAYS_LISTED = 10
 
@@ -32,9 +29,9 @@ def read_checkpoint(given: str) -> str:
 
 def check_bundle(path: Path, keys: Sequence[bytes], as_json: bool) -> bool:
     from whyphi.audit.bundle_check import verify_bundle
-    from whyphi.service.settings import Settings
+    from whyphi.service.settings import read_settings
 
-    result = verify_bundle(path, keys, Settings().model_policy())
+    result = verify_bundle(path, keys, read_settings().model_policy())
     if as_json:
         say_json(result)
     else:
@@ -53,32 +50,6 @@ def check_bundle(path: Path, keys: Sequence[bytes], as_json: bool) -> bool:
             "the service's owner, and pass it as --public-key."
         )
     return result.ok
-
-
-def verify_store(data_dir: Path, keys: Sequence[bytes], checkpoint: str | None) -> Verification:
-    from whyphi.audit.seals import Mark
-    from whyphi.audit.verification import verify_chain
-    from whyphi.service.core import Service
-    from whyphi.service.settings import SIGNING_KEY_FILE, Settings
-    from whyphi.store.database import DATABASE_FILE
-
-    # Opening a store makes whatever it lacks, and an empty one would verify. So what is needed
-    # must be there, and what isn't gets a stand-in.
-    stand_ins: dict[str, Any] = {"admin_key": secrets.token_hex()}
-    if keys:
-        stand_ins["signing_key"] = secrets.token_hex()
-    settings = Settings(data_dir=data_dir, **stand_ins)
-    if settings.database_url is not None:
-        warn("Checking the PostgreSQL store that WHYPHI_DATABASE_URL names.")
-    elif not (data_dir / DATABASE_FILE).is_file():
-        raise NotFound(f"There is no store in {data_dir}: it has no {DATABASE_FILE}.")
-    elif settings.signing_key is None and not (data_dir / SIGNING_KEY_FILE).is_file():
-        raise NotFound(f"{data_dir} has no {SIGNING_KEY_FILE}. Give --public-key.")
-    mark = None if checkpoint is None else Mark.parse(checkpoint)
-    with closing(Service(settings)) as service:
-        own = service.signing_key.public_key().public_bytes_raw()
-        trusted = keys or [own, *map(bytes.fromhex, settings.former_public_keys)]
-        return verify_chain(service.database, service.hasher, trusted, mark)
 
 
 def trusting_only(keys: Sequence[bytes], result: Verification) -> Verification:

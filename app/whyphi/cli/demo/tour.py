@@ -11,7 +11,7 @@ from whyphi.cli.demo.examples import APPLICANT, Example, examples
 from whyphi.cli.demo.server import DemoServer, running
 from whyphi.cli.display import present
 from whyphi.cli.terminal import say
-from whyphi.client import Client
+from whyphi.client import Client, Explanation
 from whyphi.client.access import ADMIN_KEY_FILE, DEFAULT_URL, find_data_dir
 from whyphi.schemas.errors import Conflict
 
@@ -32,7 +32,7 @@ def run(port: int, given_dir: Path | None) -> None:
             say()
             say("Why is this applicant likely to default? (The loans are synthetic.)")
             say()
-            present(client, client.explain("loans", APPLICANT, reasons=3, decision_id=_DECISION))
+            present(client, _decision(client))
             _say_next_steps(server, data_dir, client.sign_in_link().url)
         server.serve()
 
@@ -60,6 +60,14 @@ def _register(client: Client, fitted: dict[str, Example]) -> None:
         for other, description, rows in others:
             if other not in known:
                 client.add_background(name, other, rows, description=description, version=version)
+
+
+def _decision(client: Client) -> Explanation:
+    """Made once, like a real one."""
+    for record in client.search(decision_id=_DECISION, limit=1).items:
+        if record.kind == "explanation":
+            return record
+    return client.explain("loans", APPLICANT, reasons=3, decision_id=_DECISION)
 
 
 def _say_next_steps(server: DemoServer, data_dir: Path, link: str) -> None:
