@@ -53,6 +53,7 @@ def test_a_file_of_rows(run, name):
     assert "Row 3: home" in outcome.err
     read = {"csv": pd.read_csv, "parquet": pd.read_parquet}.get(name[4:])
     written = read(name) if read else pd.read_json(name, lines=True)
+    assert f"Warning: {written.warnings.count()} have" in outcome.out
     assert written.decision_id.tolist() == rows.case.tolist()
     [margin] = credit().model.decision_function(credit().rows[:1].assign(home="rent"))
     assert written.base_value[0] + written.filter(like="phi_").iloc[0].sum() == pytest.approx(

@@ -121,10 +121,12 @@ def _explain_file(
 def report_table(output: Path) -> None:
     from whyphi.cli.rows import tally
 
-    rows, failed, first_failure = tally(output)
-    say(f"Explained {rows - failed:,} of {rows:,} rows into {output}.")
-    if failed:
-        warn(f"Error: {failed:,} failed; the column `error` says why. {first_failure}")
+    rows, failed, warned = tally(output)
+    say(f"Explained {rows - failed.count:,} of {rows:,} rows into {output}.")
+    if warned.count:
+        say(f"Warning: {warned.count:,} have `warnings`. {warned.first}")
+    if failed.count:
+        warn(f"Error: {failed.count:,} failed; the column `error` says why. {failed.first}")
         raise typer.Exit(ExitCode.SOME_ROWS_FAILED)
 
 

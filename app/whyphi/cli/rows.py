@@ -5,8 +5,9 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import orjson
 
@@ -15,11 +16,15 @@ from whyphi.schemas.signature import Feature
 from whyphi.tables.files import read_chunks
 from whyphi.tables.parser import RowParser
 
+_NOTES = ["error", "warnings"]
 
-class Tally(NamedTuple):
-    rows: int
-    failed: int
-    first_failure: str | None
+
+@dataclass
+class Tally:
+    """The rows that have something in one column."""
+
+    count: int = 0
+    first: str = ""
 
 
 @contextmanager
@@ -50,18 +55,18 @@ def only_row(path: Path, features: list[Feature]) -> dict[str, Any]:
     return {feature.name: cell for feature, cell in zip(features, cells, strict=True)}
 
 
-def tally(output: Path) -> Tally:
-    rows, failed, first = 0, 0, None
-    for errors in _errors(output):
-        for place, error in enumerate(errors, rows + 1):
-            if error:
-                failed, first = failed + 1, first or f"Row {place}: {error}"
-        rows += len(errors)
-    return Tally(rows, failed, first)
+def tally(output: Path) -> tuple[int, Tally, Tally]:
+    """How many rows there are, those that failed, and those with warnings."""
+    rows, failed, warned = 0, Tally(), Tally()
+    for rows, line in enumerate(_notes(output), 1):
+        for found, note in ((failed, line["error"]), (warned, line["warnings"])):
+            if note:
+                found.count += 1
+                found.first = found.first or f"Row {rows}: {note}"
+    return rows, failed, warned
 
 
-def _errors(output: Path) -> Iterator[list[str | None]]:
-    """The column `error`, a piece at a time."""
+def _notes(output: Path) -> Iterator[dict[str, Any]]:
     import pyarrow as pa
     import pyarrow.csv
     import pyarrow.parquet as pq
@@ -69,17 +74,18 @@ def _errors(output: Path) -> Iterator[list[str | None]]:
     suffix = output.suffix.lower()
     with output.open("rb") as file:
         if suffix == ".jsonl":
-            yield from ([orjson.loads(line)["error"]] for line in file)
-        elif suffix == ".parquet":
-            for batch in pq.ParquetFile(file).iter_batches(columns=["error"], use_threads=False):
-                yield batch["error"].to_pylist()
+            yield from map(orjson.loads, file)
+            return
+        if suffix == ".parquet":
+            batches = pq.ParquetFile(file).iter_batches(columns=_NOTES, use_threads=False)
         else:
             batches = pyarrow.csv.open_csv(
                 file,
-                pyarrow.csv.ReadOptions(block_size=2**22, use_threads=False),
+                pyarrow.csv.ReadOptions(block_size=2**21, use_threads=False),
                 pyarrow.csv.ParseOptions(newlines_in_values=True),
                 pyarrow.csv.ConvertOptions(
-                    include_columns=["error"], column_types={"error": pa.string()}
+                    include_columns=_NOTES, column_types=dict.fromkeys(_NOTES, pa.string())
                 ),
             )
-            yield from (batch["error"].to_pylist() for batch in batches)
+        for batch in batches:
+            yield from batch.to_pylist()

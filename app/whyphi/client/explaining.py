@@ -5,8 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
-import numpy as np
-
 from whyphi.client import questions
 from whyphi.client.encoding import json_rows
 from whyphi.client.exchange import route
@@ -45,8 +43,7 @@ class Explaining(Session):
         if is_pandas(rows, "DataFrame"):
             call = yield from self._frame_call(model, rows, options)
         else:
-            if not isinstance(rows, np.ndarray):
-                rows = yield from work(lambda: json_rows(rows))
+            rows = yield from work(lambda: json_rows(rows))
             call = yield from work(lambda: questions.rows_call(model, rows, options))
         batch = yield from self._ask(call, BatchExplanation)
         batch.remember(rows)

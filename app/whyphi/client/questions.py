@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from whyphi.client.encoding import (
+    JsonRow,
     json_bytes,
     json_row,
     json_rows,
@@ -27,12 +28,12 @@ def row_call(model: str, row: Any, options: Mapping[str, Any]) -> Call:
     return _json_call("/explain", {"model": model, "row": json_row(row), **given(options)})
 
 
-def rows_call(model: str, rows: Any, options: Mapping[str, Any]) -> Call:
+def rows_call(model: str, rows: list[JsonRow], options: Mapping[str, Any]) -> Call:
     options = given(options)
     for key in RowTags.model_fields.keys() & options.keys():
         tags = _per_row(key, options[key])
         options[key] = tags if key == "expected_prediction" else list(map(_id, tags))
-    return _json_call("/explain/batch", {"model": model, "rows": json_rows(rows), **options})
+    return _json_call("/explain/batch", {"model": model, "rows": rows, **options})
 
 
 def _id(tag: Any) -> Any:

@@ -72,9 +72,10 @@ class BatchExplanation(explanations.BatchExplanation):
         """A line for each row, under the index that it came with: `phi_<player>`, and labels."""
         import pandas as pd
 
-        content = self.model_dump()
+        labels = self.model_dump(exclude={"results"})
+        columns = flatten(labels, list(map(_as_data, self.results)), self.players)
         index = self._rows.index if is_pandas(self._rows, "DataFrame") else None
-        frame = pd.DataFrame(flatten(content, content["results"], self.players), index=index)
+        frame = pd.DataFrame(columns, index=index)
         numbers = [
             f"{key}_{player}" for key in ("phi", "sampling_error") for player in self.players
         ]
@@ -94,7 +95,7 @@ class BatchExplanation(explanations.BatchExplanation):
             players,
             values=values,
             base_values=base_values,
-            data=None if self._rows is None else _data(as_table(self._rows), players),
+            data=None if self._rows is None else _feature_values(as_table(self._rows), players),
             error_std=None if self.explainer.exact else errors,
         )
 
@@ -104,7 +105,15 @@ class BatchExplanation(explanations.BatchExplanation):
         return [("rows", len(self.results)), ("failed", len(self.failures)), *labels]
 
 
-def _data(table: Table, players: list[str]) -> Any:
+def _as_data(result: RowResult | RowFailure) -> dict[str, Any]:
+    """As `model_dump`, but it copies no numbers."""
+    if isinstance(result, RowFailure):
+        return result.model_dump()
+    reasons, warnings = map(vars, result.reasons or ()), map(vars, result.warnings)
+    return {**vars(result), "reasons": list(reasons), "warnings": list(warnings)}
+
+
+def _feature_values(table: Table, players: list[str]) -> Any:
     """(rows, players), or None where unnamed columns can't be matched with players."""
     if table.columns is not None:
         names = [table.find(player) for player in players]
