@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 from matplotlib.collections import LineCollection, PolyCollection
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
-from whyphi.plots.sheet import FAINT, INK, MARGIN, NORMAL, SMALL, Sheet, text_width
+from whyphi.plots import wording
+from whyphi.plots.sheet import FAINT, INK, MARGIN, NORMAL, RULE, SMALL, Sheet, text_width
 
 MOST_PLAYERS = 12
 
@@ -36,15 +37,16 @@ class Ledger:
         caption: Sequence[str],
         *,
         narrow: bool,
+        thickness: float | None = None,
         footer: float = 0,
     ) -> None:
         text_height = 38 if any(entry.detail for entry in entries) else 26
-        pitch = text_height + (16 if narrow else 0)
+        self.thickness = thickness or (10 if narrow else 16)
+        pitch = text_height + self.thickness + 6 if narrow else max(text_height, self.thickness + 12)
         self.bottom = _HEADING + pitch * len(entries)
         self.sheet = sheet = Sheet(self.bottom + footer, caption, narrow=narrow)
-        self.thickness = 10 if narrow else 16
         tops = _HEADING + pitch * np.arange(len(entries))
-        self.middles = tops + (pitch - 11 if narrow else pitch / 2)
+        self.middles = tops + (pitch - self.thickness / 2 - 6 if narrow else pitch / 2)
 
         amounts = 14 + 1.1 * max(text_width(entry.amount, NORMAL) for entry in entries)
         room = sheet.right - MARGIN - amounts if narrow else _room_for_names(entries)
@@ -63,31 +65,57 @@ class Ledger:
             sheet.text(sheet.right, baseline, entry.amount, bold=entry.is_total, align="right")
         self.lines([[(MARGIN, y), (sheet.right, y)] for y in (*tops, self.bottom)], FAINT, layer=0)
 
-    def x(self, values: ArrayLike) -> np.typing.NDArray[np.float64]:
+    def x(self, values: ArrayLike) -> NDArray[np.float64]:
         """Values, as points from the left."""
         low, high = self._extent
         shares = (np.asarray(values, float) - low) / (high - low) if high > low else 0.5
         return np.broadcast_to(self.left + shares * (self.right - self.left), np.shape(values))
 
-    def bars(self, first: int, starts: ArrayLike, ends: ArrayLike, colours: Sequence[str]) -> None:
-        """One on each line from `first`, pointed at its end so that colour is not the only sign."""
-        shapes, half = [], self.thickness / 2
-        for y, start, end in zip(self.middles[first:], self.x(starts), self.x(ends), strict=False):
+    def bars(
+        self,
+        starts: ArrayLike,
+        ends: ArrayLike,
+        colours: Sequence[str],
+        *,
+        first: int = 0,
+        shift: float = 0,
+        thickness: float | None = None,
+        pointed: bool = True,
+    ) -> None:
+        """One on each line from `first`. A point shows the direction without relying on colour."""
+        shapes, half = [], (thickness or self.thickness) / 2
+        tip = 0.6 * half if pointed else 0.0
+        middles = self.middles[first:] + shift
+        for y, start, end in zip(middles, self.x(starts), self.x(ends), strict=False):
             if abs(end - start) < _THINNEST_BAR:
                 start, end = end - _THINNEST_BAR / 2, end + _THINNEST_BAR / 2
-            shoulder = end - np.clip((end - start) / 3, -half * 0.6, half * 0.6)
+            shoulder = end - np.clip((end - start) / 3, -tip, tip)
             upper = [(start, y - half), (shoulder, y - half)]
             shapes.append([*upper, (end, y), (shoulder, y + half), (start, y + half)])
         bars = PolyCollection(shapes, facecolors=colours, linewidths=0, zorder=2)
         self.sheet.axes.add_collection(bars, autolim=False)
 
-    def error_bars(self, first: int, centres: ArrayLike, errors: ArrayLike) -> None:
+    def error_bars(
+        self, centres: ArrayLike, errors: ArrayLike, *, first: int = 0, shift: float = 0
+    ) -> None:
         lows, highs = self.x(np.subtract(centres, errors)), self.x(np.add(centres, errors))
         strokes = []
-        for y, low, high in zip(self.middles[first:], lows, highs, strict=False):
+        for y, low, high in zip(self.middles[first:] + shift, lows, highs, strict=False):
             if high > low:
                 strokes += [[(low, y), (high, y)], *([(x, y - 3), (x, y + 3)] for x in (low, high))]
         self.lines(strokes, INK, layer=3)
+
+    def zero_line(self) -> None:
+        x, reach = float(self.x(0.0)), self.thickness / 2 + 3
+        self.lines([[(x, y - reach), (x, y + reach)] for y in self.middles], RULE)
+
+    def tick(self, value: float) -> None:
+        """A label in the footer."""
+        x, label = float(self.x(value)), wording.cell(float(value))
+        half = text_width(label, SMALL) / 2
+        self.lines([[(x, self.bottom), (x, self.bottom + 4)]], RULE)
+        centre = min(max(x, half), self.sheet.width - half)
+        self.sheet.text(centre, self.bottom + 17, label, quiet=True, align="center")
 
     def lines(
         self, strokes: Sequence[Sequence[tuple[float, float]]], colour: str, *, layer: int = 1

@@ -16,6 +16,7 @@ from matplotlib.font_manager import FontProperties, findfont, get_font
 
 # Okabe and Ito's vermilion and blue, which differ under every common kind of colour blindness.
 RAISES, LOWERS = "#d55e00", "#0072b2"
+SLATE = "#4f6d8f"  # for marks that have no direction
 INK, QUIET, RULE, FAINT = "#1c2430", "#5b6675", "#a9b2be", "#e6e9ee"
 
 MARGIN = 4

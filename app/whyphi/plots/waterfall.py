@@ -24,7 +24,7 @@ def waterfall(
 
     `typical` has the background's values by feature, and `narrow` is the layout for a phone.
     """
-    ranked = sorted(explanation.phi, key=lambda player: -abs(explanation.phi[player]))
+    ranked = wording.by_size(explanation.phi)
     shown = ranked if len(ranked) <= MOST_PLAYERS + 1 else ranked[:MOST_PLAYERS]
     steps = [explanation.phi[player] for player in shown]
     errors = [(explanation.sampling_error or {}).get(player, 0.0) for player in shown]
@@ -57,8 +57,8 @@ def waterfall(
         narrow=narrow,
     )
     colours = [RAISES if step > 0 else LOWERS if step < 0 else RULE for step in steps]
-    ledger.bars(1, levels[:-1], levels[1:], colours)
-    ledger.error_bars(1, levels[1:], errors)
+    ledger.bars(levels[:-1], levels[1:], colours, first=1)
+    ledger.error_bars(levels[1:], errors, first=1)
     if not narrow:  # there, they would run through the names
         joints = zip(ledger.x(levels), ledger.middles, ledger.middles[1:], strict=False)
         ledger.lines([[(x, upper), (x, lower)] for x, upper, lower in joints], RULE)
@@ -67,7 +67,7 @@ def waterfall(
 
 
 def _totals(explanation: Explanation) -> tuple[Entry, Entry]:
-    base, prediction = wording.told_apart(explanation.base_value, explanation.prediction)
+    base, prediction = wording.base_and_prediction(explanation)
     chance = "for this row"
     if explanation.probability is not None:
         chance = f"a probability of {wording.percent(explanation.probability)}"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from whyphi.schemas.base import Cell
-from whyphi.schemas.explanations import BackgroundLabel, ExplainerLabel, ModelLabel, OutputLabel
+from whyphi.schemas.explanations import Attribution, BackgroundLabel, ExplainerLabel, ModelLabel, OutputLabel
 
 MINUS = "\N{MINUS SIGN}"
 
@@ -13,12 +13,12 @@ def number(value: float, digits: int = 3) -> str:
     """To this many significant digits, but a whole part is never rounded."""
     if value == 0:
         return "0"
-    exponent = math.floor(math.log10(abs(value)))
+    mantissa, power = f"{value:.{digits - 1}e}".split("e")
+    exponent = int(power)
     if -4 <= exponent < 12:
         text = f"{value:,.{max(digits - 1 - exponent, 0)}f}"
     else:
-        mantissa, power = f"{value:.{digits - 1}e}".split("e")
-        text = f"{mantissa}e{int(power)}"
+        text = f"{mantissa}e{exponent}"
     return text.replace("-", MINUS)
 
 
@@ -30,13 +30,17 @@ def with_error(text: str, error: float | None) -> str:
     return f"{text} ± {number(error, 2)}" if error else text
 
 
-def told_apart(one: float, other: float) -> tuple[str, str]:
-    """Both numbers, with enough digits to show their difference."""
-    digits = 3
-    if one != other:
-        ratio = max(abs(one), abs(other)) / abs(one - other)
-        digits = min(max(digits, math.floor(math.log10(ratio)) + 3), 15)
-    return number(one, digits), number(other, digits)
+def digits_between(one: float, other: float) -> int:
+    """How many significant digits show the difference between two numbers."""
+    if one == other:
+        return 3
+    ratio = max(abs(one), abs(other)) / abs(one - other)
+    return min(max(3, math.floor(math.log10(ratio)) + 3), 15)
+
+
+def base_and_prediction(explanation: Attribution) -> tuple[str, str]:
+    digits = digits_between(explanation.base_value, explanation.prediction)
+    return number(explanation.base_value, digits), number(explanation.prediction, digits)
 
 
 def percent(probability: float) -> str:
@@ -63,6 +67,10 @@ def cell(value: Cell, digits: int = 6) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def by_size(phi: Mapping[str, float]) -> list[str]:
+    return sorted(phi, key=lambda player: -abs(phi[player]))
 
 
 def player_value(
@@ -92,6 +100,8 @@ def background_size(background: BackgroundLabel) -> str:
 def accuracy(explainer: ExplainerLabel) -> str:
     if explainer.exact:
         return "exact"
+    if explainer.type in ("deep", "gradient"):
+        return "approximate"
     return f"estimated from {counted(explainer.evaluations, 'model evaluation')}"
 
 

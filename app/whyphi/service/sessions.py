@@ -90,7 +90,8 @@ def _grant(connection: Connection, kind: Kind, key_hash: str) -> Token:
 def _key_of(service: Service, kind: Kind, token: str) -> str | None:
     live = select(sessions.c.key_sha256).where(~_has_expired())
     with service.database.read() as connection:
-        return connection.scalar(live.filter_by(sha256=hash_key(token), kind=kind))
+        key_hash: str | None = connection.scalar(live.filter_by(sha256=hash_key(token), kind=kind))
+    return key_hash
 
 
 def _spend(service: Service, kind: Kind, token: str) -> str | None:

@@ -1,15 +1,54 @@
-from fastapi import Request
+from typing import Annotated
+
+from fastapi import Query, Request, Response
 
 from whyphi.api.guard import allow, context, new_router
+from whyphi.schemas.importance import ImportanceQuery, ModelImportance
 from whyphi.schemas.sessions import SignInLink
-from whyphi.service import sessions
+from whyphi.service import charts, importance, sessions
+from whyphi.service.views import view_record
+from whyphi.web.headers import chart_response, origin_of
+from whyphi.web.report import report_response
 
 router = new_router("Views")
+
+_TEXT = {"schema": {"type": "string"}}
+
+
+@router.get(
+    "/explanations/{id}/report",
+    response_class=Response,
+    responses={200: {"content": {"text/html": _TEXT}}},
+    openapi_extra=allow("read"),
+)
+async def get_report(request: Request, id: str) -> Response:
+    """One self-contained page that prints well, for a regulator or a customer."""
+    return await report_response(*context(request), id)
+
+
+@router.get(
+    "/explanations/{id}/waterfall.svg",
+    response_class=Response,
+    responses={200: {"content": {"image/svg+xml": _TEXT}}},
+    openapi_extra=allow("read"),
+)
+async def get_waterfall(request: Request, id: str) -> Response:
+    """The steps from the base value to the prediction. A refused request has none: a 409."""
+    view = await view_record(*context(request), id, for_others=True)
+    return chart_response(await charts.waterfall(view))
+
+
+@router.get("/models/{name}/versions/{version}/importance", openapi_extra=allow("read"))
+async def get_importance(
+    request: Request, name: str, version: str, query: Annotated[ImportanceQuery, Query()]
+) -> ModelImportance:
+    """Mean |phi| over the background's rows, or over a fixed sample of them."""
+    return await importance.get_importance(*context(request), name, version, query)
 
 
 @router.post("/sign-in-links", status_code=201, openapi_extra=allow("read"))
 async def create_sign_in_link(request: Request) -> SignInLink:
     """A link that signs this key's holder in to the console, once, within 15 minutes."""
     token = await sessions.create_link(*context(request))
-    url = f"{request.base_url}console/link?token={token.secret}"
+    url = f"{origin_of(request)}/console/link?token={token.secret}"
     return SignInLink(url=url, expires_at=token.expires_at)

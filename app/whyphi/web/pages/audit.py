@@ -1,0 +1,36 @@
+"""Verification, exports, and the acts of administrators."""
+
+from whyphi.api.responses import file_response
+from whyphi.schemas.audit import ExportRequest, Verification
+from whyphi.schemas.records import Paging
+from whyphi.service import auditing, models
+from whyphi.web.visits import Pages, Response, Visit
+
+pages = Pages()
+
+
+@pages.get("/console/audit", "audit")
+async def show_audit(visit: Visit) -> Response:
+    return await _page(visit)
+
+
+@pages.post("/console/audit/verify", "audit")
+async def verify(visit: Visit) -> Response:
+    checkpoint = visit.fields.get("checkpoint", "").strip() or None
+    return await _page(visit, await auditing.verify(*visit.context, checkpoint))
+
+
+@pages.post("/console/audit/export", "audit")
+async def export(visit: Visit) -> Response:
+    bundle = await auditing.export(*visit.context, visit.filled(ExportRequest))
+    return file_response(bundle, "application/zip", "whyphi-bundle.zip")
+
+
+async def _page(visit: Visit, verification: Verification | None = None) -> Response:
+    paging = visit.filled(Paging).model_copy(update={"limit": 20})
+    return await visit.page(
+        "audit.html",
+        verification=verification,
+        acts=await auditing.list_acts(*visit.context, paging),
+        models=(await models.list_models(*visit.context)).items,
+    )

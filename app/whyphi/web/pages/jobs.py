@@ -1,0 +1,35 @@
+"""Jobs, with their progress."""
+
+from whyphi.api.responses import file_response
+from whyphi.schemas.explanations import Explanation
+from whyphi.schemas.jobs import JobSearch
+from whyphi.service import batches, jobs
+from whyphi.web.visits import Pages, Response, Visit, redirect
+
+pages = Pages()
+
+
+@pages.get("/console/jobs", "read")
+async def list_jobs(visit: Visit) -> Response:
+    page = await jobs.list_jobs(*visit.context, visit.filled(JobSearch))
+    return await visit.page("jobs.html", page=page)
+
+
+@pages.get("/console/jobs/{id}", "read")
+async def show_job(visit: Visit) -> Response:
+    job = await jobs.get_job(*visit.context, visit.part("id"))
+    if isinstance(job.result, Explanation):
+        return redirect(f"/console/explanations/{job.result.id}")
+    return await visit.page("job.html", job=job)
+
+
+@pages.post("/console/jobs/{id}/cancel", "explain")
+async def cancel_job(visit: Visit) -> Response:
+    job = await jobs.cancel_job(*visit.context, visit.part("id"))
+    return redirect(f"/console/jobs/{job.id}")
+
+
+@pages.get("/console/jobs/{id}/result.csv", "read")
+async def download_batch(visit: Visit) -> Response:
+    table = await batches.get_batch(*visit.context, visit.part("id"), "csv")
+    return file_response(table, "text/csv", "whyphi-batch.csv")

@@ -1,0 +1,113 @@
+"""The models, each with its charts and a form to explain a row."""
+
+from contextlib import suppress
+
+from whyphi.registry.reading import find_background, find_version
+from whyphi.schemas.base import Cell
+from whyphi.schemas.errors import InvalidInput, WhyphiError
+from whyphi.schemas.importance import ImportanceQuery
+from whyphi.schemas.signature import Feature
+from whyphi.service import charts, models
+from whyphi.service.importance import Overview, get_overview
+from whyphi.service.typical import anonymous_values
+from whyphi.tables.spelling import spell
+from whyphi.web.headers import chart_response
+from whyphi.web.pages.explanations import explain
+from whyphi.web.visits import Pages, Response, Visit
+
+pages = Pages()
+
+_VERSION = "/console/models/{name}/{version}"
+_REASONS = 4
+
+
+@pages.get("/console/models", "read")
+async def list_models(visit: Visit) -> Response:
+    return await visit.page("models.html", models=(await models.list_models(*visit.context)).items)
+
+
+@pages.get(_VERSION, "read")
+async def show_model(visit: Visit) -> Response:
+    return await _page(visit)
+
+
+@pages.post(_VERSION, "explain")
+async def explain_row(visit: Visit) -> Response:
+    version = await models.get_version(*visit.context, visit.part("name"), visit.part("version"))
+    question = {
+        **visit.filled(ImportanceQuery).model_dump(exclude_none=True),
+        "model": version.name,
+        "version": version.version,
+        "reasons": _REASONS,
+        "row": {
+            feature.name: _cell(feature, visit.fields.get(f"value-{place}"))
+            for place, feature in enumerate(version.features)
+        },
+    }
+    try:
+        return await explain(visit, question)
+    except InvalidInput as error:
+        return await _page(visit, error)
+
+
+@pages.get(f"{_VERSION}/importance", "read")
+async def show_importance(visit: Visit) -> Response:
+    """The model's page loads this into itself, since the first time can take seconds."""
+    overview = await _overview(visit)
+    return await visit.page(
+        "importance.html", version=overview.version, importance=overview.importance
+    )
+
+
+@pages.get(f"{_VERSION}/bars.svg", "read")
+async def show_bars(visit: Visit) -> Response:
+    overview = await _overview(visit)
+    return chart_response(await charts.importance_bars(overview, narrow=visit.is_narrow))
+
+
+@pages.get(f"{_VERSION}/beeswarm.svg", "investigate")
+async def show_beeswarm(visit: Visit) -> Response:
+    overview, (_, caller) = await _overview(visit), visit.context
+    return chart_response(await charts.beeswarm(caller, overview, narrow=visit.is_narrow))
+
+
+@pages.get(f"{_VERSION}/dependence.svg", "investigate")
+async def show_dependence(visit: Visit) -> Response:
+    overview, (_, caller) = await _overview(visit), visit.context
+    feature = visit.fields.get("feature", "")
+    return chart_response(await charts.dependence(caller, overview, feature, narrow=visit.is_narrow))
+
+
+async def _overview(visit: Visit) -> Overview:
+    name, version = visit.part("name"), visit.part("version")
+    return await get_overview(*visit.context, name, version, visit.filled(ImportanceQuery))
+
+
+async def _page(visit: Visit, refusal: WhyphiError | None = None) -> Response:
+    model = await models.get_model(*visit.context, visit.part("name"))
+    version = find_version(model, visit.part("version"))
+    background = find_background(version, visit.filled(ImportanceQuery).background)
+    typical = await anonymous_values(*visit.context, version, background.sha256)
+    if refusal:
+        entered = [visit.fields.get(f"value-{i}", "") for i in range(len(version.features))]
+    else:
+        cells = (typical.get(feature.name) for feature in version.features)
+        entered = ["" if cell is None else spell(cell) for cell in cells]
+    return await visit.page(
+        "model.html",
+        refusal.status if refusal else 200,
+        model=model,
+        version=version,
+        background=background,
+        typical=typical,
+        entered=entered,
+        refusal=refusal,
+    )
+
+
+def _cell(feature: Feature, text: str | None) -> Cell:
+    """An empty field is a missing value. The row parser says what is wrong with any other text."""
+    if text is not None and feature.type == "number":
+        with suppress(ValueError):
+            return float(text)
+    return next((label for label in feature.categories if spell(label) == text), text)

@@ -1,0 +1,55 @@
+"""Signing in, with a key or a link, and out."""
+
+import re
+
+from whyphi.schemas.errors import Unauthorized
+from whyphi.service import sessions
+from whyphi.web.visits import COOKIE, SIGN_IN, Pages, Response, Visit, redirect
+
+pages = Pages()
+
+_OUR_PAGE = re.compile(r"/(\?|console/)[!-~]*")
+
+
+@pages.get(SIGN_IN, None)
+async def sign_in_form(visit: Visit) -> Response:
+    return await _form(visit)
+
+
+@pages.post(SIGN_IN, None)
+async def sign_in(visit: Visit) -> Response:
+    try:
+        session = await sessions.sign_in_with_key(visit.service, visit.fields.get("key", ""))
+    except Unauthorized as error:
+        return await _form(visit, error)
+    return await _enter(visit, session)
+
+
+@pages.get("/console/link", None)
+async def follow_link(visit: Visit) -> Response:
+    if visit.request.method == "HEAD":  # a link checker's, which must not use the link up
+        return Response()
+    try:
+        session = await sessions.sign_in_with_link(visit.service, visit.fields.get("token", ""))
+    except Unauthorized as error:
+        return await _form(visit, error)
+    return await _enter(visit, session)
+
+
+@pages.post("/console/sign-out", "read")
+async def sign_out(visit: Visit) -> Response:
+    await sessions.sign_out(visit.service, visit.token)
+    response = redirect(SIGN_IN)
+    response.delete_cookie(COOKIE)
+    return response
+
+
+async def _form(visit: Visit, refusal: Unauthorized | None = None) -> Response:
+    response = await visit.page("sign_in.html", 401 if refusal else 200, refusal=refusal)
+    return visit.set_cookie(response, visit.token)
+
+
+async def _enter(visit: Visit, session: sessions.Token) -> Response:
+    await sessions.sign_out(visit.service, visit.token)  # the session that this one replaces
+    wanted = visit.fields.get("next", "")
+    return visit.set_cookie(redirect(wanted if _OUR_PAGE.fullmatch(wanted) else "/"), session.secret)
