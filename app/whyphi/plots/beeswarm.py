@@ -5,7 +5,6 @@ from collections.abc import Mapping
 import numpy as np
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
 from whyphi.plots import wording
@@ -52,10 +51,7 @@ def beeswarm(
         across.ravel(), down.ravel(), _DOT**2, _COLOURS(shades), lw=0, zorder=2, rasterized=True
     )
     ledger.zero_line()
-    ticks = MaxNLocator(3 if narrow else 5).tick_values(low, high) if high > low else [0.0]
-    for tick in ticks:
-        if low <= tick <= high:
-            ledger.tick(tick)
+    ledger.axis()
     _key(ledger)
     return ledger.sheet.figure
 

@@ -1,18 +1,18 @@
 """One feature's value against its contribution, a dot for each row."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
 from whyphi.plots import wording
 from whyphi.plots.importance import overview_caption
 from whyphi.plots.ledger import MOST_PLAYERS, Entry, Ledger
-from whyphi.plots.sheet import FAINT, MARGIN, RULE, SLATE, SMALL, Sheet, text_width
+from whyphi.plots.sheet import FAINT, MARGIN, RULE, SLATE, Sheet
+from whyphi.plots.ticks import ticks, widest
 from whyphi.schemas.base import Cell
 from whyphi.schemas.importance import ModelImportance
 from whyphi.schemas.signature import Feature
@@ -42,25 +42,24 @@ def dependence(
     sheet.text(MARGIN, 15, heading, room=sheet.right - MARGIN, quiet=True)
     values = np.array(cells, dtype=float)
     is_gap = np.isnan(values)
-    levels = _ticks(np.append(phi, 0.0), 5)
-    left = MARGIN + 10 + max(text_width(label, SMALL) for label in levels.values())
+    extent = _padded(np.append(phi, 0.0))
+    levels = ticks(*extent)
+    left = MARGIN + 10 + widest(levels)
     right = sheet.right - (_GAPS_WIDTH + 8 if is_gap.any() else 0)
 
-    axes = _panel(sheet, left, right, levels)
+    axes = _panel(sheet, left, right, extent, levels)
     _dots(axes, values[~is_gap], phi[~is_gap])
-    marks = _ticks(values[~is_gap], 6)
-    widest = max(text_width(label, SMALL) for label in marks.values())
-    # Room for the outer labels, and only as many as fit side by side.
-    margin = min(0.3, 0.55 * widest / (right - left))
-    span = max(marks) - min(marks)
-    axes.set_xlim(min(marks) - span * margin * 1.5, max(marks) + span * margin * 1.5)
-    fitting = max(int((right - left) / (1 + 3 * margin) / (widest + 12)), 1)
-    stride = -(-(len(marks) - 1) // fitting)
-    axes.set_xticks(list(marks)[::stride], list(marks.values())[::stride])
+    # The axis is widened by half a label at each end, so that none hangs over its edge.
+    low, high = _padded(values[~is_gap])
+    spare = min(widest(ticks(low, high)), 0.7 * (right - left))
+    width = right - left - spare
+    marks, overhang = ticks(low, high, width), (high - low) * spare / width / 2
+    axes.set_xticks(list(marks), list(marks.values()))
     axes.set_yticks(list(levels), list(levels.values()))
+    axes.set_xlim(low - overhang, high + overhang)
     sheet.text((left + right) / 2, _BOTTOM + 40, feature.name, room=right - left, align="center")
     if is_gap.any():
-        gaps = _panel(sheet, right + 8, sheet.right, levels)
+        gaps = _panel(sheet, right + 8, sheet.right, extent, levels)
         _dots(gaps, _jitter(int(is_gap.sum())), phi[is_gap])
         gaps.set(xlim=(-2, 2), yticks=[])
         gaps.set_xticks([0], ["missing"])
@@ -77,21 +76,20 @@ def _by_category(
         entries.append(Entry(f"{len(rest):,} others", amount=wording.counted(sum(rest), "row")))
     line_of = {cell: line for line, (cell, _) in enumerate(shown)}
     lines = [line_of.get(cell, len(shown)) for cell in cells]
-    ticks = _ticks(np.append(phi, 0.0), 3 if narrow else 4)
-    extent = (min(ticks), max(ticks))
+    extent = _padded(np.append(phi, 0.0))
     ledger = Ledger(heading, entries, extent, caption, narrow=narrow, thickness=22, footer=22)
     down = ledger.middles[lines] + _jitter(len(lines)) * ledger.thickness / 2
     _dots(ledger.sheet.axes, ledger.x(phi), down)
     ledger.zero_line()
-    for tick in ticks:
-        ledger.tick(tick)
+    ledger.axis()
     return ledger.sheet.figure
 
 
-def _panel(sheet: Sheet, left: float, right: float, levels: dict[float, str]) -> Axes:
+def _panel(
+    sheet: Sheet, left: float, right: float, extent: tuple[float, float], levels: Iterable[float]
+) -> Axes:
     axes = sheet.panel(left, _TOP, right, _BOTTOM)
-    margin = 0.03 * (max(levels) - min(levels))
-    axes.set_ylim(min(levels) - margin, max(levels) + margin)
+    axes.set_ylim(*extent)
     for level in levels:
         axes.axhline(level, color=FAINT if level else RULE, linewidth=1, zorder=0)
     return axes
@@ -105,12 +103,8 @@ def _jitter(count: int) -> Column:
     return np.random.default_rng(0).uniform(-1, 1, count)
 
 
-def _ticks(values: Column, most: int) -> dict[float, str]:
-    """At least two round numbers that span the values, each with its label."""
+def _padded(values: Column) -> tuple[float, float]:
+    """A range with a little room around the values, even if they are all the same."""
     low, high = values.min(), values.max()
-    if high - low <= 1e-12 * abs(high):
-        reach = abs(high) / 10 or 1.0
-        low, high = low - reach, high + reach
-    ticks = [float(tick) for tick in MaxNLocator(most).tick_values(low, high)]
-    digits = wording.digits_between(ticks[0], ticks[1])
-    return {tick: wording.cell(tick, digits) for tick in ticks}
+    room = 0.04 * (high - low) if high - low > 1e-12 * abs(high) else abs(high) / 10 or 1.0
+    return low - room, high + room

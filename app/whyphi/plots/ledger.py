@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.collections import LineCollection, PolyCollection
 from numpy.typing import ArrayLike, NDArray
 
-from whyphi.plots import wording
 from whyphi.plots.sheet import FAINT, INK, MARGIN, NORMAL, RULE, SMALL, Sheet, text_width
+from whyphi.plots.ticks import ticks
 
 MOST_PLAYERS = 12
 
@@ -109,13 +109,13 @@ class Ledger:
         x, reach = float(self.x(0.0)), self.thickness / 2 + 3
         self.lines([[(x, y - reach), (x, y + reach)] for y in self.middles], RULE)
 
-    def tick(self, value: float) -> None:
-        """A label in the footer."""
-        x, label = float(self.x(value)), wording.cell(float(value))
-        half = text_width(label, SMALL) / 2
-        self.lines([[(x, self.bottom), (x, self.bottom + 4)]], RULE)
-        centre = min(max(x, half), self.sheet.width - half)
-        self.sheet.text(centre, self.bottom + 17, label, quiet=True, align="center")
+    def axis(self) -> None:
+        """Labels in the footer."""
+        for value, label in ticks(*self._extent, self.right - self.left).items():
+            x, half = float(self.x(value)), MARGIN + text_width(label, SMALL) / 2
+            self.lines([[(x, self.bottom), (x, self.bottom + 4)]], RULE)
+            centre = min(max(x, half), self.sheet.width - half)
+            self.sheet.text(centre, self.bottom + 17, label, quiet=True, align="center")
 
     def lines(
         self, strokes: Sequence[Sequence[tuple[float, float]]], colour: str, *, layer: int = 1

@@ -9,17 +9,23 @@ from whyphi.schemas.explanations import Attribution, BackgroundLabel, ExplainerL
 MINUS = "\N{MINUS SIGN}"
 
 
-def number(value: float, digits: int = 3) -> str:
-    """To this many significant digits, but a whole part is never rounded."""
+def number(value: float, digits: int = 3, *, whole_digits: int = 7) -> str:
+    """To `digits` significant ones. A whole part of up to `whole_digits` is written in full."""
     if value == 0:
         return "0"
     mantissa, power = f"{value:.{digits - 1}e}".split("e")
     exponent = int(power)
-    if -4 <= exponent < 12:
+    if -4 <= exponent < max(whole_digits, digits):
         text = f"{value:,.{max(digits - 1 - exponent, 0)}f}"
     else:
         text = f"{mantissa}e{exponent}"
     return text.replace("-", MINUS)
+
+
+def trimmed(text: str) -> str:
+    """A number without the zeros at the end of its decimals."""
+    mantissa, mark, power = text.partition("e")
+    return (mantissa.rstrip("0").removesuffix(".") if "." in mantissa else mantissa) + mark + power
 
 
 def signed(value: float) -> str:
@@ -59,10 +65,7 @@ def cell(value: Cell, digits: int = 6) -> str:
         return str(value)
     if not math.isfinite(value):
         return str(value).replace("-", MINUS)
-    mantissa, mark, power = number(value, digits).partition("e")
-    if "." in mantissa:
-        mantissa = mantissa.rstrip("0").removesuffix(".")
-    return mantissa + mark + power
+    return trimmed(number(value, digits, whole_digits=15))
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,0 +1,45 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.explanations import explanation
+from whyphi.plots import wording
+
+
+def plain(text):
+    return text.replace(wording.MINUS, "-")
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        *[(0.0, "0"), (-0.0, "0"), (0.5, "0.500"), (-1.586, "-1.59"), (0.99996, "1.00")],
+        *[(41234.6, "41,235"), (1e9, "1.00e9"), (-1.5e-6, "-1.50e-6"), (2e30, "2.00e30")],
+    ],
+)
+def test_numbers(value, text):
+    assert plain(wording.number(value)) == text
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.floats(-1e300, 1e300, allow_subnormal=False))
+def test_a_number_is_short_and_reads_back(value):
+    text = plain(wording.number(value))
+    assert len(text) <= 10
+    assert float(text.replace(",", "")) == pytest.approx(value, rel=0.005, abs=0)
+
+
+def test_cells():
+    cells = [None, 100.0, 14000.5, 1e-6, 1e9, 1e20, True, "007"]
+    texts = ["missing", "100", "14,000.5", "1e-6", "1,000,000,000", "1e20", "True", "007"]
+    assert [plain(wording.cell(cell)) for cell in cells] == texts
+
+
+def test_nearly_certain_is_not_certain():
+    texts = ["0.0%", "under 0.1%", "83.0%", "over 99.9%", "100.0%"]
+    assert [wording.percent(chance) for chance in (0, 1e-9, 0.83, 0.99999, 1)] == texts
+
+
+def test_a_small_step_on_a_large_output_shows():
+    shown = wording.base_and_prediction(explanation({"a": 0.25}, base_value=1e9))
+    assert shown == ("1,000,000,000.00", "1,000,000,000.25")
