@@ -1,4 +1,4 @@
-"""What a browser is told to allow."""
+"""What a browser is told to allow, beyond the headers that every response has."""
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -13,10 +13,6 @@ _CHART_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 def secured(response: Response, policy: str) -> Response:
     """A response that already has a content policy keeps it."""
     response.headers.setdefault("Content-Security-Policy", policy)
-    # Pages hold personal data, and their addresses hold callers' ids.
-    response.headers["Cache-Control"] = "no-store"
-    response.headers["Referrer-Policy"] = "no-referrer"
-    response.headers["X-Content-Type-Options"] = "nosniff"
     return response
 
 

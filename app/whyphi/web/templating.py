@@ -5,7 +5,6 @@ from urllib.parse import urlencode
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from whyphi import __version__
 from whyphi.plots import wording
 from whyphi.tables.spelling import spell
 
@@ -35,7 +34,7 @@ templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-templates.globals.update(wording=wording, link=link, release=__version__)
+templates.globals.update(wording=wording, link=link)
 templates.filters.update(
     moment=_moment,
     duration=_duration,
