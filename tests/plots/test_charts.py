@@ -120,7 +120,7 @@ def test_values_stand_beside_typical_ones_and_a_group_lists_its_members():
     values = {"salary": 21000.0, "bonus": None, "home": "rent"}
     shown = explanation({"income": 1.0, "home": 0.5}, values=values, probability=0.83)
     texts = texts_of(waterfall(shown, {"home": "own"}, groups={"income": ["salary", "bonus"]}))
-    expected = {"rent (typical: own)", "salary 21,000, bonus missing", "a probability of 83.0%"}
+    expected = {"rent (typical: own)", "salary 21000, bonus missing", "a probability of 83.0%"}
     assert expected <= set(texts)
 
 

@@ -31,7 +31,7 @@ def test_a_number_is_short_and_reads_back(value):
 
 def test_cells():
     cells = [None, 100.0, 14000.5, 1e-6, 1e9, 1e20, True, "007"]
-    texts = ["missing", "100", "14,000.5", "1e-6", "1,000,000,000", "1e20", "True", "007"]
+    texts = ["missing", "100", "14000.5", "1e-6", "1000000000", "1e20", "True", "007"]
     assert [plain(wording.cell(cell)) for cell in cells] == texts
 
 

@@ -35,7 +35,8 @@ def expect_charts(page, count):
     expect(page.locator(".chart img")).to_have_count(count)
     for image in page.locator(".chart img").all():
         expect(image).to_have_js_property("complete", True)
-        assert image.evaluate("image => image.naturalWidth") > 0
+        drawn = image.evaluate("image => image.naturalWidth")
+        assert 0 < drawn < 500 if page.viewport_size["width"] < 500 else drawn > 500
 
 
 def test_an_engineer_goes_from_an_alert_to_the_cause(open_page, any_server):

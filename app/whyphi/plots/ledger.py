@@ -130,4 +130,4 @@ def _room_for_names(entries: Sequence[Entry]) -> float:
         max(1.16 * text_width(entry.name[:100], NORMAL), text_width(entry.detail[:100], SMALL))
         for entry in entries
     )
-    return min(max(widths) + 1, 290)
+    return min(max(widths) + 1, 270)

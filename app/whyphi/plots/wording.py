@@ -59,13 +59,12 @@ def percent(probability: float) -> str:
 
 
 def cell(value: Cell, digits: int = 6) -> str:
+    """Without separators, since a number may be a year or a postcode."""
     if value is None:
         return "missing"
-    if not isinstance(value, float):
+    if not (isinstance(value, float) and math.isfinite(value)):
         return str(value)
-    if not math.isfinite(value):
-        return str(value).replace("-", MINUS)
-    return trimmed(number(value, digits, whole_digits=15))
+    return trimmed(number(value, digits, whole_digits=15)).replace(",", "").replace(MINUS, "-")
 
 
 def counted(count: int, noun: str) -> str:
