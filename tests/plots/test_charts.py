@@ -21,7 +21,9 @@ from whyphi.plots.waterfall import waterfall
 from whyphi.schemas.importance import ModelImportance
 from whyphi.schemas.signature import Feature
 
-LONG_NAMES = [f"Days_since_the_last_missed_payment_on_any_REVOLVING_account_{i}" for i in range(200)]
+LONG_NAMES = [
+    f"Days_since_the_last_missed_payment_on_any_REVOLVING_account_{i}" for i in range(200)
+]
 
 
 def every_chart(names, size, *, narrow=False):

@@ -161,7 +161,9 @@ def test_a_wrong_key_is_refused_and_not_repeated(any_server):
     assert "wp_mistyped" not in response.text
 
 
-@pytest.mark.parametrize("elsewhere", ["//a.invalid", "/\\a.invalid", "https://a.invalid", "/?\r\n"])
+@pytest.mark.parametrize(
+    "elsewhere", ["//a.invalid", "/\\a.invalid", "https://a.invalid", "/?\r\n"]
+)
 def test_signing_in_leads_only_to_the_console(any_server, elsewhere):
     response = Session(any_server).post("/console/sign-in", key=ADMIN_KEY, next=elsewhere)
     assert response.headers["location"] == "/"

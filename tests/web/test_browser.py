@@ -82,7 +82,7 @@ def test_an_estimate_is_computed_exactly_and_a_long_job_is_cancelled(open_page, 
         expect(page.locator(".sentence")).to_contain_text("estimated from")
         press(page, "Compute exactly")
         expect(page.locator("h1")).to_contain_text("Recomputed")
-        expect(page.locator(".sentence")).to_contain_text("exact explainer (exact)")
+        expect(page.locator(".sentence")).to_contain_text("exact explainer (by full enumeration)")
         expect(page.get_by_role("button", name="Compute exactly")).to_have_count(0)
 
         rows = [{**row, "f0": place / 1000} for place in range(2000)]
@@ -93,7 +93,10 @@ def test_an_estimate_is_computed_exactly_and_a_long_job_is_cancelled(open_page, 
             line = page.locator("tr", has=page.locator(f"a[href$='{job['id']}']"))
             shown = line.locator("progress").get_attribute("value")
             expect(line.locator("progress")).not_to_have_attribute("value", shown)
-            line.get_by_role("button", name="Cancel").click()
+            expect(line.get_by_role("button", name="Cancel")).to_be_visible()
+            line.get_by_role("link").click()
+            expect(page.locator("h1")).to_contain_text("Running")
+            press(page, "Cancel")
             expect(page.locator("h1")).to_contain_text("Cancelled")
             assert ok(server.http.get(f"/jobs/{job['id']}"))["status"] == "cancelled"
         finally:

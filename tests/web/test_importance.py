@@ -16,7 +16,9 @@ def importance(server, name, **query):
 
 
 def mean_size(predict, rows, weights=None):
-    phi = [brute_force(predict, rows[i : i + 1], rows, weights=weights)[0] for i in range(len(rows))]
+    phi = [
+        brute_force(predict, rows[i : i + 1], rows, weights=weights)[0] for i in range(len(rows))
+    ]
     return dict(zip(rows, np.average(np.abs(phi), axis=0, weights=weights), strict=True))
 
 
@@ -39,7 +41,7 @@ def test_a_large_background_is_sampled_with_honest_errors(any_server, is_weighte
     rng, name = np.random.default_rng(0), fresh("large")
     table = pd.DataFrame(rng.exponential(size=(1500, 100))).add_prefix("x")
     model = LinearRegression().fit(table, table @ rng.uniform(1, 2, 100))
-    weights = table.x0 ** 2 if is_weighted else np.ones(len(table))
+    weights = table.x0**2 if is_weighted else np.ones(len(table))
     example = Example(model, table.assign(weight=weights), table)
     register(any_server, name, example, background={"description": "A", "weight_column": "weight"})
     found = ok(importance(any_server, name))

@@ -22,7 +22,8 @@ def comparison(one: Explanation, other: Explanation, *, narrow: bool = False) ->
     phi = np.array([(pair.one or 0.0, pair.other or 0.0) for pair in shown]).T
     errors = np.array([(pair.one_error, pair.other_error) for pair in shown]).T
     caption = [
-        f"{side}: {' '.join(wording.caption(each.model, each.background, each.explainer))}"
+        f"{side}{', recomputed' if each.derived_from else ''}: "
+        + " ".join(wording.caption(each.model, each.background, each.explainer))
         for side, each in zip(_SIDES, (one, other), strict=True)
     ]
     if len(pairs) > len(shown):

@@ -42,10 +42,12 @@ class Ledger:
     ) -> None:
         text_height = 38 if any(entry.detail for entry in entries) else 26
         self.thickness = thickness or (10 if narrow else 16)
-        pitch = text_height + self.thickness + 6 if narrow else max(text_height, self.thickness + 12)
+        pitch = (
+            text_height + self.thickness + 6 if narrow else max(text_height, self.thickness + 12)
+        )
         self.bottom = _HEADING + pitch * len(entries)
         self.sheet = sheet = Sheet(self.bottom + footer, caption, narrow=narrow)
-        tops = _HEADING + pitch * np.arange(len(entries))
+        tops = _HEADING + pitch * np.arange(len(entries), dtype=float)
         self.middles = tops + (pitch - self.thickness / 2 - 6 if narrow else pitch / 2)
 
         amounts = 14 + 1.1 * max(text_width(entry.amount, NORMAL) for entry in entries)

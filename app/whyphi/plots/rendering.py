@@ -20,7 +20,9 @@ _SETTINGS: dict[Any, Any] = {
     "pdf.fonttype": 42,
     "savefig.bbox": "standard",
 }
-_BROWSER_FONTS = {"font.sans-serif": ["Segoe UI", "Helvetica Neue", "Arial", "DejaVu Sans"]}
+_BROWSER_FONTS: dict[Any, Any] = {
+    "font.sans-serif": ["Segoe UI", "Helvetica Neue", "Arial", "DejaVu Sans"]
+}
 
 # Without dates, the same figure gives the same bytes.
 _METADATA: dict[ChartFormat, dict[str, None]] = {

@@ -34,7 +34,8 @@ class Sheet:
         self.right = self.width - MARGIN
         lines = [line for text in caption for line in _wrapped(text, self.right - MARGIN)]
         self.height = height + 14 + _CAPTION_LEADING * len(lines)
-        self.figure = Figure((self.width / 72, self.height / 72), facecolor="white", layout="none")
+        self.figure = Figure((self.width / 72, self.height / 72), facecolor="white")
+        self.figure.set_layout_engine("none")
         self.axes = self.figure.add_axes((0, 0, 1, 1), xlim=(0, self.width), ylim=(self.height, 0))
         self.axes.set_axis_off()
         for index, line in enumerate(lines):

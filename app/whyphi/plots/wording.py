@@ -4,7 +4,13 @@ import math
 from collections.abc import Mapping, Sequence
 
 from whyphi.schemas.base import Cell
-from whyphi.schemas.explanations import Attribution, BackgroundLabel, ExplainerLabel, ModelLabel, OutputLabel
+from whyphi.schemas.explanations import (
+    Attribution,
+    BackgroundLabel,
+    ExplainerLabel,
+    ModelLabel,
+    OutputLabel,
+)
 
 MINUS = "\N{MINUS SIGN}"
 
@@ -101,7 +107,7 @@ def background_size(background: BackgroundLabel) -> str:
 
 def accuracy(explainer: ExplainerLabel) -> str:
     if explainer.exact:
-        return "exact"
+        return "by full enumeration" if explainer.type == "exact" else "exact"
     if explainer.type in ("deep", "gradient"):
         return "approximate"
     return f"estimated from {counted(explainer.evaluations, 'model evaluation')}"

@@ -63,7 +63,8 @@ def _measure(
 ) -> Overview:
     loaded = service.cache.get(version, background.sha256)
     question = Question(model=version.name, scale=query.scale, target=query.target)
-    plan = inquiry_for(loaded.engine, question, version.reasons and version.reasons.catalogue).plan
+    catalogue = version.reasons.catalogue if version.reasons else None
+    plan = inquiry_for(loaded.engine, question, catalogue).plan
     plan = plan._replace(target=plan.target or 0)  # values for different classes don't average
     service.cache.prepare(loaded, plan)
     found = survey(loaded.engine, plan)
@@ -71,7 +72,9 @@ def _measure(
     result, error = found.explanations, found.standard_error
     ranked = {result.players[i]: i for i in np.argsort(-found.importance, kind="stable").tolist()}
     everyone = f"the background's {counted(background.rows, 'row')}"
-    description = f"all of {everyone}" if found.is_whole else f"{found.drawn:,} drawn from {everyone}"
+    description = (
+        f"all of {everyone}" if found.is_whole else f"{found.drawn:,} drawn from {everyone}"
+    )
     importance = ModelImportance(
         model=ModelLabel(name=version.name, version=version.version, sha256=version.sha256),
         background=BackgroundLabel(**vars(background)),

@@ -33,9 +33,7 @@ def anonymous_values(
     return registered_typical(service, version, background_sha256).anonymous
 
 
-@cached(
-    LRUCache(256), key=lambda _, version, sha256: (version.package_sha256, sha256), lock=Lock()
-)
+@cached(LRUCache(256), key=lambda _, version, sha256: (version.package_sha256, sha256), lock=Lock())
 def registered_typical(service: Service, version: VersionFacts, sha256: str) -> Typical:
     """Never loads the model."""
     if loaded := service.cache.peek(version, sha256):

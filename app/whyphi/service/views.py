@@ -84,7 +84,7 @@ def look_up(service: Service, caller: Caller, text: str) -> Lookup:
             for key in ("decision_id", "subject_id")
         )
     found = {item["id"]: item for item in (*of_decision["items"], *of_subject["items"])}
-    records = list(found.values())
+    records = sorted(found.values(), key=lambda record: record["derived_from"] is not None)
     is_one_decision = len(records) == len(of_decision["items"])
     issued = [record for record in records if record["derived_from"] is None] or records
     if records and (is_one_decision or (len(issued) == 1 and not of_subject["next_cursor"])):

@@ -50,7 +50,9 @@ async def compute_exactly(visit: Visit) -> Response:
 @pages.post(f"{_RECORD}/against", "explain")
 async def explain_against(visit: Visit) -> Response:
     version, _, background = visit.fields.get("against", "").partition("/")
-    return await explain(visit, revisiting.question_against(await _view(visit), version, background))
+    return await explain(
+        visit, revisiting.question_against(await _view(visit), version, background)
+    )
 
 
 async def explain(visit: Visit, question: dict[str, Any], *, prefer_job: bool = False) -> Response:

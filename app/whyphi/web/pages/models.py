@@ -75,7 +75,9 @@ async def show_beeswarm(visit: Visit) -> Response:
 async def show_dependence(visit: Visit) -> Response:
     overview, (_, caller) = await _overview(visit), visit.context
     feature = visit.fields.get("feature", "")
-    return chart_response(await charts.dependence(caller, overview, feature, narrow=visit.is_narrow))
+    return chart_response(
+        await charts.dependence(caller, overview, feature, narrow=visit.is_narrow)
+    )
 
 
 async def _overview(visit: Visit) -> Overview:

@@ -52,4 +52,6 @@ async def _form(visit: Visit, refusal: Unauthorized | None = None) -> Response:
 async def _enter(visit: Visit, session: sessions.Token) -> Response:
     await sessions.sign_out(visit.service, visit.token)  # the session that this one replaces
     wanted = visit.fields.get("next", "")
-    return visit.set_cookie(redirect(wanted if _OUR_PAGE.fullmatch(wanted) else "/"), session.secret)
+    return visit.set_cookie(
+        redirect(wanted if _OUR_PAGE.fullmatch(wanted) else "/"), session.secret
+    )
