@@ -2,7 +2,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.explanations import explanation
 from whyphi.plots import wording
 
 
@@ -41,5 +40,5 @@ def test_nearly_certain_is_not_certain():
 
 
 def test_a_small_step_on_a_large_output_shows():
-    shown = wording.base_and_prediction(explanation({"a": 0.25}, base_value=1e9))
+    shown = wording.told_apart(1e9, 1e9 + 0.25)
     assert shown == ("1,000,000,000.00", "1,000,000,000.25")

@@ -67,7 +67,7 @@ def waterfall(
 
 
 def _totals(explanation: Explanation) -> tuple[Entry, Entry]:
-    base, prediction = wording.base_and_prediction(explanation)
+    base, prediction = wording.told_apart(explanation.base_value, explanation.prediction)
     chance = "for this row"
     if explanation.probability is not None:
         chance = f"a probability of {wording.percent(explanation.probability)}"

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 
 from whyphi.schemas.base import Cell
 from whyphi.schemas.explanations import (
-    Attribution,
     BackgroundLabel,
     ExplainerLabel,
     ModelLabel,
@@ -50,9 +49,9 @@ def digits_between(one: float, other: float) -> int:
     return min(max(3, math.floor(math.log10(ratio)) + 3), 15)
 
 
-def base_and_prediction(explanation: Attribution) -> tuple[str, str]:
-    digits = digits_between(explanation.base_value, explanation.prediction)
-    return number(explanation.base_value, digits), number(explanation.prediction, digits)
+def told_apart(one: float, other: float) -> tuple[str, str]:
+    digits = digits_between(one, other)
+    return number(one, digits), number(other, digits)
 
 
 def percent(probability: float) -> str:
