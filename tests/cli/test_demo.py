@@ -88,6 +88,8 @@ def test_a_second_run_registers_nothing_twice(first_run, demo):
     assert first_run.out.count("Registering") == demo.out.count("Already registered") == 4
     assert "R01  Income too low" in demo.out
     with demo.client() as client:
+        issued = [each for each in client.records(decision_id="demo-1") if not each.derived_from]
+        assert len(issued) == 1
         [loans] = client.model("loans").versions
         assert [each.name for each in loans.backgrounds] == ["all", "near-cutoff"]
         assert all("Synthetic" in each.description for each in loans.backgrounds)
@@ -100,7 +102,7 @@ def test_what_it_prints_works_when_pasted(demo, tmp_path):
     curl, show, link = re.findall(r"^  (\S+ -s .*|.* show .*|http\S+)$", demo.out, re.MULTILINE)
     assert json.loads(shell(curl, tmp_path))["reasons"][0]["code"] == "R01"
     assert "decision demo-1" in shell(show, tmp_path)
-    signed_in = [bool(httpx.get(link, trust_env=False).cookies) for _ in range(2)]
+    signed_in = [httpx.get(link, trust_env=False).is_redirect for _ in range(2)]
     assert signed_in == [True, False]
 
 

@@ -122,6 +122,15 @@ def test_every_form_of_a_batch_gets_the_same_values(client, tmp_path):
         assert [each.decision_id for each in results[:2]] == ["1" if options else None, None]
 
 
+@pytest.mark.parametrize("cell", [[1], "much", math.inf, 10**40])
+def test_a_bad_cell_in_a_frame_costs_only_its_row(client, cell):
+    rows = credit().rows[:3]
+    debts = pd.Series([rows.debt.iloc[0], cell, 7], rows.index, dtype=object)
+    batch = client.explain_batch("credit", rows.assign(debt=debts))
+    assert list(batch.failures) == [1]
+    assert batch.results[0].phi == pytest.approx(client.explain("credit", rows[:1]).phi)
+
+
 def test_an_inline_background_may_be_a_frame(client):
     other = {"description": "One neighbour", "rows": credit().rows[:1]}
     batch = client.explain_batch("credit", credit().rows[:2].assign(label=1), background=other)

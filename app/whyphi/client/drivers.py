@@ -12,7 +12,7 @@ from whyphi.client.auditing import Auditing, Record
 from whyphi.client.explaining import Explaining
 from whyphi.client.options import RecordFilters
 from whyphi.client.registry import Registry
-from whyphi.client.steps import Call, Pause, Result, Step, Steps, Work
+from whyphi.client.steps import Call, Pause, Result, Run, Step, Steps, Work
 
 _PIECE_BYTES = 2**20
 _PAGE_RECORDS = 500
@@ -43,17 +43,12 @@ class Client(Explaining, Registry, Auditing):
                 return
 
     def _run(self, steps: Steps[Result]) -> Result:
-        resume: Callable[[Any], Step] = steps.send
-        outcome: Any = None
-        while True:
+        for step in (run := Run(steps)):
             try:
-                step = resume(outcome)
-            except StopIteration as finished:
-                return finished.value  # type: ignore[no-any-return]
-            try:
-                resume, outcome = steps.send, self._perform(step)
+                run.outcome = self._perform(step)
             except BaseException as error:
-                resume, outcome = steps.throw, error
+                run.failure = error
+        return run.result
 
     def _perform(self, step: Step) -> Any:
         if isinstance(step, Pause):
@@ -94,17 +89,12 @@ class AsyncClient(Explaining, Registry, Auditing):
             page = await self.search(cursor=page.next_cursor, limit=_PAGE_RECORDS, **filters)
 
     async def _run(self, steps: Steps[Result]) -> Result:
-        resume: Callable[[Any], Step] = steps.send
-        outcome: Any = None
-        while True:
+        for step in (run := Run(steps)):
             try:
-                step = resume(outcome)
-            except StopIteration as finished:
-                return finished.value  # type: ignore[no-any-return]
-            try:
-                resume, outcome = steps.send, await self._perform(step)
+                run.outcome = await self._perform(step)
             except BaseException as error:
-                resume, outcome = steps.throw, error
+                run.failure = error
+        return run.result
 
     async def _perform(self, step: Step) -> Any:
         if isinstance(step, Pause):

@@ -91,6 +91,16 @@ def table_file(rows: Any) -> bytes:
     return json_bytes(json_rows(rows))
 
 
+def fits_parquet(table: Table) -> bool:
+    """False if a column has cells such as lists among good ones, which would all be lost."""
+    kinds = (
+        set(map(type, column.distinct)) - {type(None)}
+        for column in table.data
+        if isinstance(column, Coded)
+    )
+    return not any(each > {Unusable} for each in kinds)
+
+
 def parquet_bytes(table: Table, ids: Mapping[str, Sequence[Any]]) -> bytes:
     """`ids` are more columns. Like an index, they are not counted among the table's own."""
     import pyarrow as pa

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from whyphi.client import questions
-from whyphi.client.encoding import json_rows
+from whyphi.client.encoding import fits_parquet, json_rows
 from whyphi.client.exchange import route
 from whyphi.client.files import FilePath, replacing
 from whyphi.client.options import BatchOptions, FileOptions, RowOptions
@@ -51,7 +51,7 @@ class Explaining(Session):
 
     def _frame_call(self, model: str, frame: Any, options: BatchOptions) -> Steps[Call]:
         table = yield from work(lambda: as_table(frame))
-        if not questions.needs_json(options):
+        if fits_parquet(table) and not questions.needs_json(options):
             return (yield from work(lambda: questions.parquet_call(model, table, options)))
         path = route("models", model, "versions", options.get("version") or "default")
         names = [each.name for each in (yield from self._get(ModelVersion, path)).features]

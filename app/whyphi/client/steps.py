@@ -62,6 +62,28 @@ def work(function: Callable[[], Result]) -> Steps[Result]:
     return result
 
 
+class Run(Generic[Result]):
+    """An operation under way. After each step, its client sets `outcome` or `failure`."""
+
+    result: Result
+
+    def __init__(self, steps: Steps[Result]) -> None:
+        self._steps = steps
+        self.outcome: Any = None
+        self.failure: BaseException | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Step:
+        failure, self.failure = self.failure, None
+        try:
+            return self._steps.send(self.outcome) if failure is None else self._steps.throw(failure)
+        except StopIteration as finished:
+            self.result = finished.value
+            raise
+
+
 class operation(Generic[Parameters, Result]):
     """Makes a generator a plain method of `Client`, and a coroutine of `AsyncClient`."""
 
