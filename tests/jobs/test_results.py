@@ -3,8 +3,11 @@
 import io
 import uuid
 
+import numpy as np
 import pandas as pd
 import pytest
+import skops.io
+from sklearn.linear_model import LogisticRegression
 
 from tests.jobs.support import ASYNC, finish, start
 from tests.support.examples import APPLICANT, credit, grades, neighbours
@@ -102,3 +105,21 @@ def test_bad_input_is_refused_before_it_is_a_job(any_server):
     response = http.post("/explain/batch?model=credit", content=file, headers=ASYNC)
     problem(response, 422, "invalid_file")
     assert ok(http.get("/jobs"))["items"] == []
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_split_enumeration_serves_a_mirrored_class_and_the_reasons_own_question(
+    any_server, classes
+):
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(301, 12))).add_prefix("x")
+    model = LogisticRegression().fit(table, pd.qcut(table.sum(axis=1), classes, labels=False))
+    codes = {name: {"code": name, "text": name} for name in table}
+    name, reasons = f"logistic-{classes}", {"adverse_class": 1, "codes": codes}
+    ok(any_server.register(name, skops.io.dumps(model), table[1:], reasons=reasons), 201)
+    body = {"model": name, "row": table.iloc[0].to_dict(), "target": 0, "reasons": 3}
+    body |= {"explainer": "exact", "scale": "probability", "max_evaluations": 10**7}
+    job, inline = finish(any_server.http, start(any_server.http, body)), any_server.explain(**body)
+    assert job["progress"]["total"] == (classes - 1) * 300 * (2**12 - 2)
+    assert job["result"]["phi"] == pytest.approx(inline["phi"], abs=1e-12)
+    pushes = [{each["code"]: each["phi"] for each in a["reasons"]} for a in (job["result"], inline)]
+    assert pushes[0] == pytest.approx(pushes[1], abs=1e-12)

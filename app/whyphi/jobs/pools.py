@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from loky import ProcessPoolExecutor
+from loky.backend.context import LokyContext
 
 from whyphi.jobs.processes import MATH_THREADS, start_local_worker
 from whyphi.jobs.worker import Order, Outcome, run_block
@@ -70,6 +71,7 @@ class LocalPool:
         idle = (each for each, call in self._last_calls.items() if call.done())
         executor = next(idle, None) or ProcessPoolExecutor(
             max_workers=1,
+            context=LokyContext(),  # the default is whichever was imported last, often joblib's copy
             initializer=start_local_worker,
             initargs=(os.getpid(), self._niceness),
             env=_ENVIRONMENT,
@@ -79,6 +81,9 @@ class LocalPool:
         except BrokenExecutor:  # it died earlier
             self._end(executor)
             return self.submit(order)
+        # While this process holds the pipe's other end too, loky waits for ever for the rest of a
+        # result whose worker was killed as it sent it.
+        executor._result_queue._writer.close()
         return self._last_calls[executor]
 
     def stop(self, future: Future[Outcome]) -> None:

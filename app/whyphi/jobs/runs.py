@@ -96,8 +96,7 @@ class Run:
             with self.lease.write(self._database, status="running"):
                 pass
         self.last_turn = time.monotonic()
-        sums = [self._sums.get(plan, Sum()) for plan in range(max(self._sums, default=-1) + 1)]
-        work = block.hybrids or (sums if block.needs_sums else [])
+        work = block.hybrids or (dict(self._sums) if block.needs_sums else {})
         return Order(outfit, self._brief, block.first_row, block.chunk, work)
 
     def finish(self, block: Block, outcome: Outcome) -> None:

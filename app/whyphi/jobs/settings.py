@@ -1,17 +1,15 @@
 """The settings of jobs. Each field is also a server setting."""
 
-import os
 from importlib.util import find_spec
 from typing import Self
 
+from loky import cpu_count
 from pydantic import BaseModel, Field, FilePath, model_validator
-
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class JobSettings(BaseModel):
     job_workers: int = Field(
-        default=CORES, gt=0, description="Processes for jobs. By default, one per core."
+        default_factory=cpu_count, gt=0, description="Processes for jobs. By default, one per core."
     )
     job_niceness: int = Field(
         default=10, ge=0, le=19, description="How far below the server's their priority is."

@@ -16,6 +16,7 @@ from whyphi.audit.issuing import Chunk, Heading, Issuer
 from whyphi.audit.records import IdHasher, Record
 from whyphi.audit.replay import compare, unavailable
 from whyphi.explain.answers import Inquiry
+from whyphi.explain.engine import Plan
 from whyphi.explain.solving import Solving
 from whyphi.jobs.briefs import Brief
 from whyphi.jobs.pieces import as_row_error
@@ -59,13 +60,18 @@ class Order:
     """A block, with all that it takes. Not a tuple, which Dask would search and log."""
 
     def __init__(
-        self, outfit: Outfit, brief: bytes, first_row: int, chunk: Chunk, work: Hybrids | list[Sum]
+        self,
+        outfit: Outfit,
+        brief: bytes,
+        first_row: int,
+        chunk: Chunk,
+        work: Hybrids | dict[int, Sum],
     ) -> None:
         self.outfit = outfit
         self.brief = brief
         self.first_row = first_row
         self.chunk = chunk
-        self.work = work  # to answer rows, their sums: none, unless it is one row that was split
+        self.work = work  # to answer rows: the sums by plan, if it is one row that was split
         self.files: dict[str, bytes] = {}
 
 
@@ -136,12 +142,14 @@ def _enumerate(inquiry: Inquiry, chunk: Chunk, hybrids: Hybrids) -> Outcome:
     return Outcome(terms=np.array(terms))
 
 
-def _knowing(inquiry: Inquiry, sums: list[Sum]) -> Inquiry:
-    known = {
-        plan: as_row_error(error) if error else Solution(np.array(phi, float), evaluations=hybrids)
-        for plan, (hybrids, phi, error) in zip(inquiry.plans(), sums, strict=False)
-        if hybrids
-    }
+def _knowing(inquiry: Inquiry, sums: dict[int, Sum]) -> Inquiry:
+    plans = inquiry.plans()
+    known: dict[Plan, Solution | InvalidInput] = {}
+    for place, (hybrids, phi, error) in sums.items():
+        if error is not None:  # the row is lost, so none of its plans is worth more work
+            known = dict.fromkeys(plans, as_row_error(error))
+            break
+        known[plans[place]] = Solution(np.array(phi, float), evaluations=hybrids)
     return inquiry._replace(engine=inquiry.engine.knowing(known))
 
 

@@ -58,7 +58,10 @@ async def list_jobs(request: Request, wanted: Annotated[JobSearch, Query()]) -> 
 @router.get("/jobs/{id}", response_model=Job, openapi_extra=allow("read"))
 async def get_job(request: Request, id: str, wait: Annotated[float, _WAIT] = 0) -> Response:
     """A job's progress, and then its result or its error."""
-    return json_response(await jobs.await_job(*context(request), id, wait))
+    data = await jobs.await_job(*context(request), id, wait)
+    # The result passes through no schema, which would spell it otherwise than it was recorded.
+    outline = Job(**{**data, "result": None}).model_dump(mode="json")
+    return json_response({**outline, "result": data["result"]})
 
 
 @router.delete("/jobs/{id}", openapi_extra=allow("explain"))
