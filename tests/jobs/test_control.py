@@ -80,7 +80,7 @@ def test_a_row_whose_mixtures_the_model_refuses_costs_only_itself(pool):
     body = {"model": "slow", "explainer": "exact", "background": against(30)}
     job = finish(pool.http, start(pool.http, {**body, "rows": [row(f0=RAISING), row(1)]}))
     bad, good = job["result"]["results"]
-    assert bad["error"]["code"] == "model_failed"
+    assert bad["error"]["code"] == "model_rejected_input"
     record = ok(pool.http.get(f"/explanations/{good['id']}"))
     pool.check_equals_tree(record, background=against(30))
 
