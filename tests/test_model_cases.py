@@ -22,7 +22,7 @@ from sklearn.tree import DecisionTreeRegressor
 from xgboost import XGBRegressor
 
 import whyphi
-from tests.models.scikit_learn.checks import (
+from tests.support.models import (
     LABELS,
     assert_explained,
     assert_matches,

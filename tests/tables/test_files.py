@@ -64,7 +64,7 @@ SAVED_AS = {
     "bom and crlf": "\ufeff" + CSV.replace("\n", "\r\n"),
     "carriage returns": CSV.replace("\n", "\r"),
     "no last newline": CSV.strip(),
-    "blank rows": "\n" + CSV.replace("\n", "\n\n,,,,\n  \n"),
+    "blank rows": "\n" + CSV.replace("\n", "\n\n  \n") + ",,,,\n,,,,\n",
     "title": "Applicants\n\n" + CSV,
     "padded title": "Applicants,,,,\nExported,2026,,,\n" + CSV,
     "separator line": "sep=;\n" + FRAME.to_csv(index=False, sep=";"),
@@ -171,6 +171,21 @@ def test_a_spelt_gap_is_a_category_only_if_the_model_has_it():
         [" a", "007"],
         ["a", "x"],
     ]
+
+
+def test_separators_alone_are_blank_in_a_background_and_a_row_in_a_batch():
+    data = CSV.replace("\n", "\n,,,,\n").encode()
+    assert PARSER.cells(PARSER.parse_whole(read_table(data))) == ROWS
+    [batch] = read_chunks(io.BytesIO(data), FEATURES, 100)
+    assert len(batch) == len(pd.read_csv(io.BytesIO(data))) == 9
+    assert PARSER.cells(PARSER.parse_table(batch).rows)[1::2] == ROWS
+
+
+@pytest.mark.parametrize("index", [True, False])
+def test_names_that_are_numbers_are_not_read_as_a_row(index):
+    frame = pd.DataFrame({10: np.arange(12) / 4, 3: np.arange(12), 7: np.ones(12, int)})
+    table = read_table(frame.to_csv(index=index).encode())
+    assert (table.columns, len(table)) == (("10", "3", "7"), 12)
 
 
 def test_an_empty_row_is_data_where_every_column_has_gaps():

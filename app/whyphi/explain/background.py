@@ -167,6 +167,15 @@ def _refuse_misspelt_categories(rows: Rows, features: Sequence[Feature]) -> None
                     f"category is {quote(meant)}. Spell it as the model does.",
                     code="unknown_category",
                 )
+        # Ids and names may all be new, but labels that repeat are spelt in another way.
+        labels = np.unique(codes[~np.isnan(codes)])
+        if 1 < len(labels) <= len(codes) // 4 and labels[-1] < 0:
+            raise invalid_field(
+                feature.name,
+                f"The background has labels like {quote(rows.cell(feature, labels[-1]))}, and none "
+                f"that the model knows, like {quote(feature.categories[0])}.",
+                code="unknown_category",
+            )
 
 
 def _tidy_labels(rows: Rows, features: Sequence[Feature]) -> Rows:

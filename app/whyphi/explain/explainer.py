@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from numpy.typing import ArrayLike
+from pydantic import Field
 
 from whyphi.explain.background import build_background
 from whyphi.explain.engine import DEFAULT_MEMORY_BUDGET, Engine, Options
@@ -12,11 +13,20 @@ from whyphi.explain.results import Explanations
 from whyphi.models.building import build_model
 from whyphi.schemas.base import Label, Method, Scale
 from whyphi.schemas.errors import invalid_field
+from whyphi.schemas.explanations import Question
 from whyphi.schemas.specs import ModelFacts, Summary
+from whyphi.schemas.validation import validate
 from whyphi.tables.table import as_table
 
 # Days of work for the cheapest model.
 _MAX_EVALUATIONS_PER_ROW = 10**12
+
+
+class _Arguments(ModelFacts):
+    groups: dict[str, list[str]] = Field(default={})
+    summary: Summary | None = None
+    threads: int | None = Field(default=None, ge=1)
+    memory_budget: int = Field(default=DEFAULT_MEMORY_BUDGET, ge=0)
 
 
 class Explainer:
@@ -37,6 +47,10 @@ class Explainer:
         Shrinks the background, such as ``{"method": "kmeans", "size": 50}``.
     features, categories, classes
         What the model itself doesn't say: names in order, labels in the order of their codes.
+    dtypes
+        The dtypes in which the model gets features, if they are not the background's.
+    missing
+        What an XGBoost `Booster` takes for a missing value, if that is not NaN.
     threads
         For batches. By default, one for each core.
     memory_budget
@@ -54,28 +68,39 @@ class Explainer:
         features: Sequence[str] | None = None,
         categories: Mapping[str, Sequence[Label]] | None = None,
         classes: Sequence[Label] | None = None,
+        dtypes: Mapping[str, str] | None = None,
+        missing: float | None = None,
         threads: int | None = None,
         memory_budget: int = DEFAULT_MEMORY_BUDGET,
     ) -> None:
         table = as_table(background)
-        facts = ModelFacts.model_validate(
-            {"features": features, "categories": categories or {}, "classes": classes}
-        )
-        verified = build_model(model, table, facts)
+        given = {
+            "features": features,
+            "categories": categories,
+            "classes": classes,
+            "dtypes": dtypes,
+            "missing": missing,
+            "groups": groups,
+            "summary": summary,
+            "threads": threads,
+            "memory_budget": memory_budget,
+        }
+        arguments = validate(_Arguments, _plain(given))
+        verified = build_model(model, table, arguments)
         self.signature = verified.signature
         self._engine = Engine(
             verified,
             build_background(
                 table,
                 self.signature.features,
-                summary=None if summary is None else Summary.model_validate(summary),
+                summary=arguments.summary,
                 weights=weights,
             ),
-            groups or {},
-            memory_budget=memory_budget,
+            arguments.groups,
+            memory_budget=arguments.memory_budget,
         )
         self.players = self._engine.players.names
-        self._threads = threads or os.cpu_count() or 1
+        self._threads = arguments.threads or os.cpu_count() or 1
 
     @property
     def nbytes(self) -> int:
@@ -84,7 +109,7 @@ class Explainer:
 
     def why(self, scale: Scale | None = None) -> str:
         """Which explainer `auto` uses on a scale, and why."""
-        choice = self._engine.plan(Options(scale=scale)).choice
+        choice = self._engine.plan(_checked(Options(scale=scale))).choice
         return f"{choice.method}: {choice.why}"
 
     def explain(
@@ -104,7 +129,7 @@ class Explainer:
         Raises `WhyphiError` for the first row that can't be explained.
         """
         plan = self._engine.plan(
-            Options(explainer, scale, target, max_evaluations, tolerance, seed)
+            _checked(Options(explainer, scale, target, max_evaluations, tolerance, seed))
         )
         parsed = self._engine.parser.parse_any(rows)
         if explainer == "exact" and not parsed.errors:
@@ -118,3 +143,21 @@ class Explainer:
             result.errors[index].add_note(f"In row {index}, counting from 0.")
             raise result.errors[index]
         return result
+
+
+def _checked(options: Options) -> Options:
+    """By the rules of `POST /explain`."""
+    if options.explainer == "auto" and all(each is None for each in options[1:]):
+        return options
+    if options.explainer not in (None, "auto", *get_args(Method)):
+        raise invalid_field("explainer", f"It is one of: auto, {', '.join(get_args(Method))}.")
+    question = validate(Question, {"model": "local", **_plain(options._asdict())})
+    return Options(*(getattr(question, name) for name in Options._fields))
+
+
+def _plain(value: Any) -> Any:
+    """Numpy's and pandas' objects as built-in ones, and mappings without what is None."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(each) for key, each in value.items() if each is not None}
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return [_plain(each) for each in value] if isinstance(value, list | tuple) else value

@@ -10,6 +10,7 @@ import numpy as np
 from whyphi.models.asking import Predict, as_accepted, quietly
 from whyphi.models.encoders import unchanged
 from whyphi.models.libraries import function, source_for
+from whyphi.models.libraries.categories import background_places
 from whyphi.models.model import BlackBox, Model, Scorer
 from whyphi.models.probes import Prober, sample_size
 from whyphi.models.source import Hints, NoFastPath, Source
@@ -20,10 +21,11 @@ from whyphi.schemas.signature import MAX_FEATURES, Signature
 from whyphi.schemas.specs import ModelFacts
 from whyphi.tables.parser import RowParser
 from whyphi.tables.rows import Rows
-from whyphi.tables.table import Table
+from whyphi.tables.table import Table, as_table
 
 # Far above rounding in any precision, and far below what randomness or a batch statistic does.
 _REPEAT_TOLERANCE = 1e-3
+_ROWS_AS_GIVEN = 256
 
 
 def build_model(fitted: Any, background: Table, facts: ModelFacts = ModelFacts()) -> Model:  # noqa: B008
@@ -34,20 +36,25 @@ def build_model(fitted: Any, background: Table, facts: ModelFacts = ModelFacts()
     if is_function:
         fitted = function.Function(fitted, hints)
     with quietly():
-        signature = source.signature(fitted, hints)
+        with refusing(f"This {type(fitted).__name__} is not a fitted model that can be read"):
+            signature = source.signature(fitted, hints)
+        _refuse_unused(facts, signature)
         rows = sample_of(background, signature)
         if is_function:
             with refusing(_FAILS):
                 signature = function.with_outputs(fitted, signature, rows)
         truth = partial(source.predict, fitted, signature, scale=signature.default_scale)
         signature = as_found(truth, signature, rows)
+        if hasattr(source, "predict_given"):
+            _check_as_given(source, fitted, signature, hints)
         return Model(signature, verified_scorers(source, fitted, signature, rows))
 
 
 def hints_from(background: Table, facts: ModelFacts) -> Hints:
     if not len(background) or not background.n_columns:
         raise invalid_field("background", "It is empty. Send at least one row.")
-    return Hints(facts, background.columns, background.n_columns, background.text_columns())
+    texts = background.text_columns()
+    return Hints(facts, background.columns, background.n_columns, texts, background)
 
 
 def sample_of(background: Table, signature: Signature) -> Rows:
@@ -117,6 +124,36 @@ def refusing(what: str) -> Iterator[None]:
 
 
 _FAILS = "The model fails on the background's rows"
+
+
+def _refuse_unused(facts: ModelFacts, signature: Signature) -> None:
+    if facts.missing is not None and signature.missing is None:
+        raise invalid_field("missing", "This is only for an XGBoost model outside a pipeline.")
+    if facts.classes and not signature.targets:
+        raise invalid_field("classes", "The model is a regressor, so it has no classes.")
+
+
+def _check_as_given(source: Any, fitted: Any, signature: Signature, hints: Hints) -> None:
+    """A user's code must answer the rows that we rebuild as it answers the user's own table."""
+    table, features = hints.background, signature.features
+    places = background_places([feature.name for feature in features], hints)
+    if table is None or table.original is None or hints.facts.dtypes or len(places) < len(features):
+        return
+    try:
+        given = table.as_given(list(places.values()), _ROWS_AS_GIVEN)
+        rows = RowParser(features).parse_whole(as_table(given))
+        expected = source.predict_given(fitted, signature, given)
+    except Exception:  # the table isn't in the form that the model takes, so it shows nothing
+        return
+    if expected is None:
+        return
+    actual = source.predict(fitted, signature, rows, signature.default_scale)
+    if not np.abs(actual - expected).max() <= 1e-5 * np.abs(actual).max():
+        raise ModelRefused(
+            "The model answers the background itself differently from the same values read back, "
+            "so it depends on something that a row doesn't carry, such as None for NaN or the "
+            "Python type of a cell. Give the background's columns plain dtypes."
+        )
 
 
 def _refuse_unaccepted(signature: Signature, rows: Rows) -> None:

@@ -1,7 +1,7 @@
 """Encoders turn raw features into the columns that a head reads, each from one feature."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from scipy.interpolate import BSpline
@@ -10,6 +10,8 @@ from scipy.special import boxcox, ndtri
 from whyphi.schemas.errors import invalid_field
 from whyphi.shapley.arrays import Floats, Integers
 from whyphi.tables.rows import Rows
+
+Precision = Literal["float16", "float32", "float64"]
 
 
 class Encoder(Protocol):
@@ -141,10 +143,12 @@ class Bins(NamedTuple):
 
 class Unary(NamedTuple):
     function: str  # a key of UNARY
+    dtype: Precision = "float64"  # of the arithmetic
 
     def apply(self, values: Floats) -> Floats:
         with np.errstate(all="ignore"):
-            return np.asarray(UNARY[self.function](values), dtype=np.float64)
+            held = values.astype(self.dtype, copy=False)
+            return np.asarray(UNARY[self.function](held), dtype=np.float64)
 
 
 class Binary(NamedTuple):
@@ -242,6 +246,7 @@ UFUNCS = (
 )
 UNARY: dict[str, Callable[[Floats], Any]] = {
     **{name: getattr(np, name) for name in UFUNCS},
+    "float16": lambda values: values.astype(np.float16),
     "float32": lambda values: values.astype(np.float32),
     "normal_quantile": ndtri,
 }

@@ -8,6 +8,7 @@ from whyphi.schemas.signature import Signature
 from whyphi.schemas.specs import ModelFacts
 from whyphi.shapley.arrays import Floats
 from whyphi.tables.rows import Rows
+from whyphi.tables.table import Table
 
 
 class Hints(NamedTuple):
@@ -17,6 +18,7 @@ class Hints(NamedTuple):
     columns: tuple[str, ...] | None = None  # the background's, less its weights, if it names them
     n_columns: int | None = None  # how many it has, named or not
     text_columns: frozenset[int] = frozenset()  # the positions of those that hold text
+    background: Table | None = None
 
 
 class NoFastPath(Exception):

@@ -1,12 +1,19 @@
 """What a model takes and what it gives."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, StringConstraints
 
 from whyphi.schemas.base import Label, Response, Scale
 
 MAX_FEATURES = 10_000
+
+DTYPES = (
+    r"^(float(16|32|64)|Float(32|64)|(u?int|U?Int)(8|16|32|64)|bool|boolean|str|string"
+    r"|(ordered |interval )?category|datetime64\[[mun]?s(, [\w/+:-]{1,60})?\])$"
+)
+Dtype = Annotated[str, StringConstraints(pattern=DTYPES)]
+"""A numpy or pandas dtype, by its name."""
 
 
 class Feature(Response):
@@ -22,6 +29,9 @@ class Feature(Response):
     accepts_unknown: bool = Field(
         default=True, description="Whether the model takes a category outside `categories`."
     )
+    dtype: Dtype | None = Field(
+        default=None, description="The dtype in which the model gets it, where that can matter."
+    )
 
 
 class Signature(Response):
@@ -35,6 +45,9 @@ class Signature(Response):
     )
     precision: Literal["float32", "float64"] = Field(
         default="float64", description="The arithmetic in which the model's own library predicts."
+    )
+    missing: float | Literal["nan"] | None = Field(
+        default=None, description="What the spec said that XGBoost takes for a missing value."
     )
 
     @property

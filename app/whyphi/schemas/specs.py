@@ -1,10 +1,14 @@
 """What a user states when registering a model or a background."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, StringConstraints, model_validator
 
 from whyphi.schemas.base import Label, Name, Request, Text
+from whyphi.schemas.signature import Dtype
+
+# Unlike `Text`, it keeps its outer spaces, as a model does.
+ColumnName = Annotated[str, StringConstraints(pattern=r"^[^\x00]+$", max_length=2000)]
 
 
 class Summary(Request):
@@ -53,11 +57,19 @@ class ReasonCatalogue(Request):
 class ModelFacts(Request):
     """What a model file may lack or mangle. Nothing here is ever guessed."""
 
-    features: list[Text] | None = Field(default=None, description="Names, in the model's order.")
+    features: list[ColumnName] | None = Field(
+        default=None, description="Names, in the model's order."
+    )
     categories: dict[str, list[Label]] = Field(
         default={}, description="For each categorical feature, its labels in the order of codes."
     )
     classes: list[Label] | None = Field(default=None, description="Labels, in the model's order.")
+    dtypes: dict[str, Dtype] = Field(
+        default={}, description="The dtypes in which the model gets features, such as `float32`."
+    )
+    missing: float | Literal["nan"] | None = Field(
+        default=None, description="XGBoost's `missing`, which its files leave out."
+    )
 
 
 class ModelSpec(ModelFacts):

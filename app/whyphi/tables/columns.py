@@ -69,7 +69,9 @@ def plain_value(value: Any) -> Value:
         return None if math.isnan(value) else float(value)
     if isinstance(value, str):
         return str.__str__(value)
-    if isinstance(value, date | time | UUID):
+    if isinstance(value, date | time | UUID) or (
+        pandas is not None and isinstance(value, pandas.Interval | pandas.Period)
+    ):
         return str(value)
     return Unusable(type(value).__name__)
 
@@ -99,7 +101,9 @@ def _fit_floats(values: Sequence[Any]) -> bool:
 def from_array(array: NDArray[Any]) -> Column:
     if array.dtype.kind in "fiub":
         return array
-    return from_values(array.astype(str).tolist() if array.dtype.kind in "mM" else array.tolist())
+    if array.dtype.kind in "mM":
+        array = np.where(np.isnat(array), None, array.astype(str))  # type: ignore[call-overload]
+    return from_values(array.tolist())
 
 
 def from_series(series: Any) -> Column:

@@ -21,10 +21,14 @@ _HEAD_LINES = 20
 _BLOCK_CELLS = 100_000
 
 
-def read_csv(text: TextIO, names: Sequence[str], rows_per_chunk: int) -> Iterator[Table]:
+def read_csv(
+    text: TextIO, names: Sequence[str], rows_per_chunk: int, *, is_batch: bool
+) -> Iterator[Table]:
     lines = bounded_lines(text)
     head = _head(lines)
     layout = find_layout(head, names)
+    if is_batch:  # its results are joined to it by position, and pandas counts ",,," as a row
+        layout = layout._replace(keeps_empty_rows=True)
     rows = _data_rows(split_rows(chain(head, lines), layout.separator, layout.spaced), layout)
     while True:
         table = _table(islice(rows, rows_per_chunk), layout)

@@ -17,6 +17,7 @@ from whyphi.tables.table import check_size, counts_from_zero
 _SEPARATORS = "\t;|, "
 _ROWS_FOR_SEPARATOR = 200
 _MAX_TITLE_ROWS = 50
+_ROWS_FOR_PROOF = 10
 _CODE = re.compile(r"0[0-9]")
 _TOTALS = frozenset({"total", "totals", "grand total", "sum"})
 
@@ -149,7 +150,15 @@ def _is_header(rows: list[Cells], first: int, wanted: frozenset[str]) -> bool:
         return True
     if counts_from_zero(cells) and not all(map(contains, columns, row)):
         return True
-    if counts_from_zero(cells) or (_is_series(cells) and below and not _is_series(below[0])):
+    # pandas writes names that are numbers without a point, and above an index it writes nothing.
+    are_distinct = all(map(str.isdecimal, cells)) and len(set(cells)) == len(cells) > 1
+    pointed = [column for column in columns if are_distinct and _are_fractions(column)]
+    if any(cell.endswith(".0") for column in pointed for cell in column) or (
+        are_distinct and len(cells) == len(row) - 1 and not row[0] and _is_index(columns[0])
+    ):
+        return True
+    is_series = _is_series(cells) and below and not _is_series(below[0])
+    if counts_from_zero(cells) or is_series or pointed:
         raise InvalidInput(
             f"The first row ({', '.join(cells[:3])}, ...) could be column names or data. "
             "Give the columns names that aren't numbers, or save the table as Parquet.",
@@ -159,6 +168,15 @@ def _is_header(rows: list[Cells], first: int, wanted: frozenset[str]) -> bool:
         cell for cell, column in zip(row, columns, strict=True) if _are_numbers(column)
     ]
     return not _are_numbers(above_numbers or row)
+
+
+def _are_fractions(column: Cells) -> bool:
+    filled = [cell for cell in column if cell]
+    return len(filled) >= _ROWS_FOR_PROOF and all("." in c and is_number(c) for c in filled)
+
+
+def _is_index(column: Cells) -> bool:
+    return all(map(str.isdecimal, column)) and len(set(column)) == len(column) >= _ROWS_FOR_PROOF
 
 
 def _could_name(above: Cells, row: Cells) -> bool:

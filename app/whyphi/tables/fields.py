@@ -1,6 +1,7 @@
 """One feature's values become the numbers of `Rows`, or a fault that says why they can't."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ LARGEST = float(np.finfo(np.float32).max)
 """Most libraries predict in float32, where anything larger is infinite."""
 
 _MAX_SUGGESTIONS = 50
+_TIME = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d")
 
 
 class Fault(NamedTuple):
@@ -76,6 +78,7 @@ class FieldReader:
         self._takes_numbers = not all(isinstance(label, str) for label in labels)
         # 1, 1.0 and True are one key. A label's own spelling wins over any other's.
         self.codes: dict[Cell, float] = {
+            **{each: float(code) for code, label in enumerate(labels) for each in _aliases(label)},
             **{spell(label): float(code) for code, label in enumerate(labels)},
             **{label: float(code) for code, label in enumerate(labels)},
         }
@@ -184,7 +187,7 @@ class FieldReader:
             if self._takes_numbers:
                 is_plain = type(label) is int and abs(label) < 2**63
                 label = label if is_plain else plain_number(float(label))
-            elif code is None and reading.strict:
+            elif code is None and reading.strict and self.feature.categories:
                 return self._fault("invalid_value", f"Expected text, not {quote(label)}.")
             else:
                 label = spell(label)
@@ -215,6 +218,15 @@ class FieldReader:
 
     def _fault(self, code: str, message: str) -> Fault:
         return Fault(code, self.feature.name, message)
+
+
+def _aliases(label: Label) -> list[Label]:
+    """Other ways to write a label: 0.1 for a float32's 0.10000000149, or a date without a time."""
+    if isinstance(label, float) and abs(label) <= LARGEST and float(np.float32(label)) == label:
+        return [float(str(np.float32(label)))]
+    if isinstance(label, str) and _TIME.fullmatch(label):
+        return [label.removesuffix(" 00:00:00"), label.replace(" ", "T")]
+    return []
 
 
 def _by_trimmed_text(labels: Sequence[Label]) -> dict[str, float | None]:

@@ -4,6 +4,7 @@ import io
 import re
 from collections.abc import Generator, Sequence
 from contextlib import closing
+from functools import partial
 from typing import BinaryIO
 
 from whyphi.schemas.errors import InvalidInput, TooLarge
@@ -25,9 +26,11 @@ _OTHER_FORMATS = {
 _ADVICE = "Save it as CSV, JSON or JSON Lines in UTF-8, or as Parquet."
 
 
-def read_table(data: bytes, features: Sequence[Feature] | None = None) -> Table:
+def read_table(
+    data: bytes, features: Sequence[Feature] | None = None, *, is_batch: bool = False
+) -> Table:
     """`features`, where known, help to find the header of an untidy file."""
-    with closing(_read(io.BytesIO(data), features, MAX_ROWS + 1)) as tables:
+    with closing(_read(io.BytesIO(data), features, MAX_ROWS + 1, is_batch)) as tables:
         table = next(tables)
     if len(table) > MAX_ROWS:
         raise TooLarge(f"The file has more than {MAX_ROWS:,} rows. Send a sample of them.")
@@ -37,17 +40,17 @@ def read_table(data: bytes, features: Sequence[Feature] | None = None) -> Table:
 def read_chunks(
     file: BinaryIO, features: Sequence[Feature] | None, rows_per_chunk: int
 ) -> Generator[Table, None, None]:
-    """Tables of `rows_per_chunk` rows, but for the last. `file` must be seekable, and stays open.
+    """A batch, in tables of up to `rows_per_chunk` rows. `file` must be seekable, and stays open.
 
     What the file's layout is, and how it writes numbers, is settled from its start alone, so a
     row is read the same whatever the size of the chunks.
     """
-    with closing(_read(file, features, rows_per_chunk)) as tables:
+    with closing(_read(file, features, rows_per_chunk, is_batch=True)) as tables:
         yield from (table for table in tables if len(table))
 
 
 def _read(
-    file: BinaryIO, features: Sequence[Feature] | None, rows_per_chunk: int
+    file: BinaryIO, features: Sequence[Feature] | None, rows_per_chunk: int, is_batch: bool
 ) -> Generator[Table, None, None]:
     """Yields at least one table; the last may be empty."""
     start = file.tell()
@@ -74,7 +77,7 @@ def _read(
     from whyphi.tables.csv_files import read_csv
     from whyphi.tables.json_files import read_json
 
-    read = read_json if _JSON_START.match(head) else read_csv
+    read = read_json if _JSON_START.match(head) else partial(read_csv, is_batch=is_batch)
     text = io.TextIOWrapper(file, encoding="utf-8-sig", newline="")
     try:
         yield from read(text, [feature.name for feature in features or ()], rows_per_chunk)

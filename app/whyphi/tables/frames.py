@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from whyphi.schemas.base import Cell
 from whyphi.schemas.signature import Feature
 from whyphi.shapley.arrays import Floats
+from whyphi.tables.dtypes import cast
 from whyphi.tables.rows import Rows
 from whyphi.tables.spelling import LARGEST_EXACT_INTEGER, plain_number
 
@@ -17,20 +18,20 @@ _FEW_CELLS = 200
 
 
 def to_frame(rows: Rows, features: Sequence[Feature]) -> Any:
-    """A pandas DataFrame: numbers as float64, categories and text as their labels, gaps as NaN."""
+    """A pandas DataFrame: without a dtype, numbers are float64, labels objects and gaps NaN."""
     import pandas as pd
 
     names = [feature.name for feature in features]
-    if all(feature.type == "number" for feature in features):
+    if all(feature.type == "number" and feature.dtype is None for feature in features):
         return pd.DataFrame(rows.values, columns=names, copy=True)
     columns = {}
     for feature, values in zip(features, rows.values.T, strict=True):
         if feature.type == "number":
-            columns[feature.name] = values.copy()
+            columns[feature.name] = cast(values.copy(), feature)
         else:
             labels = _typed_labels(rows, feature, values)
             # Left to itself pandas would convert text to Arrow strings, and the model back again.
-            columns[feature.name] = pd.Series(labels, dtype=labels.dtype, copy=False)
+            columns[feature.name] = cast(pd.Series(labels, dtype=labels.dtype, copy=False), feature)
     return pd.DataFrame(columns, copy=False)
 
 

@@ -1,6 +1,7 @@
 """Parquet files, read within a bound on their unpacked size."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import BinaryIO
 
 import numpy as np
@@ -92,7 +93,17 @@ def _table(arrow: pa.Table, schema: pa.Schema) -> Table:
     # Columns that share a name are refused by `named_table`.
     flat = dict(zip(arrow.column_names, arrow.columns, strict=True))
     data = [_column(flat[name]) if name in flat else nested for name in schema.names]
-    return named_table(schema.names, data, len(arrow), _pandas_index(schema))
+    table = named_table(schema.names, data, len(arrow), _pandas_index(schema))
+    return replace(table, dtypes={name: _dtype(column) for name, column in flat.items()})
+
+
+def _dtype(column: pa.ChunkedArray) -> str:
+    kind = column.type
+    if pa.types.is_timestamp(kind):
+        return f"datetime64[{kind.unit}{f', {kind.tz}' if kind.tz else ''}]"
+    if pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind):
+        return str(np.dtype(kind.to_pandas_dtype()).name)
+    return "object"
 
 
 def _unusable(n_rows: int, kind: str) -> Coded:
@@ -112,7 +123,7 @@ def _column(column: pa.ChunkedArray) -> Column:
         return np.asarray(column.to_numpy())
     if pa.types.is_duration(kind):
         return _unusable(len(column), "duration")
-    if pa.types.is_temporal(kind) or pa.types.is_null(kind):
+    if pa.types.is_null(kind):
         column = column.cast(pa.string())
     array = column.combine_chunks()
     if isinstance(array, pa.ExtensionArray) or pa.types.is_decimal(kind):

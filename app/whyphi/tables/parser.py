@@ -83,7 +83,7 @@ class RowParser:
             parsed = None
         else:
             parsed = self._parse_records(as_records(obj), strict=False)
-        return parsed or self.parse_table(as_table(obj, self.features))
+        return parsed or self.parse_table(as_table(obj, self.features, is_batch=True))
 
     def extra_columns(self, table: Table) -> tuple[str, ...]:
         """The table's columns that the model doesn't take."""

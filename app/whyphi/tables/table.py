@@ -24,6 +24,7 @@ from whyphi.tables.columns import (
     from_series,
     from_values,
 )
+from whyphi.tables.dtypes import name_of
 from whyphi.tables.spelling import fold_name, quote, spell
 
 MAX_COLUMNS = 20_000
@@ -39,13 +40,16 @@ class Table:
     """`columns` is None for a bare array.
 
     `aside` holds what came with the table but is not counted among its columns, such as an index.
-    It is read only when it is asked for by name.
+    It is read only when it is asked for by name. `dtypes` are those of a source that has them, by
+    each column's name, or else its place.
     """
 
     columns: tuple[str, ...] | None
     data: tuple[Column, ...]
     n_rows: int
     aside: Mapping[str, Column] = field(default_factory=dict)
+    dtypes: Mapping[str, str] = field(default_factory=dict)
+    original: Any = None  # the DataFrame or array that this was made from
 
     def __len__(self) -> int:
         return self.n_rows
@@ -57,6 +61,25 @@ class Table:
     def text_columns(self) -> frozenset[int]:
         """The positions of the columns that hold something other than numbers and gaps."""
         return frozenset(place for place, column in enumerate(self.data) if _has_text(column))
+
+    def dtype_at(self, place: int) -> str | None:
+        """The source's dtype for a column. In CSV only integers and booleans show one."""
+        if isinstance(column := self.data[place], Written):
+            from whyphi.tables.written import whole_dtype
+
+            return whole_dtype(column)
+        return self.dtypes.get(self._name_at(place))
+
+    def as_given(self, places: Sequence[int], n_rows: int) -> Any:
+        """A copy of these columns of the first rows of `original`."""
+        if isinstance(self.original, np.ndarray):
+            return self.original[:n_rows, places]
+        own = {str(name): place for place, name in enumerate(self.original.columns)}
+        chosen = self.original.iloc[:n_rows, [own[self._name_at(place)] for place in places]]
+        return chosen.reset_index(drop=True).copy()
+
+    def _name_at(self, place: int) -> str:
+        return self.columns[place] if self.columns else str(place)
 
     def without(self, *names: str) -> "Table":
         if not names:
@@ -172,19 +195,29 @@ def is_pandas(obj: object, kind: str) -> bool:
     return found is not None and isinstance(obj, found)
 
 
-def as_table(obj: object, features: Sequence[Feature] | None = None) -> Table:
+def as_table(
+    obj: object, features: Sequence[Feature] | None = None, *, is_batch: bool = False
+) -> Table:
     """From a DataFrame, a 2-D array, a list of rows, a single row or the path of a file."""
     if isinstance(obj, Table):
         return obj
     if isinstance(obj, str | os.PathLike):
         from whyphi.tables.files import read_table
 
-        return read_table(Path(obj).read_bytes(), features)
+        try:
+            data = Path(obj).read_bytes()
+        except (OSError, ValueError) as error:
+            raise InvalidInput(
+                f"The file {quote(os.fspath(obj))} can't be read ({error}).", code="invalid_file"
+            ) from error
+        return read_table(data, features, is_batch=is_batch)
     if is_pandas(obj, "DataFrame"):
         return _from_frame(obj)
     if isinstance(obj, np.ndarray) and obj.ndim == 2:
         matrix = unmasked(obj)
-        return Table(None, tuple(from_array(column) for column in matrix.T), len(matrix))
+        columns = tuple(from_array(column) for column in matrix.T)
+        dtypes = dict.fromkeys(map(str, range(len(columns))), matrix.dtype.name)
+        return Table(None, columns, len(matrix), dtypes=dtypes, original=matrix)
     records = as_records(obj)
     if records and isinstance(records[0], Mapping):
         return from_mappings(records, keys_of(records))
@@ -208,7 +241,7 @@ def as_records(obj: Any) -> list[Any]:
         return [_as_record(obj)]
     shape = f" of shape {obj.shape}" if isinstance(obj, np.ndarray) else ""
     raise InvalidInput(
-        f"A {type(obj).__name__}{shape} is not a table. Pass a pandas DataFrame, a 2-D array, "
+        f"This {type(obj).__name__}{shape} is not a table. Pass a pandas DataFrame, a 2-D array, "
         "a list of rows, one row or the path of a file."
     )
 
@@ -243,7 +276,8 @@ def _from_frame(frame: Any) -> Table:
         for level, name in enumerate(frame.index.names)
         if name is not None
     }
-    return replace(table, aside={**index, **table.aside})
+    dtypes = dict(zip(names, map(name_of, frame.dtypes), strict=True))
+    return replace(table, aside={**index, **table.aside}, dtypes=dtypes, original=frame)
 
 
 def keys_of(records: Sequence[Any]) -> dict[Any, bool]:

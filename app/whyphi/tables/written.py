@@ -32,6 +32,14 @@ def _as_floats(texts: pa.Array) -> Floats:
     return np.array(texts.cast(pa.float64()).to_numpy(zero_copy_only=False))
 
 
+def whole_dtype(column: Written) -> str | None:
+    """The dtype that pandas reads the column as, if that is int64 or bool."""
+    for dtype, pattern in (("int64", r"^ *[+-]?\d+ *$"), ("bool", r"(?i)^(true|false)$")):
+        if pc.all(pc.match_substring_regex(column.texts, pattern)).as_py():
+            return dtype
+    return None
+
+
 def has_text(column: Written) -> bool:
     """Whether a cell is other than a number, a gap, true or false."""
     ordinary = ~np.isnan(ordinary_numbers(column))

@@ -6,9 +6,10 @@ import pandas as pd
 import pytest
 
 import whyphi
-from tests.models.libraries import checks
-from tests.models.libraries.checks import CATEGORICAL, as_codes, assert_explained, pick
-from tests.models.scikit_learn.checks import mixed, numbers, outcome
+from tests.support import boosters
+from tests.support.boosters import CATEGORICAL, as_codes, assert_explained, pick
+from tests.support.models import mixed, numbers, outcome
+from tests.support.oracle import brute_force
 from whyphi.models.libraries import catboost as source
 from whyphi.models.libraries.catboost.document import Document
 from whyphi.models.libraries.catboost.hashing import label_key
@@ -110,7 +111,7 @@ def test_categories_need_no_list_and_may_be_unseen(target, options):
 def test_a_row_alone_and_a_missing_label():
     frame, score = labelled()
     model = cb.CatBoostRegressor(**COUNTERS).fit(frame, score)
-    checks.assert_row_alone_equals_batch(model, frame)
+    boosters.assert_row_alone_equals_batch(model, frame)
     with pytest.raises(InvalidInput, match="home"):
         whyphi.Explainer(model, frame).explain({"age": 30, "home": None, "income": 9, "grade": 3})
 
@@ -123,7 +124,7 @@ def test_the_spec_may_list_some_labels_or_all(homes):
 
 
 def test_categories_as_codes_take_their_labels_from_the_spec():
-    frame, score = checks.categorical(gaps=False)
+    frame, score = boosters.categorical(gaps=False)
     codes, labels = as_codes(frame)
     whole = dict.fromkeys(CATEGORICAL, int)
     model = cb.CatBoostRegressor(**COUNTERS).fit(codes.astype(whole), score)
@@ -175,9 +176,9 @@ def test_labels_of_every_length_hash_as_in_catboost():
     assert Document.of(model).known_keys() == {0: set(map(label_key, labels))}
 
 
-@pytest.mark.parametrize("rng", checks.generators())
+@pytest.mark.parametrize("rng", boosters.generators())
 def test_drawn_options_on_awkward_data(rng):
-    table, score = checks.awkward(rng)
+    table, score = boosters.awkward(rng)
     frame = pd.DataFrame(table, columns=list("abcd"))
     frame["d"] = pd.qcut(score + rng.normal(size=len(score)), pick(rng, 2, 5, 40)).codes.astype(str)
     kind, target, loss = pick(
@@ -207,3 +208,27 @@ def test_a_truncated_file_is_refused():
     for end in [*range(0, len(data), 499), *range(len(data) - 900, len(data), 31), len(data) - 1]:
         with pytest.raises(ModelRefused, match="cut short"):
             source.load(data[:end])
+
+
+@pytest.mark.parametrize("on_codes", [True, False])
+def test_stated_labels_of_a_feature_that_appears_only_in_combinations(on_codes):
+    rng = np.random.default_rng(0)
+    labels = {"first": list("abcd"), "second": list("wxyz")}
+    codes = pd.DataFrame(rng.integers(4, size=(1000, 2)), columns=list(labels))
+    named = codes.apply(lambda column: np.take(labels[column.name], column))
+    score = 1.0 * (codes["first"] > 1) + (codes["first"] + codes["second"]) % 2
+    table = codes if on_codes else named
+    model = cb.CatBoostRegressor(
+        **SMALL | {"iterations": 4, "depth": 2}, random_strength=0, max_ctr_complexity=2
+    )
+    model.fit(table, score, cat_features=list(labels))
+    assert not Document.of(model).known_keys()[1]
+
+    result = whyphi.Explainer(model, named[:20], categories=labels).explain(named[20:21])
+    phi, _ = brute_force(model.predict, table[20:21], table[:20])
+    assert abs(phi[1]) > 0.01
+    np.testing.assert_allclose(result.phi[0], phi, atol=1e-9)
+    if not on_codes:
+        shouted = named.assign(second=named.second.str.upper())
+        with pytest.raises(InvalidInput, match="knows none"):
+            whyphi.Explainer(model, shouted, categories=labels | {"second": list("WXYZ")})

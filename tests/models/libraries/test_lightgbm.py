@@ -8,9 +8,9 @@ import pytest
 from scipy.special import logit
 
 import whyphi
-from tests.models.libraries import checks
-from tests.models.libraries.checks import as_codes, assert_explained, categorical, pick, saved
-from tests.models.scikit_learn.checks import assert_matches, fit, numbers, outcome
+from tests.support import boosters
+from tests.support.boosters import as_codes, assert_explained, categorical, pick, saved
+from tests.support.models import assert_matches, fit, numbers, outcome
 from whyphi.models.libraries import lightgbm as source
 from whyphi.schemas.errors import InvalidInput, ModelRefused
 
@@ -137,7 +137,7 @@ def test_categories_as_labels_and_unseen_ones(ordered, zero_as_missing):
         frame["home"] = frame.home.cat.as_ordered()
     model = lgb.LGBMRegressor(**SMALL, **CATEGORIES, zero_as_missing=zero_as_missing)
     fit(model, frame, score)
-    checks.assert_row_alone_equals_batch(model, frame)
+    boosters.assert_row_alone_equals_batch(model, frame)
     frame["home"] = frame.home.cat.add_categories("tent")
     frame["grade"] = frame.grade.cat.add_categories(1)
     frame.loc[[286, 295], "home"], frame.loc[[285, 297], "grade"] = "tent", 1
@@ -148,7 +148,7 @@ def test_categories_as_codes_take_their_labels_from_the_spec():
     frame, score = categorical()
     codes, labels = as_codes(frame)
     model = lgb.LGBMRegressor(**SMALL, **CATEGORIES)
-    model.fit(codes, score, categorical_feature=checks.CATEGORICAL)
+    model.fit(codes, score, categorical_feature=boosters.CATEGORICAL)
     odd = pd.DataFrame([[30, 17, 9, -1], [30, -0.5, 9, 1.5]], columns=codes.columns)
     check(model, codes, rows=odd)
     own = {"raw": lambda rows: model.predict(as_codes(rows)[0])}
@@ -167,12 +167,13 @@ def test_labels_go_to_their_own_column_beside_a_column_of_codes():
     assert [feature.type for feature in features] == ["number", "category", "number", "number"]
 
 
-def test_a_column_of_ordered_numbers_must_be_named():
+def test_a_column_of_ordered_numbers_is_known_by_its_dtype_or_must_be_named():
     frame, score = categorical()
     frame["grade"] = frame.grade.cat.as_ordered()
     model = fit(lgb.LGBMRegressor(**SMALL, **CATEGORIES), frame, score)
     with pytest.raises(InvalidInput, match="doesn't record which"):
-        whyphi.Explainer(model, frame)
+        whyphi.Explainer(model, frame.astype({"grade": int}))
+    check(model, frame)
     check(model, frame, categories={"grade": [-2, 3, 10, 40]})
 
 
@@ -186,9 +187,9 @@ def test_names_with_spaces_and_the_wrappers_labels():
         whyphi.Explainer(model, frame, features=list(frame)[::-1])
 
 
-@pytest.mark.parametrize("rng", checks.generators())
+@pytest.mark.parametrize("rng", boosters.generators())
 def test_drawn_options_on_awkward_data(rng):
-    table, score = checks.awkward(rng)
+    table, score = boosters.awkward(rng)
     kind, target, objective = pick(
         rng,
         (lgb.LGBMRegressor, "value", pick(rng, "l1", "huber", "fair", "quantile", "mape")),

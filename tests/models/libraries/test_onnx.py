@@ -16,8 +16,8 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.svm import LinearSVC
 
 import whyphi
-from tests.models.libraries.checks import assert_explained
-from tests.models.scikit_learn.checks import fit, mixed, numbers, outcome, quietly
+from tests.support.boosters import assert_explained
+from tests.support.models import fit, mixed, numbers, outcome, quietly
 from whyphi.models.building import build_model
 from whyphi.models.libraries import onnx as source
 from whyphi.schemas.errors import InvalidInput, ModelRefused

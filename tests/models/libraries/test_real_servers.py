@@ -20,7 +20,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from tests.models.libraries.serving import assert_served, register
-from tests.models.scikit_learn.checks import mixed, numbers, outcome
+from tests.support.models import mixed, numbers, outcome
 from whyphi.schemas.errors import ModelRefused
 
 pytestmark = pytest.mark.soak

@@ -10,9 +10,9 @@ from packaging.version import Version
 from scipy.special import softmax
 
 import whyphi
-from tests.models.libraries import checks
-from tests.models.libraries.checks import as_codes, assert_explained, categorical, pick, saved
-from tests.models.scikit_learn.checks import fit, numbers, outcome, quietly
+from tests.support import boosters
+from tests.support.boosters import as_codes, assert_explained, categorical, pick, saved
+from tests.support.models import fit, numbers, outcome, quietly
 from whyphi.models.libraries import xgboost as source
 from whyphi.models.source import Hints
 from whyphi.schemas.errors import InvalidInput, ModelRefused
@@ -88,7 +88,7 @@ def test_categories_as_labels(name, target):
     model = xgb.XGBClassifier(**SMALL, enable_categorical=True, max_cat_to_onehot=target * 2 - 3)
     fit(model, frame, outcome(score, target))
     explainer = check(model, frame, name=name)
-    checks.assert_row_alone_equals_batch(model, frame)
+    boosters.assert_row_alone_equals_batch(model, frame)
     with pytest.raises(InvalidInput, match="no category 'tent'"):
         explainer.explain({"age": 30, "home": "tent", "income": 9, "grade": 3})
 
@@ -175,9 +175,9 @@ def test_threads_get_the_same_predictions(booster):
     np.testing.assert_array_equal(np.vstack(parts)[:, 0], quietly(model.predict, table))
 
 
-@pytest.mark.parametrize("rng", checks.generators())
+@pytest.mark.parametrize("rng", boosters.generators())
 def test_drawn_options_on_awkward_data(rng):
-    table, score = checks.awkward(rng)
+    table, score = boosters.awkward(rng)
     kind, target, objective = pick(
         rng,
         (xgb.XGBRegressor, "value", pick(rng, "reg:absoluteerror", "reg:pseudohubererror")),

@@ -16,7 +16,7 @@ from sklearn.naive_bayes import GaussianNB
 from xgboost import XGBClassifier, XGBRegressor
 
 import whyphi
-from tests.models.scikit_learn.checks import fit, numbers, outcome
+from tests.support.models import fit, numbers, outcome
 
 PAGE = Path(__file__).parents[3] / "docs" / "models.md"
 SCALES = ("raw", "probability", "response")

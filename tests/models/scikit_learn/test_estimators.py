@@ -18,7 +18,7 @@ from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.preprocessing import StandardScaler
 
 import whyphi
-from tests.models.scikit_learn.checks import (
+from tests.support.models import (
     assert_explained,
     fit,
     mixed,
@@ -135,7 +135,7 @@ BLACK_BOXES = [
         "links",
     ),
     (ensemble.BaggingRegressor(linear_model.PoissonRegressor(), **FEW), "positive", "links"),
-    (TransformedTargetRegressor(RIDGE(), func=np.log1p, inverse_func=np.expm1), "positive", "log"),
+    (TransformedTargetRegressor(RIDGE(), func=np.sqrt, inverse_func=np.square), "positive", "log"),
     (ensemble.IsolationForest(**FEW), "value", "IsolationForest"),
 ]
 
@@ -200,6 +200,17 @@ def test_a_poisson_network_has_a_log_link():
     model = MLPRegressor(loss="poisson", hidden_layer_sizes=(5,), max_iter=20, random_state=0)
     explainer = assert_explained(*fitted_on_numbers(model, "positive"), "exact")
     assert list(explainer.signature.units) == ["raw", "response"]
+
+
+def test_a_log1p_target_is_raw_before_its_inverse():
+    logged = TransformedTargetRegressor(
+        tree.DecisionTreeRegressor(), func=np.log1p, inverse_func=np.expm1
+    )
+    model, table = fitted_on_numbers(logged, "positive")
+    assert_explained(model, table, "tree", output=model.regressor_.predict)
+    # A mean of such models is not a sum of their trees.
+    mean = fit(ensemble.VotingRegressor([("a", logged), ("b", logged)]), table, table[:, 3])
+    assert "after their links" in assert_explained(mean, table, "exact").why()
 
 
 @pytest.mark.parametrize(("model", "kind", "words"), BLACK_BOXES, ids=name_of)

@@ -20,7 +20,7 @@ from sklearn.pipeline import make_pipeline, make_union
 from xgboost import XGBClassifier, XGBRegressor
 
 import whyphi
-from tests.models.scikit_learn.checks import (
+from tests.support.models import (
     LABELS,
     NUMBERS,
     assert_explained,
@@ -286,7 +286,8 @@ def test_integers_that_a_users_step_spells_out_are_never_spelt_as_floats():
     spell = make_pipeline(pre.FunctionTransformer(lambda part: part.astype(str)), ONE_HOT)
     model = fit(pipeline("passthrough", spell, Ridge()), frame, score)
     with pytest.raises(InvalidInput, match="turns 'grade' into text"):
-        whyphi.Explainer(model, frame)
+        whyphi.Explainer(model, frame.to_dict("records"))
+    assert_explained(model, frame, "exact")
     assert_explained(model, frame, "exact", categories={"grade": [10, 3, -2, 40]})
 
 

@@ -10,7 +10,7 @@ from sklearn.feature_selection import VarianceThreshold
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 
-from tests.models.scikit_learn.checks import LABELS, NUMBERS, assert_explained, fit, mixed, outcome
+from tests.support.models import LABELS, NUMBERS, assert_explained, fit, mixed, outcome
 
 
 class Draw:

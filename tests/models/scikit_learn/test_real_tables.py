@@ -15,7 +15,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
 
 import whyphi
-from tests.models.scikit_learn.checks import assert_matches, assert_predicts, fit, own_output
+from tests.support.models import assert_matches, assert_predicts, fit, own_output
 
 ONE_HOT = pre.OneHotEncoder(handle_unknown="infrequent_if_exist", min_frequency=5)
 ORDINAL = pre.OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=-1)

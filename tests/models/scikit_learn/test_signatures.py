@@ -15,7 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC
 
 import whyphi
-from tests.models.scikit_learn.checks import assert_matches, fit, mixed, numbers, outcome
+from tests.support.models import assert_matches, fit, mixed, numbers, outcome
 from whyphi.models.libraries.scikit_learn import signature
 from whyphi.models.source import Hints
 from whyphi.schemas.errors import InvalidInput, ModelRefused

@@ -1,5 +1,6 @@
 """The probe rows that travel in a package. A package may be shared, so none is a real row."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 
@@ -18,6 +19,8 @@ from whyphi.tables.table import Table
 _ROWS = 64
 _OF_EACH_KIND = 16
 _COMMON = 5  # a label or word that this many cells share is no one's name or id
+_DIGITS = re.compile(r"[\d\-/.:+ TZ]+")
+_YEAR_OR_DIGIT = re.compile(r"(?P<year>\b(19|20)\d\d\b)|\d")
 
 
 def examples(
@@ -98,6 +101,8 @@ def _without_rare_labels(signature: Signature, rows: Rows) -> Rows:
         words.update(dict.fromkeys(str(label).split(), count))
 
     def common_words(text: str) -> str:
+        if _DIGITS.fullmatch(text):  # a date stays one, of the same year
+            return _YEAR_OR_DIGIT.sub(lambda found: found["year"] or "1", text)
         return " ".join(sorted({word for word in text.split() if words[word] >= _COMMON}))
 
     kept = [

@@ -1,6 +1,7 @@
 """The names and categories of a model's features, from its file and from the spec."""
 
 from collections.abc import Callable, Mapping, Sequence, Set
+from typing import TypeVar
 
 import numpy as np
 
@@ -8,6 +9,9 @@ from whyphi.models.source import Hints
 from whyphi.schemas.base import Label
 from whyphi.schemas.errors import did_you_mean, invalid_field
 from whyphi.schemas.signature import Feature
+from whyphi.tables.table import Table
+
+Fact = TypeVar("Fact")
 
 
 def coded_features(
@@ -59,28 +63,50 @@ def original_names(names: Sequence[str], hints: Hints, mangle: Callable[[str], s
     return [spellings[name][0] if len(spellings.get(name, ())) == 1 else name for name in names]
 
 
+def without_spaces(name: str) -> str:
+    """As LightGBM writes a name."""
+    return name.replace(" ", "_")
+
+
 def stated_categories(names: Sequence[str], hints: Hints) -> dict[int, list[Label]]:
     """The spec's categories, by the model's column."""
-    columns = {name: column for column, name in enumerate(names)}
     for name, labels in hints.facts.categories.items():
-        field = f"categories.{name}"
-        if name not in columns:
-            raise invalid_field(field, f"The model has no such feature.{did_you_mean(name, names)}")
         if not labels or len(set(labels)) != len(labels):
-            raise invalid_field(field, "List each label once, in the order of the codes.")
-    return {columns[name]: labels for name, labels in hints.facts.categories.items()}
+            message = "List each label once, in the order of the codes."
+            raise invalid_field(f"categories.{name}", message)
+    return by_column("categories", hints.facts.categories, names)
+
+
+def by_column(key: str, stated: Mapping[str, Fact], names: Sequence[str]) -> dict[int, Fact]:
+    """What the spec states under `key` for each feature's name, by the model's column."""
+    columns = {name: column for column, name in enumerate(names)}
+    for name in stated:
+        if name not in columns:
+            message = f"The model has no such feature.{did_you_mean(name, names)}"
+            raise invalid_field(f"{key}.{name}", message)
+    return {columns[name]: fact for name, fact in stated.items()}
+
+
+def background_places(names: Sequence[str], hints: Hints) -> dict[int, int]:
+    """For each of the model's columns that the background has, its place there."""
+    if hints.columns is None:
+        return {column: column for column in range(min(len(names), hints.n_columns or 0))}
+    places = {name: place for place, name in enumerate(hints.columns)}
+    header, taken = Table(hints.columns, (np.empty(0),) * len(places), 0), set(names)
+    own = [header.find(name, taken) for name in names]
+    return {column: places[name] for column, name in enumerate(own) if name is not None}
 
 
 def text_columns(names: Sequence[str], hints: Hints) -> set[int]:
     """The model's columns for which the background holds text."""
-    if hints.columns is None:
-        return set(hints.text_columns)
-    holding_text = {hints.columns[position] for position in hints.text_columns}
-    return {column for column, name in enumerate(names) if name in holding_text}
+    places = background_places(names, hints)
+    return {column for column, place in places.items() if place in hints.text_columns}
 
 
 def as_label(item: object) -> Label:
     """A NumPy scalar as the Python one, and anything else (an interval, a date) as its text."""
+    if isinstance(item, np.datetime64):
+        return str(item.astype("datetime64[us]").item())
     plain = item.item() if isinstance(item, np.generic) else item
     return plain if isinstance(plain, Label) else str(plain)
 

@@ -7,13 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from whyphi.models.dtypes import with_dtypes
+from whyphi.models.libraries.categories import stated_categories, text_columns
 from whyphi.models.model import Scorer
 from whyphi.models.naming import class_labels, feature_names
 from whyphi.models.source import Hints, NoFastPath
 from whyphi.schemas.base import Scale
-from whyphi.schemas.errors import ModelRefused, did_you_mean, invalid_field
+from whyphi.schemas.errors import ModelRefused, invalid_field
 from whyphi.schemas.signature import Feature, Signature
 from whyphi.shapley.arrays import Floats
+from whyphi.tables.dtypes import NARROW_FLOATS, as_array, by_kind_of_row
 from whyphi.tables.frames import to_frame
 from whyphi.tables.rows import Rows
 from whyphi.tables.table import is_pandas
@@ -29,35 +32,40 @@ class Function:
                 "rows."
             )
         self._call = call
-        self._takes_frame = hints.columns is not None
+        given = hints.background and hints.background.original
+        is_frame = is_pandas(given, "DataFrame")
+        self._takes_frame = is_frame or hints.columns is not None
+        # A frame's columns may be named by numbers, and a feature only by text.
+        own: Any = getattr(given, "columns", ())
+        self._names = {str(name): name for name in own if not isinstance(name, str)}
+        if is_frame and hints.columns is None and not hints.facts.features:
+            self._names = {f"x{place}": name for place, name in enumerate(own)}
         self._lock = threading.Lock()  # nothing says that a user's function is safe in threads
 
-    def __call__(self, rows: Rows, features: tuple[Feature, ...]) -> Any:
-        if self._takes_frame:
-            argument = to_frame(rows, features)
-        elif all(feature.type == "number" for feature in features):
-            argument = rows.values.copy()
-        else:
-            argument = to_frame(rows, features).to_numpy(copy=True)
+    def __call__(self, argument: Any) -> Any:
         with self._lock:
             return self._call(argument)
+
+    def argument(self, rows: Rows, features: tuple[Feature, ...]) -> Any:
+        if self._takes_frame:
+            frame = to_frame(rows, features)
+            return frame.rename(columns=self._names) if self._names else frame
+        if all(feature.type == "number" for feature in features):
+            return as_array(rows.values, features)
+        return to_frame(rows, features).to_numpy(copy=True)
 
 
 def signature(fitted: Function, hints: Hints) -> Signature:
     """Only a call can tell how many outputs there are: `with_outputs` adds them."""
-    stated, categories = hints.facts.features, hints.facts.categories
-    names = feature_names(None, len(stated) if stated else hints.n_columns or 0, hints)
-    for name in categories.keys() - set(names):
-        raise invalid_field("categories", f"No feature is {name!r}.{did_you_mean(name, names)}")
-    texts = {
-        name for place, name in enumerate(hints.columns or names) if place in hints.text_columns
-    }
-    features = tuple(
-        Feature(name=name, type="category", categories=tuple(categories[name]))
-        if name in categories
-        else Feature(name=name, type="text" if name in texts else "number")
-        for name in names
-    )
+    names = feature_names(None, len(hints.facts.features or ()) or hints.n_columns or 0, hints)
+    stated, texts = stated_categories(names, hints), text_columns(names, hints)
+    plain = [
+        Feature(name=name, type="category", categories=tuple(stated[column]))
+        if column in stated
+        else Feature(name=name, type="text" if column in texts else "number")
+        for column, name in enumerate(names)
+    ]
+    features = tuple(with_dtypes(plain, hints))
     if hints.facts.classes is None:
         return Signature(
             features=features, task="regression", targets=(), units={"raw": "model output"}
@@ -73,9 +81,12 @@ def signature(fitted: Function, hints: Hints) -> Signature:
 
 def with_outputs(fitted: Function, signature: Signature, rows: Rows) -> Signature:
     """The signature, completed from what the function returns for some rows."""
-    answer = fitted(rows, signature.features)
+    answer = fitted(fitted.argument(rows, signature.features))
     outputs = _as_matrix(answer, len(rows.values))
-    learned: dict[str, Any] = {"precision": "float32" if outputs.dtype == np.float32 else "float64"}
+    dtypes = {outputs.dtype.name, *(feature.dtype for feature in signature.features)}
+    learned: dict[str, Any] = {
+        "precision": "float64" if dtypes.isdisjoint(NARROW_FLOATS) else "float32"
+    }
     width, n_classes = outputs.shape[1], len(signature.targets)
     if signature.task == "classification":
         fits = width == n_classes or (width, n_classes) == (1, 2)
@@ -93,7 +104,16 @@ def with_outputs(fitted: Function, signature: Signature, rows: Rows) -> Signatur
 
 
 def predict(fitted: Function, signature: Signature, rows: Rows, scale: Scale) -> Floats:
-    outputs = _as_matrix(fitted(rows, signature.features), len(rows.values)).astype(np.float64)
+    def of_one_kind(rows: Rows) -> Floats:
+        return predict_given(fitted, signature, fitted.argument(rows, signature.features))
+
+    return by_kind_of_row(of_one_kind, rows, signature.features)
+
+
+def predict_given(fitted: Function, signature: Signature, given: Any) -> Floats:
+    """From a frame or an array, as the function's owner would pass it."""
+    n_rows = len(given)
+    outputs = _as_matrix(fitted(given), n_rows).astype(np.float64)
     if signature.task == "classification" and outputs.shape[1] == 1:
         return np.hstack([1 - outputs, outputs])
     return outputs

@@ -84,11 +84,15 @@ def _inspect(
 def _refuse_other_facts(facts: ModelFacts, signature: Signature) -> None:
     """A package has its names already, and a spec that disagrees must not pass unnoticed."""
     categories = {feature.name: list(feature.categories) for feature in signature.features}
-    packed = {
+    packed: dict[str, object] = {
         "features": list(categories),
         "classes": list(signature.targets),
         "categories": {name: categories.get(name) for name in facts.categories},
     }
+    dtypes = {feature.name: feature.dtype for feature in signature.features}
+    # A dtype that the model can't notice is not kept.
+    packed["dtypes"] = {name: dtypes.get(name) or dtype for name, dtype in facts.dtypes.items()}
+    packed["missing"] = signature.missing
     for field, own in packed.items():
         if getattr(facts, field) not in (None, own):
             raise invalid_field(

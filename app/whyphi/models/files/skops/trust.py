@@ -61,11 +61,14 @@ _FUNCTIONS = _names(
         "sklearn.feature_selection._univariate_selection": "chi2 f_classif f_regression",
         "sklearn.metrics._classification": (
             "accuracy_score balanced_accuracy_score brier_score_loss f1_score log_loss "
-            "precision_score recall_score"
+            "cohen_kappa_score fbeta_score jaccard_score matthews_corrcoef precision_score "
+            "recall_score"
         ),
         "sklearn.metrics._ranking": "average_precision_score roc_auc_score",
         "sklearn.metrics._regression": (
-            "mean_absolute_error mean_squared_error r2_score root_mean_squared_error"
+            "explained_variance_score mean_absolute_error mean_absolute_percentage_error "
+            "mean_squared_error mean_squared_log_error median_absolute_error r2_score "
+            "root_mean_squared_error root_mean_squared_log_error"
         ),
         "sklearn.utils.validation": "check_array",
     }
@@ -78,7 +81,10 @@ _REVIEWED = {
     "DTypeNode": _names({"numpy": "dtype"}),
     "DictNode": _names({"sklearn.utils._bunch": "Bunch", "collections": "OrderedDict"}),
     "TupleNode": _names({"sklearn.impute._iterative": "_ImputerTriplet"}),
-    "TypeNode": _names({"builtins": "object", "collections": "OrderedDict"}),
+    "TypeNode": _names(
+        {"builtins": "object", "collections": "OrderedDict", "numpy": "floating integer number"}
+    ),
+    "ConstructorFromReduceNode": _names({"builtins": "range"}),
     "PartialNode": _names({"functools": "partial"}),
 }
 _ALL_REVIEWED = frozenset[str]().union(*_REVIEWED.values())

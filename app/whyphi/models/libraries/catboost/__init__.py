@@ -2,7 +2,9 @@
 
 import io
 import json
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import catboost
@@ -25,6 +27,7 @@ from whyphi.schemas.errors import ModelRefused
 from whyphi.schemas.signature import Feature, Signature
 from whyphi.shapley.arrays import Floats
 from whyphi.shapley.forest import Forest
+from whyphi.tables.parser import RowParser
 from whyphi.tables.rows import Rows
 
 _UNCERTAINTY = Objective(False, {"raw": "mean; log of deviation", "response": "mean; variance"})
@@ -114,14 +117,24 @@ def _features(fitted: Any, names: tuple[str, ...], hints: Hints) -> tuple[Featur
     stated = stated_categories(names, hints)
     features = list(coded_features(names, {}, hints, reads_text={*categorical, *free_text}))
     # A model with text features can't be exported, so what it knows can't be read.
-    known = Document.of(fitted).known_keys() if categorical and not free_text else {}
+    document = Document.of(fitted) if categorical and not free_text else None
+    known = document.known_keys() if document else {}
     for column in (*categorical, *free_text):
         keys = known.get(column, set())
         features[column] = labels.labelled_feature(names[column], stated.get(column), keys)
+    unsettled = [column for column in categorical if column in stated and not known.get(column)]
+    if unsettled and hints.background is not None:
+        features = labels.by_trial(
+            features,
+            unsettled,
+            document.combined_columns() if document else (),
+            RowParser(features).parse_whole(hints.background),
+            partial(_predict, fitted, kind="RawFormulaVal"),
+        )
     return tuple(features)
 
 
-def _predict(fitted: Any, features: tuple[Feature, ...], rows: Rows, kind: str) -> Any:
+def _predict(fitted: Any, features: Sequence[Feature], rows: Rows, kind: str) -> Any:
     categorical, free_text = fitted.get_cat_feature_indices(), fitted.get_text_feature_indices()
     with np.errstate(over="ignore"):
         data = rows.values.astype(np.float32)

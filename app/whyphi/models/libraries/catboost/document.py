@@ -58,7 +58,20 @@ class Document(NamedTuple):
         for counter in self._info("ctrs"):
             if len(counter["elements"]) == 1:
                 keys[counter["elements"][0]["cat_feature_index"]].update(self._counts(counter))
+            for element in counter["elements"]:
+                if element["combination_element"] == "cat_feature_exact_value":
+                    keys[element["cat_feature_index"]].add(counter_key(element["value"]))
         return {each["flat_feature_index"]: own for each, own in zip(features, keys, strict=True)}
+
+    def combined_columns(self) -> set[int]:
+        """The categorical columns that some counter reads, alone or with others."""
+        features = self._info("categorical_features")
+        return {
+            features[element["cat_feature_index"]]["flat_feature_index"]
+            for counter in self._info("ctrs")
+            for element in counter["elements"]
+            if element["combination_element"] == "cat_feature_value"
+        }
 
     def splits(self, n_features: int) -> tuple[list[Split], list[LabelTable]]:
         """Every split in the order of CatBoost's `split_index`, and the tables that they read."""

@@ -1,6 +1,6 @@
 """CatBoost's categorical features. It reads their labels as text, and knows them by hashes."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from whyphi.models.encoders import Steps
 from whyphi.models.libraries.catboost.hashing import label_key
 from whyphi.schemas.base import Label
-from whyphi.schemas.errors import invalid_field
+from whyphi.schemas.errors import InvalidInput, invalid_field
 from whyphi.schemas.signature import Feature
 from whyphi.shapley.arrays import Floats, Integers
 from whyphi.tables.rows import Rows
@@ -16,6 +16,7 @@ from whyphi.tables.spelling import spell
 
 # CatBoost reads a boolean as 0 or 1, so a feature that knows only those takes both spellings.
 _FLAGS = ("0", "1", "False", "True")
+_TRIAL_ROWS = 2000
 
 
 def labelled_feature(name: str, stated: Sequence[Label] | None, known: Collection[int]) -> Feature:
@@ -28,16 +29,62 @@ def labelled_feature(name: str, stated: Sequence[Label] | None, known: Collectio
             return Feature(name=name, type="text", accepts_missing=False)
         stated = _FLAGS
     as_labels = Feature(name=name, type="category", categories=tuple(stated), accepts_missing=False)
-    as_codes = as_labels.model_copy(update={"accepts_unknown": False})
+    as_codes = _as_codes(as_labels)
     unlisted = set(known) - listed_keys(as_labels)
     if unlisted and set(known) <= listed_keys(as_codes):
         return as_codes
     if known and len(unlisted) == len(known):
-        raise invalid_field(
-            f"categories.{name}",
-            "The model knows none of these labels, nor their codes. Spell them as in training.",
-        )
+        raise _unknown_labels(name)
     return as_labels
+
+
+def by_trial(
+    features: Sequence[Feature],
+    unsettled: Collection[int],
+    used: Collection[int],
+    background: Rows,
+    predict: Callable[[Sequence[Feature], Rows], Floats],
+) -> list[Feature]:
+    """Settles whether the model knows stated labels or their codes, where its file doesn't show it.
+
+    It knows the spelling that it tells from an unseen label. The `used` columns must have one.
+    """
+    random = np.random.default_rng(0)
+    values = background.values[random.integers(len(background.values), size=_TRIAL_ROWS)]
+    for column, feature in enumerate(features):
+        if feature.categories:
+            values[:, column] = random.integers(len(feature.categories), size=_TRIAL_ROWS)
+    rows = Rows(values, (*background.unseen, "\N{SYMBOL FOR NULL}"))
+
+    def is_known(spelt: list[Feature], column: int) -> bool:
+        without = rows.values.copy()
+        without[:, column] = -len(rows.unseen)
+        return bool((predict(spelt, rows) != predict(spelt, Rows(without, rows.unseen))).any())
+
+    settled = list(features)
+    for column in unsettled:
+        # A combination is known only if its other features too are spelt as in training.
+        later = [other for other in unsettled if other > column]
+        for coded in ([], later, [column], [column, *later]):
+            spelt = [_as_codes(each) if at in coded else each for at, each in enumerate(settled)]
+            if is_known(spelt, column):
+                settled[column] = spelt[column]
+                break
+        else:
+            if column in used:
+                raise _unknown_labels(features[column].name)
+    return settled
+
+
+def _as_codes(feature: Feature) -> Feature:
+    return feature.model_copy(update={"accepts_unknown": False})
+
+
+def _unknown_labels(name: str) -> InvalidInput:
+    return invalid_field(
+        f"categories.{name}",
+        "The model knows none of these labels, nor their codes. Spell them as in training.",
+    )
 
 
 def listed_keys(feature: Feature) -> set[int]:

@@ -7,6 +7,7 @@ from typing import Any
 import lightgbm
 import numpy as np
 
+from whyphi.models.dtypes import own_dtypes, rounded, rounding, with_narrow_floats
 from whyphi.models.encoders import AsMissing, Replace, Step, Steps
 from whyphi.models.libraries import objectives
 from whyphi.models.libraries.categories import (
@@ -15,6 +16,7 @@ from whyphi.models.libraries.categories import (
     original_names,
     stated_categories,
     text_columns,
+    without_spaces,
 )
 from whyphi.models.libraries.lightgbm.document import ZERO, Document
 from whyphi.models.libraries.objectives import Objective, per_target
@@ -26,6 +28,7 @@ from whyphi.schemas.base import Label, Scale
 from whyphi.schemas.errors import ModelRefused, invalid_field
 from whyphi.schemas.signature import Signature
 from whyphi.shapley.arrays import Flags, Floats
+from whyphi.tables.dtypes import CATEGORICALS
 from whyphi.tables.rows import Rows
 
 _OBJECTIVES = {
@@ -67,7 +70,7 @@ def signature(fitted: Any, hints: Hints) -> Signature:
     document = _document(fitted)
     names = feature_names(_own_names(document, hints), document.n_features, hints)
     labels = _labels(_booster(fitted).pandas_categorical or [], document, names, hints)
-    features = coded_features(names, labels, hints, accepts_unknown=True)
+    features = with_narrow_floats(coded_features(names, labels, hints, accepts_unknown=True), hints)
     classes = fitted.classes_.tolist() if isinstance(fitted, lightgbm.LGBMClassifier) else None
     objective = _objective(document, has_classes=bool(classes or hints.facts.classes))
     return objective.signature(features, document.n_scores, hints, classes=classes)
@@ -76,6 +79,7 @@ def signature(fitted: Any, hints: Hints) -> Signature:
 def predict(fitted: Any, signature: Signature, rows: Rows, scale: Scale) -> Floats:
     booster = _booster(fitted)
     values = np.where(_is_category(signature) & (rows.values < 0), np.nan, rows.values)
+    values = rounded(values, signature.features)
     # The only scale of a plain regressor is its prediction, whatever mode it was trained in.
     is_raw = scale == "raw" and len(signature.units) > 1
     # A wrapper hands its own parameters on, and these change what is predicted.
@@ -94,7 +98,8 @@ def convert(fitted: Any, signature: Signature) -> dict[Scale, Scorer]:
         raise NoFastPath("The leaves of this LightGBM model are linear models (`linear_tree`).")
     forest = build_forest(document.trees(), np.zeros(document.n_scores))
     objective = _objective(document, has_classes=signature.task == "classification")
-    encoder = Steps(np.arange(document.n_features), _steps(document, signature))
+    steps = rounding(signature.features) + _steps(document, signature)
+    encoder = Steps(np.arange(document.n_features), steps)
     return objective.scorers(encoder, forest, document.n_scores)
 
 
@@ -156,7 +161,7 @@ def _own_names(document: Document, hints: Hints) -> list[str] | None:
     names = document.header["feature_names"].split(" ")
     if names == [f"Column_{column}" for column in range(len(names))]:
         return None
-    return original_names(names, hints, lambda column: column.replace(" ", "_"))
+    return original_names(names, hints, without_spaces)
 
 
 def _labels(
@@ -174,7 +179,13 @@ def _labels(
     listed = {column for column, labels in stated.items() if labels in lists}
     known = listed | (text_columns(names, hints) - stated.keys())
     native = set(document.categorical_columns)
-    for columns in (known, known | (native - stated.keys()), known | native | stated.keys()):
+    framed = {at for at, dtype in enumerate(own_dtypes(names, hints)) if dtype in CATEGORICALS}
+    for columns in (
+        known,
+        known | framed,
+        known | (native - stated.keys()),
+        known | native | stated.keys(),
+    ):
         labels = dict(zip(sorted(columns), lists, strict=False))
         if len(columns) == len(lists) and all(
             document.fits_codes(column, len(own)) for column, own in labels.items()

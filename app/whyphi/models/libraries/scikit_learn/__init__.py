@@ -24,6 +24,13 @@ def predict(fitted: Any, signature: Signature, rows: Rows, scale: Scale) -> Floa
     return prediction.predict(fitted, signature, rows, scale)
 
 
+def predict_given(fitted: Any, signature: Signature, given: Any) -> Floats | None:
+    """From a table as the model's owner would pass it. None if no step is the user's own."""
+    if not structure.has_user_code(fitted):
+        return None
+    return prediction.outputs(fitted, signature, given, signature.default_scale)
+
+
 def convert(fitted: Any, signature: Signature) -> dict[Scale, Scorer]:
     if (booster := _lone_booster(fitted)) is not None:
         return source_for(booster).convert(booster, signature)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from whyphi.models.encoders import Binary, Step
+from whyphi.models.encoders import Binary, Precision, Step, Unary
 from whyphi.models.source import NoFastPath
 from whyphi.schemas.base import Label
 from whyphi.shapley.arrays import Floats
@@ -54,9 +54,17 @@ class Column(NamedTuple):
     source: int
     name: str  # of the raw feature
     operations: tuple[Operation, ...] = ()
+    dtype: Precision = "float64"  # in which the library holds it
 
     def then(self, *operations: Operation) -> "Column":
-        return Column(self.source, self.name, (*self.operations, *operations))
+        return self._replace(operations=(*self.operations, *operations))
+
+    def rounded(self) -> "Column":
+        """As the library stores the result of an operation."""
+        rounding = Unary(self.dtype)
+        last = self.operations[-1] if self.operations else None
+        is_rounded = isinstance(last, Unary) and self.dtype in last
+        return self if self.dtype == "float64" or is_rounded else self.then(rounding)
 
 
 class Blend(NamedTuple):
@@ -73,6 +81,23 @@ class Table(NamedTuple):
 
     columns: tuple[Column | Blend, ...]
     is_sparse: bool = False
+
+    @property
+    def dtype(self) -> Precision:
+        """The widest of the columns', in which a step that takes them all works."""
+        own: list[Precision] = [getattr(column, "dtype", "float64") for column in self.columns]
+        return max(own, default="float64")
+
+    def held_as(self, dtype: Precision) -> "Table":
+        columns = (
+            each._replace(dtype=dtype) if isinstance(each, Column) and each.dtype != dtype else each
+            for each in self.columns
+        )
+        return self._replace(columns=tuple(columns))
+
+    def rounded(self) -> "Table":
+        columns = (each.rounded() if isinstance(each, Column) else each for each in self.columns)
+        return self._replace(columns=tuple(columns))
 
     def take(self, positions: Iterable[int]) -> "Table":
         return Table(tuple(self.columns[position] for position in positions), self.is_sparse)
@@ -121,4 +146,4 @@ def _compute(function: str, column: Column | Blend, operand: float) -> Column | 
     if isinstance(column, Blend) and function in ("multiply", "divide"):
         factor = operand if function == "multiply" else 1 / operand
         return column._replace(weights=column.weights * factor, offset=column.offset * factor)
-    return Table((column,)).separate()[0].then(Binary(function, np.array([operand])))
+    return Table((column,)).separate()[0].then(Binary(function, np.array([operand]))).rounded()

@@ -1,8 +1,10 @@
 """Converts an estimator, and the preprocessing before it, to portable scorers."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, cast
 
+from whyphi.models.encoders import Encoder, Precision
 from whyphi.models.libraries.scikit_learn import boosters, dense, scales, structure, trees
 from whyphi.models.libraries.scikit_learn.columns import Column, Table
 from whyphi.models.libraries.scikit_learn.compiling import compile_columns
@@ -14,7 +16,9 @@ from whyphi.models.libraries.scikit_learn.uses import find_uses
 from whyphi.models.model import Head, Scorer
 from whyphi.models.source import NoFastPath
 from whyphi.schemas.base import Scale
-from whyphi.schemas.signature import Signature
+from whyphi.schemas.signature import Feature, Signature
+from whyphi.shapley.forest import Forest
+from whyphi.tables.dtypes import NARROW_FLOATS
 
 _HEADS: dict[str, Callable[[Any, Table], tuple[tuple[Column, ...], Head]]] = {
     **dict.fromkeys(trees.KINDS, trees.convert),
@@ -34,15 +38,55 @@ _REASONS = {
 def convert(fitted: Any, signature: Signature) -> dict[Scale, Scorer]:
     silence_routine_warnings()
     features = signature.features
-    raw = Table(tuple(Column(index, feature.name) for index, feature in enumerate(features)))
-    part = _convert(fitted, raw)
-    steps = compile_columns(part.columns, features, find_uses(fitted, len(features)))
-    encoder = steps if part.last_encoder is None else boosters.chained(steps, part.last_encoder)
+    part = _convert(fitted, _raw(features))
+    encoder = _encoder(fitted, features, part)
     return {
         scale: Scorer(encoder, part.head, part.links[scale])
         for scale in signature.units
         if scale in part.links
     }
+
+
+def first_trees(fitted: Any, features: Sequence[Feature]) -> tuple[Any, Scorer]:
+    """The first model of trees at any depth, and its scores, even inside a black box."""
+    waiting = [(fitted, _raw(features))]
+    while waiting:
+        estimator, table = waiting.pop(0)
+        with suppress(NoFastPath):
+            *transformers, final = structure.stages(estimator)
+            for transformer in transformers:
+                table = transform(transformer, table)
+            if structure.is_booster(final) or structure.kind(final) in trees.KINDS:
+                part = _convert(final, table)
+                if isinstance(part.head, Forest):
+                    return final, Scorer(_encoder(fitted, features, part), part.head)
+            waiting += _members(final, table)
+    raise NoFastPath("The model holds no trees behind steps that keep columns apart.")
+
+
+def _encoder(fitted: Any, features: Sequence[Feature], part: Part) -> Encoder:
+    steps = compile_columns(part.columns, features, find_uses(fitted, len(features)))
+    return steps if part.last_encoder is None else boosters.chained(steps, part.last_encoder)
+
+
+def _members(ensemble: Any, table: Table) -> list[tuple[Any, Table]]:
+    return [
+        (member, table if subset is None else table.take(subset))
+        for member, subset in structure.members(ensemble)
+    ]
+
+
+def _raw(features: Sequence[Feature]) -> Table:
+    return Table(tuple(map(_raw_column, range(len(features)), features))).rounded()
+
+
+def _raw_column(index: int, feature: Feature) -> Column:
+    column = Column(index, feature.name)
+    return (
+        column._replace(dtype=cast(Precision, feature.dtype))
+        if feature.dtype in NARROW_FLOATS
+        else column
+    )
 
 
 def _convert(estimator: Any, table: Table) -> Part:
@@ -55,11 +99,7 @@ def _convert(estimator: Any, table: Table) -> Part:
     if name in ("RFE", "RFECV"):
         return _convert(final.estimator_, transform(final, table))
     if name in ENSEMBLES:
-        parts = [
-            _convert(member, table if subset is None else table.take(subset))
-            for member, subset in structure.members(final)
-        ]
-        return ENSEMBLES[name](final, parts)
+        return ENSEMBLES[name](final, [_convert(*member) for member in _members(final, table)])
     to_head = dense.linear if dense.is_linear(final) else _HEADS.get(name)
     if to_head is None:
         raise NoFastPath(_REASONS.get(name, f"No closed form is known for {type(final).__name__}."))

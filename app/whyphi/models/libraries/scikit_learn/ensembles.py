@@ -31,7 +31,7 @@ def _average(ensemble: Any, parts: Sequence[Part]) -> Part:
         and link.is_linear
         and all(part.links.get(scale) == link and "response" not in part.links for part in parts)
     }
-    if not links:
+    if not links or any(part.is_before_link for part in parts):
         raise NoFastPath("The ensemble averages its members after their links, not their scores.")
     weights = np.array(getattr(ensemble, "_weights_not_none", None) or [1] * len(parts), float)
     return Part(*weighted_sum(parts, list(weights / weights.sum())), links)
@@ -75,10 +75,13 @@ def _transformed_target(regressor: Any, parts: Sequence[Part]) -> Part:
     transformer = regressor.transformer_
     if scales.has_log_link(regressor):
         return parts[0]._replace(links={"raw": Link(), "response": Link("exp")})
+    if structure.has_target_inverse(regressor, np.expm1):
+        # No link subtracts 1, so the scale `response` is evaluated.
+        return parts[0]._replace(is_before_link=True)
     if structure.is_identity(transformer) and transformer.inverse_func is None:
         return parts[0]
     if structure.kind(transformer) not in _AFFINE_SCALERS or transformer.n_features_in_ > 1:
-        raise NoFastPath("The target is transformed by something other than a scaler or `np.log`.")
+        raise NoFastPath("The target is transformed by something other than a scaler or a log.")
     far = 2.0**100  # so that the slope loses no digits to the offset
     shift, stretched = np.ravel(transformer.inverse_transform(np.array([[0.0], [far]])))
     columns, head = weighted_sum(parts, [(stretched - shift) / far])
@@ -88,7 +91,7 @@ def _transformed_target(regressor: Any, parts: Sequence[Part]) -> Part:
 
 
 def _require_plain(parts: Sequence[Part]) -> None:
-    if any(part.links != _PLAIN for part in parts):
+    if any(part.links != _PLAIN or part.is_before_link for part in parts):
         raise NoFastPath("A model inside this one has a link of its own.")
 
 

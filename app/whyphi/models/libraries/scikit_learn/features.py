@@ -3,8 +3,15 @@
 import re
 from typing import Any
 
-from whyphi.models.libraries.categories import stated_categories, text_columns
+from whyphi.models.libraries import library_of
+from whyphi.models.libraries.categories import (
+    original_names,
+    stated_categories,
+    text_columns,
+    without_spaces,
+)
 from whyphi.models.libraries.scikit_learn import structure
+from whyphi.models.libraries.scikit_learn.fitted_dtypes import as_fitted
 from whyphi.models.libraries.scikit_learn.inputs import held_values, own_names
 from whyphi.models.libraries.scikit_learn.uses import (
     ENCODERS,
@@ -18,18 +25,23 @@ from whyphi.models.source import Hints
 from whyphi.schemas.base import Label
 from whyphi.schemas.errors import ModelRefused, invalid_field
 from whyphi.schemas.signature import Feature
+from whyphi.tables.dtypes import is_whole
 
 _WHOLE = re.compile(r"-?\d+|True|False")
 
 
 def describe_features(fitted: Any, hints: Hints) -> list[Feature]:
-    names = feature_names(own_names(fitted), _count(fitted, hints), hints)
+    own = own_names(fitted)
+    if own and any(library_of(part) == "lightgbm" for part in structure.everything_in(fitted)):
+        own = original_names(own, hints, without_spaces)
+    names = feature_names(own, _count(fitted, hints), hints)
     stated, text = stated_categories(names, hints), text_columns(names, hints)
     uses = find_uses(fitted, len(names))
     features = [
         _feature(name, use, stated.get(column), column in text)
         for column, (name, use) in enumerate(zip(names, uses, strict=True))
     ]
+    features = as_fitted(fitted, features, uses, hints)
     _refuse_spelled_numbers(fitted, features, uses)
     return features
 
@@ -93,10 +105,10 @@ def _refuse_spelled_numbers(fitted: Any, features: list[Feature], uses: list[Use
         for name, values in zip(names, encoder.categories_, strict=True):
             suspects = [handed[name]] if name in handed else list(handed.values())
             is_spelled = any(isinstance(v, str) and _WHOLE.fullmatch(v) for v in values)
-            all_numbers = {feature.type for feature in suspects} == {"number"}
+            all_numbers = {(f.type, is_whole(f.dtype)) for f in suspects} == {("number", False)}
             if is_spelled and all_numbers and id(values) not in read_directly:
                 raise invalid_field(
                     "categories",
                     f"A step of your own turns {name or 'a column'!r} into text such as "
-                    f"{values[0]!r}. List that feature's labels, so that the step gets them.",
+                    f"{values[0]!r}. State that feature's dtype in `dtypes`, or list its labels.",
                 )

@@ -11,15 +11,20 @@ from whyphi.models.libraries.scikit_learn.uses import VECTORIZERS, Use, label_of
 from whyphi.schemas.base import Label
 from whyphi.schemas.signature import Feature
 from whyphi.shapley.arrays import Floats
+from whyphi.tables.dtypes import NARROW_FLOATS, as_array, cast
 from whyphi.tables.rows import Rows
 
 
 def own_names(fitted: Any) -> list[str] | None:
-    names = getattr(structure.stages(fitted)[0], "feature_names_in_", None)
+    first = structure.stages(fitted)[0]
+    names = getattr(first, "feature_names_in_", None)
     # LightGBM makes these up for an array.
     if names is None or all(name == f"Column_{index}" for index, name in enumerate(names)):
         return None
-    return [str(name) for name in names]
+    # An ensemble may have copied the names from LightGBM, which writes `a b` as `a_b`.
+    theirs = [own for member, _ in structure.members(first) if (own := own_names(member))]
+    spellings = [[str(name) for name in names], *(own for own in theirs if len(own) == len(names))]
+    return max(spellings, key=lambda spelling: "".join(spelling).count(" "))
 
 
 def held_values(use: Use) -> dict[Label, Any]:
@@ -52,28 +57,32 @@ def model_inputs(
     """The forms to offer: one, unless the first step is a user's and doesn't say what it takes."""
     first = structure.stages(fitted)[0]
     names = own_names(fitted)
-    if all(feature.type == "number" for feature in features):
-        # A copy, since steps with `copy=False` write to their input.
-        frame, array = None, rows.values.copy()
-    else:
+    is_numeric = all(feature.type == "number" for feature in features)
+    dtypes = {feature.dtype for feature in features}
+
+    def frame() -> Any:
+        if is_numeric and len(dtypes) == 1 and dtypes <= {None, *NARROW_FLOATS}:
+            return pd.DataFrame(as_array(rows.values, features), copy=False)
         columns = zip(features, uses, rows.values.T, strict=True)
-        frame = pd.DataFrame(dict(enumerate(_column(*column, rows) for column in columns)))
-        array = None
-    if structure.kind(first) in VECTORIZERS and frame is not None:
-        return [frame[0]]
+        return pd.DataFrame(dict(enumerate(_column(*column, rows) for column in columns)))
+
+    if structure.kind(first) in VECTORIZERS and not is_numeric:
+        return [frame()[0]]
     forms = []
     says_nothing = names is None and not hasattr(first, "n_features_in_")
     if names or says_nothing:
-        named = pd.DataFrame(array, copy=False) if frame is None else frame
-        forms.append(named.set_axis(names or [feature.name for feature in features], axis=1))
-    if not forms or says_nothing:
-        forms.append(array if frame is None else frame.to_numpy(dtype=object))
+        forms.append(frame().set_axis(names or [feature.name for feature in features], axis=1))
+    if not names:
+        # Columns of different dtypes can only have come in a frame, named by their positions.
+        if len(dtypes) > 1:
+            forms.append(frame())
+        forms.append(as_array(rows.values, features) if is_numeric else frame().to_numpy(object))
     return forms
 
 
 def _column(feature: Feature, use: Use, values: Floats, rows: Rows) -> Any:
     if feature.type == "number":
-        return values
+        return cast(values, feature)
     known = category_values(feature, use)
     # An unseen label's code is negative, so it counts from the end.
     pool = np.fromiter([*known, missing_value(use), *reversed(rows.unseen)], dtype=object)
@@ -81,4 +90,5 @@ def _column(feature: Feature, use: Use, values: Floats, rows: Rows) -> Any:
     if use.by_booster:
         labels = dict.fromkeys([*use.vocabularies[-1].values, *cells[~np.isnan(values)]])
         return pd.Categorical(cells, categories=list(labels))
-    return pd.Series(cells, dtype=np.float64 if use.as_number else object)
+    column = pd.Series(cells, dtype=np.float64 if use.as_number else object)
+    return cast(column, feature)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import sklearn
 from scipy.special import ndtri
 
 from whyphi.models import encoders
@@ -13,11 +14,15 @@ from whyphi.models.source import NoFastPath
 _LARGEST = float(np.finfo(np.float64).max)
 _SMALLEST = float(np.finfo(np.float64).smallest_subnormal)
 _QUANTILE_MARGIN = 1e-7
+# Whether StandardScaler rounds its means and scales to the dtype of its input.
+_SCALER_CASTS = tuple(map(int, sklearn.__version__.split(".")[:2])) >= (1, 8)
 
 
 def standard_scale(scaler: Any, table: Table) -> Table:
-    centre = scaler.mean_ if scaler.with_mean else None
-    return _centre_and_scale(table, centre, scaler.scale_)
+    operands = [scaler.mean_ if scaler.with_mean else None, scaler.scale_]
+    if _SCALER_CASTS and not table.is_sparse:
+        operands = [None if each is None else each.astype(table.dtype) for each in operands]
+    return _centre_and_scale(table, *operands)
 
 
 def robust_scale(scaler: Any, table: Table) -> Table:
@@ -45,7 +50,7 @@ def function(transformer: Any, table: Table) -> Table:
     if name is None or transformer.kw_args:
         called = getattr(transformer.func, "__name__", "a function")
         raise NoFastPath(f"The pipeline calls `{called}`, which may mix columns.")
-    return table.each([encoders.Unary(name)] * len(table.columns))
+    return table.each(encoders.Unary(name, column.dtype) for column in table.separate())
 
 
 def power(transformer: Any, table: Table) -> Table:
@@ -111,7 +116,7 @@ def checked(table: Table, *, allows_missing: bool) -> Table:
 
 def _is_unchecked(column: Column) -> bool:
     last = column.operations[-1] if column.operations else None
-    return isinstance(last, encoders.Unary) and last.function in encoders.UFUNCS
+    return isinstance(last, encoders.Unary) and last.function in (*encoders.UFUNCS, "float16")
 
 
 def _within(column: Column, low: float, high: float, allows_missing: bool) -> encoders.Within:

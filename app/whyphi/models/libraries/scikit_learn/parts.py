@@ -23,6 +23,7 @@ class Part(NamedTuple):
     head: Head
     links: dict[Scale, Link]
     last_encoder: Encoder | None = None  # a booster's own, between the columns and the head
+    is_before_link: bool = False  # its prediction is its scores after a link that `links` lacks
 
 
 def weighted_sum(

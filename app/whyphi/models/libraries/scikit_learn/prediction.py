@@ -5,6 +5,7 @@ import threading
 import warnings
 import weakref
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from whyphi.schemas.base import Scale
 from whyphi.schemas.errors import InvalidInput
 from whyphi.schemas.signature import Signature
 from whyphi.shapley.arrays import Floats
+from whyphi.tables.dtypes import by_kind_of_row
 from whyphi.tables.rows import Rows
 
 # Said on every call about ordinary input. An unseen category gets a warning of our own.
@@ -45,12 +47,17 @@ def predict(fitted: Any, signature: Signature, rows: Rows, scale: Scale) -> Floa
     if not len(rows.values):
         return np.empty((0, len(signature.targets) or 1))
     silence_routine_warnings()
+    of_one_kind = partial(_predict, fitted, signature, scale=scale)
+    return by_kind_of_row(of_one_kind, rows, signature.features)
+
+
+def _predict(fitted: Any, signature: Signature, rows: Rows, scale: Scale) -> Floats:
     failures = []
     uses, turn = _prepared(fitted, signature)
     for given in model_inputs(fitted, signature.features, uses, rows):
         try:
             with turn, np.errstate(all="ignore"):
-                return _outputs(fitted, signature, given, scale)
+                return outputs(fitted, signature, given, scale)
         except MemoryError:
             raise
         except Exception as error:  # A user's own step may raise anything.
@@ -90,7 +97,7 @@ def is_outlier_detector(estimator: Any) -> bool:
     return hasattr(estimator, "offset_") and hasattr(estimator, "score_samples")
 
 
-def _outputs(fitted: Any, signature: Signature, given: Any, scale: Scale) -> Floats:
+def outputs(fitted: Any, signature: Signature, given: Any, scale: Scale) -> Floats:
     final = structure.stages(fitted)[-1]
     is_classifier = signature.task == "classification"
     has_link = "response" in signature.units
@@ -106,7 +113,8 @@ def _outputs(fitted: Any, signature: Signature, given: Any, scale: Scale) -> Flo
         return _matrix(fitted.decision_function(given))
     else:
         scores = _matrix(fitted.predict(given))
-        return np.log(scores) if scale == "raw" and has_link else scores
+        logarithm = np.log1p if structure.has_target_inverse(final, np.expm1) else np.log
+        return logarithm(scores) if scale == "raw" and has_link else scores
     return Link("margin").apply(scores) if is_classifier and scores.shape[1] == 1 else scores
 
 

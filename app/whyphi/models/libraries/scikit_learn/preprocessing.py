@@ -8,8 +8,10 @@ import numpy as np
 from sklearn.feature_selection import SelectorMixin
 from sklearn.utils import get_tags
 
+from whyphi.models.encoders import Precision
 from whyphi.models.libraries.scikit_learn import categories, numbers, structure
 from whyphi.models.libraries.scikit_learn.columns import Blend, Column, Table
+from whyphi.models.libraries.scikit_learn.uses import ENCODERS
 from whyphi.models.source import NoFastPath
 
 _COLUMN_WISE: dict[str, Callable[[Any, Table], Table]] = {
@@ -56,7 +58,8 @@ def _transform_stage(step: Any, table: Table) -> Table:
     if name == "FunctionTransformer":
         return numbers.function(step, table)
     if name in _COLUMN_WISE:
-        return _COLUMN_WISE[name](step, validated(step, table))
+        made = _COLUMN_WISE[name](step, validated(step, table).held_as(table.dtype))
+        return made.held_as(_output_dtype(step, table)).rounded()
     if name and isinstance(step, SelectorMixin):
         return validated(step, table).take(step.get_support(indices=True))
     if name in _AFFINE:
@@ -67,6 +70,13 @@ def _transform_stage(step: Any, table: Table) -> Table:
     if name.endswith("Vectorizer"):
         what = "reads free text"
     raise NoFastPath(f"The step {type(step).__name__} {what}.")
+
+
+def _output_dtype(step: Any, table: Table) -> Precision:
+    """Encoders have a dtype of their own; any other step keeps that of its input."""
+    if structure.kind(step) not in ENCODERS:
+        return table.dtype
+    return "float32" if getattr(step, "dtype", None) in (np.float32, "float32") else "float64"
 
 
 def _side_by_side(step: Any, table: Table) -> Table:

@@ -36,6 +36,8 @@ def units(fitted: Any) -> dict[Scale, str]:
     if is_outlier_detector(final):
         return {"raw": "decision function"}
     if not classifies(fitted):
+        if structure.has_target_inverse(final, np.expm1):
+            return {"raw": "log of 1 + the prediction", "response": "prediction"}
         if has_log_link(final):
             return {"raw": "log of the prediction", "response": "prediction"}
         return {"raw": "prediction"}
@@ -68,8 +70,8 @@ def links(estimator: Any) -> dict[Scale, Link]:
 
 
 def has_log_link(regressor: Any) -> bool:
-    if structure.kind(regressor) == "TransformedTargetRegressor":
-        return getattr(regressor.transformer_, "inverse_func", None) is np.exp
+    if structure.has_target_inverse(regressor, np.exp):
+        return True
     loss = getattr(regressor, "_base_loss", None) or getattr(regressor, "_loss", None)
     is_log = type(getattr(loss, "link", None)).__name__ == "LogLink"
     return is_log or getattr(regressor, "out_activation_", None) == "exp"

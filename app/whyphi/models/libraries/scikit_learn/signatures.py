@@ -16,7 +16,8 @@ from whyphi.models.naming import class_labels
 from whyphi.models.source import Hints
 from whyphi.schemas.base import Label
 from whyphi.schemas.errors import InvalidInput, ModelRefused
-from whyphi.schemas.signature import Signature
+from whyphi.schemas.signature import Feature, Signature
+from whyphi.tables.dtypes import NARROW_FLOATS
 from whyphi.tables.rows import Rows
 
 
@@ -29,7 +30,7 @@ def signature(fitted: Any, hints: Hints) -> Signature:
         task="classification" if is_classifier else "regression",
         targets=_classes(fitted, hints) if is_classifier else (),
         units=scales.units(fitted),
-        precision=_precision(fitted),
+        precision=_precision(fitted, features),
     )
     if is_classifier:
         return draft
@@ -76,8 +77,10 @@ def _classes(fitted: Any, hints: Hints) -> tuple[Label, ...]:
     return class_labels(labels, len(labels), hints)
 
 
-def _precision(fitted: Any) -> Literal["float32", "float64"]:
-    """Rows arrive as float64, so only a booster or a step that casts works in less."""
+def _precision(fitted: Any, features: list[Feature]) -> Literal["float32", "float64"]:
+    """Rows in float64 are worked on in less only by a booster, or after a step that casts."""
+    if any(feature.dtype in NARROW_FLOATS for feature in features):
+        return "float32"
     for part in structure.everything_in(fitted):
         if structure.is_booster(part):
             if source_for(part).signature(part, Hints()).precision == "float32":

@@ -52,6 +52,10 @@ def stages(estimator: Any) -> list[Any]:
         return []
     if kind(estimator) == "Pipeline":
         return [stage for _, step in estimator.steps for stage in stages(step)]
+    if (type(estimator).__module__, type(estimator).__name__) == ("imblearn.pipeline", "Pipeline"):
+        # Its samplers take part only in fitting.
+        steps = [step for _, step in estimator.steps if not hasattr(step, "fit_resample")]
+        return [stage for step in steps for stage in stages(step)]
     return [estimator]
 
 
@@ -63,6 +67,15 @@ def is_user_code(step: Any) -> bool:
     if kind(step) == "FunctionTransformer":
         return not (step.func is None or isinstance(step.func, np.ufunc))
     return not (kind(step) or is_booster(step))
+
+
+def has_target_inverse(regressor: Any, function: np.ufunc) -> bool:
+    is_transformed = kind(regressor) == "TransformedTargetRegressor"
+    return is_transformed and getattr(regressor.transformer_, "inverse_func", None) is function
+
+
+def has_user_code(estimator: Any) -> bool:
+    return any(map(is_user_code, everything_in(estimator)))
 
 
 def branches(step: Any, width: int) -> Iterator[tuple[str, Any, Sequence[int]]]:

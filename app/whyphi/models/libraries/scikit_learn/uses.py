@@ -37,6 +37,9 @@ class Use:
     as_text: bool = False
     by_user_code: bool = False
     by_booster: bool = False  # as a native category, which needs pandas' categorical dtype
+    # What its first reader as a number takes with it, and so puts in one dtype with it.
+    peers: Positions = field(default_factory=list)
+    by_ufunc: bool = False
 
 
 def label_of(value: Any) -> Label | None:
@@ -88,7 +91,8 @@ def _follow_stage(stage: Any, positions: Positions, uses: list[Use]) -> Position
             elif name in VECTORIZERS:
                 use.as_text = True
             elif not name.startswith("Dummy"):
-                use.as_number = True
+                use.by_ufunc |= name == "FunctionTransformer" and not use.as_number
+                use.as_number, use.peers = True, use.peers or positions
     return []
 
 
@@ -105,6 +109,7 @@ def _follow_branches(stage: Any, positions: Positions, uses: list[Use]) -> Posit
 def _follow_imputer(imputer: Any, positions: Positions, read: dict[int, Use]) -> Positions:
     for use in read.values():
         use.markers.append(imputer.missing_values)
+        use.peers = use.peers or positions
     if structure.kind(imputer) == "MissingIndicator":
         return []
     kept = np.flatnonzero(pd.notna(imputer.statistics_))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xgboost
 
+from whyphi.models.dtypes import rounded, rounding, with_narrow_floats
 from whyphi.models.encoders import AsMissing, Replace, Step, Steps
 from whyphi.models.libraries import objectives
 from whyphi.models.libraries.categories import coded_features, stated_categories
@@ -18,7 +19,7 @@ from whyphi.models.naming import feature_names
 from whyphi.models.source import Hints
 from whyphi.models.trees import build_forest, damaged, float32_threshold
 from whyphi.schemas.base import Scale
-from whyphi.schemas.errors import ModelRefused
+from whyphi.schemas.errors import ModelRefused, invalid_field
 from whyphi.schemas.signature import Signature
 from whyphi.shapley.arrays import Floats
 from whyphi.shapley.forms import Linear
@@ -46,6 +47,7 @@ _OBJECTIVES = {
 # XGBoost marks a wrapper's file with the first attribute, but leaves its `missing` out.
 _WRAPPER, _MISSING = "scikit_learn", "whyphi_missing"
 
+_USUAL_MARKERS = (-999.0, -9999.0, -99999.0, -999999.0)
 # Only tree boosters predict safely from several threads.
 _LINEAR_LOCK = threading.Lock()
 
@@ -92,22 +94,27 @@ def signature(fitted: Any, hints: Hints) -> Signature:
     document = Document.of(_booster(fitted))
     names = feature_names(document.feature_names, document.n_features, hints)
     labels = document.labels(names, stated_categories(names, hints))
-    features = coded_features(names, labels, hints)
+    features = with_narrow_floats(coded_features(names, labels, hints), hints, ["float16"])
     objective = _objective(fitted, document)
-    return objective.signature(features, document.n_scores, hints, precision="float32")
+    described = objective.signature(features, document.n_scores, hints, precision="float32")
+    own, stated = _missing(fitted), hints.facts.missing
+    if stated is not None and not np.isnan(own) and float(stated) != own:
+        raise invalid_field("missing", f"The model's own `missing` is {own}.")
+    return described.model_copy(update={"missing": stated})
 
 
 def predict(fitted: Any, signature: Signature, rows: Rows, scale: Scale) -> Floats:
     booster = _booster(fitted)
+    missing = _missing(fitted, signature.missing)
     with np.errstate(over="ignore"):
-        values = rows.values.astype(np.float32)
+        values = rounded(rows.values, signature.features).astype(np.float32)
     with xgboost.config_context(verbosity=0):
         learner = json.loads(booster.save_config())["learner"]
         # This objective predicts labels. Its wrapper too takes probabilities from the margins.
         gives_labels = learner["objective"]["name"] == "multi:softmax"
         margin = scale == "raw" or gives_labels
         if learner["gradient_booster"]["name"] == "gblinear":
-            matrix = xgboost.DMatrix(values, missing=_missing(fitted))
+            matrix = xgboost.DMatrix(values, missing=missing)
             with _LINEAR_LOCK:
                 outputs = booster.predict(matrix, output_margin=margin, validate_features=False)
         else:
@@ -115,17 +122,34 @@ def predict(fitted: Any, signature: Signature, rows: Rows, scale: Scale) -> Floa
                 values,
                 iteration_range=(0, _rounds(fitted)),
                 predict_type="margin" if margin else "value",
-                missing=_missing(fitted),
+                missing=missing,
                 validate_features=False,
             )
     outputs = per_target(outputs, len(values), signature, scale)
     return Link("softmax").apply(outputs) if gives_labels and scale != "raw" else outputs
 
 
+def require_missing(fitted: Any, signature: Signature, rows: Rows) -> None:
+    """For a model from a file, which doesn't say whether a marker such as -999 is a number."""
+    if signature.missing is not None or _booster(fitted).attr(_MISSING) is not None:
+        return
+    as_numbers = predict(fitted, signature, rows, "raw")
+    for marker in np.intersect1d(_USUAL_MARKERS, np.fmin.reduce(rows.values)).tolist():
+        marked = signature.model_copy(update={"missing": marker})
+        if (predict(fitted, marked, rows, "raw") != as_numbers).any():
+            raise invalid_field(
+                "missing",
+                f"The background holds {marker:.0f}, and an XGBoost file doesn't say whether the "
+                f'model takes that for a missing value. State {marker:.0f} if it does, or "nan".',
+            )
+
+
 def convert(fitted: Any, signature: Signature) -> dict[Scale, Scorer]:
     document = Document.of(_booster(fitted))
     count = document.n_features
-    steps = _missing_steps(_missing(fitted), count)
+    steps = rounding(signature.features) + _missing_steps(
+        _missing(fitted, signature.missing), count
+    )
     head: Head
     if document.is_linear:
         weights = document.linear_weights
@@ -151,8 +175,8 @@ def _rounds(fitted: Any) -> int:
     return int(best) + 1 if best is not None and isinstance(fitted, xgboost.XGBModel) else 0
 
 
-def _missing(fitted: Any) -> float:
-    missing = getattr(fitted, "missing", None)
+def _missing(fitted: Any, stated: float | str | None = None) -> float:
+    missing = getattr(fitted, "missing", None) if stated is None else stated
     return np.nan if missing is None else float(missing)
 
 

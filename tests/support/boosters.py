@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 import whyphi
-from tests.models.scikit_learn.checks import assert_matches, assert_predicts, mixed, take
+from tests.support.models import assert_matches, assert_predicts, mixed, take
 from whyphi.models.libraries import source_for
 
 CATEGORICAL = ["home", "grade"]

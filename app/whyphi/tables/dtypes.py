@@ -1,0 +1,106 @@
+"""Gives columns the dtypes in which a model's owner holds them, since code can tell them apart."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from whyphi.schemas.errors import invalid_field
+from whyphi.schemas.signature import Feature
+from whyphi.shapley.arrays import Flags, Floats
+from whyphi.tables.rows import Rows
+
+NARROW_FLOATS = ("float16", "float32")
+CATEGORICALS = ("category", "ordered category", "interval category")
+_WHOLE = re.compile(r"u?int\d+|bool(ean)?", re.IGNORECASE)
+
+
+def name_of(dtype: Any) -> str:
+    """A numpy or pandas dtype as `Feature.dtype` writes it."""
+    if dtype.name != "category":
+        return str(dtype)
+    if dtype.categories.dtype.name == "interval":
+        return "interval category"
+    return "ordered category" if dtype.ordered else "category"
+
+
+def is_whole(dtype: str | None) -> bool:
+    return dtype is not None and _WHOLE.fullmatch(dtype) is not None
+
+
+def cast(column: Any, feature: Feature) -> Any:
+    """A column of floats or labels in the feature's dtype, or as it is if that can't hold it."""
+    import pandas as pd
+
+    dtype = feature.dtype
+    if dtype is None:
+        return column
+    if is_whole(dtype) and not _fits(column, dtype).all():
+        return column
+    try:
+        if dtype in CATEGORICALS:
+            return _categorical(pd.Series(column, dtype=object), feature)
+        if dtype.startswith("datetime64"):
+            column = pd.to_datetime(pd.Series(column), format="ISO8601", utc="," in dtype)
+        with np.errstate(over="ignore"):
+            return pd.Series(column).astype(dtype)
+    except (ValueError, TypeError, LookupError) as error:
+        form = ", written like 2027-01-31 or 2027-01-31T09:30" if dtype.startswith("date") else ""
+        message = f"The model takes only values of the dtype {dtype} here{form}."
+        raise invalid_field(feature.name, message, code="invalid_value") from error
+
+
+def by_kind_of_row(
+    predict: Callable[[Rows], Floats], rows: Rows, features: Sequence[Feature]
+) -> Floats:
+    """One row's gap or fraction turns a column of integers to floats, so such rows go apart."""
+    fits = [
+        _fits(values, feature.dtype or "")
+        for feature, values in zip(features, rows.values.T, strict=True)
+        if is_whole(feature.dtype)
+    ]
+    mixed = [each for each in fits if each.any() and not each.all()]
+    if not mixed:
+        return predict(rows)
+    kinds = np.unique(np.column_stack(mixed), axis=0, return_inverse=True)[1].ravel()
+    order = np.argsort(kinds, kind="stable")
+    blocks = np.split(rows.values[order], np.cumsum(np.bincount(kinds))[:-1])
+    return np.vstack([predict(Rows(block, rows.unseen)) for block in blocks])[np.argsort(order)]
+
+
+def as_array(values: Floats, features: Sequence[Feature]) -> Any:
+    """A new (n, features) array, in the features' dtype if they share one that holds it."""
+    dtype = features[0].dtype
+    if dtype is None or not dtype.islower() or any(each.dtype != dtype for each in features):
+        return values.copy()
+    with np.errstate(over="ignore"):
+        return values.astype(
+            np.float64 if is_whole(dtype) and not _fits(values, dtype).all() else dtype
+        )
+
+
+def _fits(values: Floats, dtype: str) -> Flags:
+    plain = dtype.lower().replace("boolean", "bool")
+    with np.errstate(invalid="ignore"):
+        fits: Flags = values.astype(plain) == values
+    return fits if plain == dtype else fits | np.isnan(values)  # pandas' own dtypes hold gaps
+
+
+def _categorical(labels: Any, feature: Feature) -> Any:
+    import pandas as pd
+
+    categories = list(dict.fromkeys([*feature.categories, *labels.dropna().unique()]))
+    column = pd.Categorical(labels, categories, ordered=feature.dtype != "category")
+    if feature.dtype != "interval category":
+        return column
+    return column.rename_categories(pd.IntervalIndex([_interval(str(each)) for each in categories]))
+
+
+def _interval(text: str) -> Any:
+    """From how pandas writes one, such as (0, 18]."""
+    import pandas as pd
+
+    closed: Any = {"(]": "right", "[)": "left", "[]": "both", "()": "neither"}[text[0] + text[-1]]
+    left, right = map(pd.to_numeric, text[1:-1].split(", "))
+    return pd.Interval(left, right, closed)
