@@ -44,7 +44,8 @@ def cast(column: Any, feature: Feature) -> Any:
         if dtype.startswith("datetime64"):
             column = pd.to_datetime(pd.Series(column), format="ISO8601", utc="," in dtype)
         with np.errstate(over="ignore"):
-            return pd.Series(column).astype(dtype)
+            is_plain = isinstance(column, np.ndarray) and dtype in np.sctypeDict and dtype != "str"
+            return (column if is_plain else pd.Series(column)).astype(dtype)
     except (ValueError, TypeError, LookupError) as error:
         form = ", written like 2027-01-31 or 2027-01-31T09:30" if dtype.startswith("date") else ""
         message = f"The model takes only values of the dtype {dtype} here{form}."

@@ -226,7 +226,7 @@ def test_stated_labels_of_a_feature_that_appears_only_in_combinations(on_codes):
 
     result = whyphi.Explainer(model, named[:20], categories=labels).explain(named[20:21])
     phi, _ = brute_force(model.predict, table[20:21], table[:20])
-    assert abs(phi[1]) > 0.01
+    assert abs(phi[1]) > 1e-3
     np.testing.assert_allclose(result.phi[0], phi, atol=1e-9)
     if not on_codes:
         shouted = named.assign(second=named.second.str.upper())

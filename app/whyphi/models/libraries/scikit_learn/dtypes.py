@@ -25,13 +25,7 @@ def with_noticed_dtypes(
 ) -> list[Feature]:
     """A user's code may notice any dtype, and a split or a bin how a number was rounded."""
     if structure.has_user_code(fitted):
-        # What scikit-learn reads itself keeps its type, and the labels that it holds.
-        return [
-            typed
-            if plain.type == typed.type == "number" or not (use.as_number or use.vocabularies)
-            else plain
-            for plain, typed, use in zip(features, with_dtypes(features, hints), uses, strict=True)
-        ]
+        return list(map(_for_user_code, features, with_dtypes(features, hints), uses))
     dtypes = own_dtypes([feature.name for feature in features], hints)
     if not _notices_rounding(fitted, dtypes):
         return features
@@ -47,6 +41,12 @@ def with_noticed_dtypes(
         else feature
         for feature, dtype, use in zip(features, dtypes, uses, strict=True)
     ]
+
+
+def _for_user_code(plain: Feature, typed: Feature, use: Use) -> Feature:
+    """A column keeps its type and labels unless only the user's code reads it."""
+    is_the_users = use.by_user_code and not (use.as_number or use.vocabularies)
+    return typed if is_the_users or plain.type == typed.type == "number" else plain
 
 
 def _notices_rounding(fitted: Any, dtypes: list[str | None]) -> bool:
