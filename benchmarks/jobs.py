@@ -75,9 +75,8 @@ def exact_job(options):
                 flush=True,
             )
             if workers == 2:
-                print(
-                    f"Speed-up {seconds[1] / seconds[2]:.2f}x; identical values: {values[1] == values[2]}"
-                )
+                print(f"Speed-up: {seconds[1] / seconds[2]:.2f}x")
+                print(f"Identical values: {values[1] == values[2]}")
                 latency(server, body, min(10, seconds[2] / 2))
 
 

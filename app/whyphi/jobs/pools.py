@@ -71,7 +71,7 @@ class LocalPool:
         idle = (each for each, call in self._last_calls.items() if call.done())
         executor = next(idle, None) or ProcessPoolExecutor(
             max_workers=1,
-            context=LokyContext(),  # the default is whichever was imported last, often joblib's copy
+            context=LokyContext(),  # the default may be that of joblib's copy of loky
             initializer=start_local_worker,
             initargs=(os.getpid(), self._niceness),
             env=_ENVIRONMENT,
