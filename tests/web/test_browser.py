@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import subprocess
 import zipfile
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
@@ -127,8 +129,8 @@ def test_a_developer_tries_a_row_and_takes_it_to_a_shell(open_page, any_server):
     assert answer["phi"] == any_server.explain("coded", APPLICANT)["phi"]
 
 
-def run_in_shell(command, key):
-    environment = {"PATH": os.environ["PATH"], "WHYPHI_KEY": key}
+def run_in_shell(command, key, **variables):
+    environment = {"PATH": os.environ["PATH"], "WHYPHI_KEY": key, **variables}
     return json.loads(subprocess.check_output(["sh", "-c", command], env=environment))
 
 
@@ -211,6 +213,18 @@ def test_awkward_names_stay_text_and_within_the_screen(open_page, any_server, sc
         page.goto(record)
         answer = run_in_shell(page.locator("#curl").text_content(), ADMIN_KEY)
     assert answer["values"] == row
+
+
+def test_the_manuals_commands_work(open_page, any_server):
+    manual = (Path(__file__).parents[2] / "docs" / "console.md").read_text()
+    link, importance = (
+        run_in_shell(command, ADMIN_KEY, WHYPHI_URL=any_server.url)
+        for command in re.findall("```sh\n(.*?)```", manual, re.DOTALL)
+    )
+    assert set(importance["importance"]) == set(APPLICANT)
+    with open_page() as page:
+        page.goto(link["url"])
+        expect(page.get_by_role("button", name="Sign out")).to_be_visible()
 
 
 def test_the_api_docs_need_no_internet(open_page):

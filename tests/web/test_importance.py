@@ -1,5 +1,7 @@
 """Importance over a background, against the definition."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -57,7 +59,9 @@ def test_a_large_background_is_sampled_with_honest_errors(any_server, is_weighte
 
 
 def test_sampled_values_have_errors_that_cover_the_exact_ones(any_server):
-    found = ok(importance(any_server, "neighbours"))
+    with ThreadPoolExecutor(3) as pool:
+        found, *others = pool.map(lambda _: ok(importance(any_server, "neighbours")), range(3))
+    assert others == [found, found]
     assert (found["explainer"]["exact"], found["rows"]["sampled"]) == (False, False)
     rows = neighbours().background
     exact = {"model": "neighbours", "explainer": "exact", "rows": rows.to_numpy().tolist()}

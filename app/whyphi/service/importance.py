@@ -1,5 +1,6 @@
 """A version's importance, which is computed when first asked for and then remembered."""
 
+import asyncio
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +34,7 @@ class Overview(NamedTuple):
 _overviews: LRUCache[tuple[object, ...], Overview] = LRUCache(
     64 * 2**20, getsizeof=lambda overview: overview.survey.nbytes + 2**18
 )
+_under_way: dict[tuple[object, ...], asyncio.Task[Overview]] = {}
 
 
 async def get_importance(
@@ -49,10 +51,20 @@ async def get_overview(
     catalogue = version.reasons and version.reasons.sha256
     key = (name, version.created_at, version.version, background.name, catalogue)
     question = (*key, query.scale or version.default_scale, query.target)
-    if (overview := _overviews.get(question)) is None:
-        overview = await service.lanes["batch"].run(_measure, service, version, background, query)
-        _overviews[question] = overview
-    return overview
+
+    async def measure() -> Overview:
+        try:
+            found = await service.lanes["batch"].run(_measure, service, version, background, query)
+        finally:
+            del _under_way[question]
+        _overviews[question] = found
+        return found
+
+    if question in _overviews:
+        return _overviews[question]
+    if question not in _under_way:  # those who ask meanwhile share the work
+        _under_way[question] = asyncio.create_task(measure())
+    return await asyncio.shield(_under_way[question])
 
 
 def _measure(

@@ -46,7 +46,8 @@ async def sign_out(visit: Visit) -> Response:
 
 async def _form(visit: Visit, refusal: Unauthorized | None = None) -> Response:
     response = await visit.page("sign_in.html", 401 if refusal else 200, refusal=refusal)
-    return visit.set_cookie(response, visit.token)
+    is_new = not visit.request.cookies.get(COOKIE)
+    return visit.set_cookie(response, visit.token) if is_new else response
 
 
 async def _enter(visit: Visit, session: sessions.Token) -> Response:
