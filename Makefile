@@ -32,7 +32,8 @@ bench: .venv-bench/.installed
 	set -e; for name in $(BENCHMARKS); do .venv-bench/bin/python -m benchmarks.$$name; done
 
 openapi: $(VENV)/.installed
-	$(BIN)/python -c "from whyphi.api import app, openapi; print(openapi.as_text(app.create_app()), end='')" > openapi/openapi.json
+	$(BIN)/python -c "from pathlib import Path; from whyphi.api import app, openapi; \
+		Path('openapi/openapi.json').write_text(openapi.as_text(app.create_app()))"
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -64,6 +64,12 @@ def test_without_a_catalogue_reasons_are_worded_from_the_values(any_server):
     assert salary.endswith("lowered the prediction")
 
 
+def test_reasons_do_not_quote_a_background_of_a_few_people(any_server):
+    ok(any_server.register("few", credit().file, credit().background[:3]), 201)
+    reasons = any_server.explain("few", APPLICANT, reasons=4)["reasons"]
+    assert "salary is 21000, which lowered the prediction" in [each["text"] for each in reasons]
+
+
 def test_a_sampled_reason_is_certain_only_if_its_place_is_safe(any_server):
     example = neighbours()
     codes = {name: {"code": name, "text": name} for name in example.rows}

@@ -9,6 +9,7 @@ from whyphi.explain.engine import Engine, Plan
 from whyphi.explain.methods import RECIPES
 from whyphi.explain.results import Effort, Explanations
 from whyphi.explain.targets import resolve_target
+from whyphi.explain.typical import is_anonymous
 from whyphi.schemas.base import Cell
 from whyphi.schemas.errors import did_you_mean, invalid_field
 from whyphi.schemas.signature import Signature
@@ -122,8 +123,7 @@ def plain_reasons(
     reasons = []
     for player, certain in _strongest(np.abs(phi), effort.standard_error, effort, count):
         facts = "; ".join(
-            f"{engine.signature.features[feature].name} is {_worded(cells[feature])} "
-            f"(typically {_worded(engine.background.typical[feature])})"
+            _fact(engine, feature, cells[feature])
             for feature in np.flatnonzero(engine.players.of_feature == player)[:5].tolist()
         )
         name = engine.players.names[player]
@@ -154,6 +154,14 @@ def _strongest(
         (index, bool(lowest[index] > 0 and (highest >= lowest[index]).sum() <= count))
         for index in top
     ]
+
+
+def _fact(engine: Engine, position: int, cell: Cell) -> str:
+    feature = engine.signature.features[position]
+    fact = f"{feature.name} is {_worded(cell)}"
+    if not is_anonymous(engine.background, feature):
+        return fact
+    return f"{fact} (typically {_worded(engine.background.typical[position])})"
 
 
 def _worded(cell: Cell) -> str:

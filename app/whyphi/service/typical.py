@@ -7,15 +7,13 @@ import numpy as np
 from cachetools import LRUCache, cached
 
 from whyphi.explain.background import Background
+from whyphi.explain.typical import is_anonymous
 from whyphi.schemas.base import Cell
 from whyphi.schemas.keys import Caller
 from whyphi.schemas.registry import VersionFacts
 from whyphi.service.core import Service, require_model, use_case
 from whyphi.store.blobs import get_blob
 from whyphi.tables.parser import RowParser
-
-# The medians of fewer rows than this say too much about each of them.
-_FEWEST_ROWS = 10
 
 
 class Typical(NamedTuple):
@@ -44,13 +42,11 @@ def registered_typical(service: Service, version: VersionFacts, sha256: str) -> 
 def typical_of(version: VersionFacts, background: Background) -> Typical:
     features, values = version.features, background.rows.values
     everything = {f.name: cell for f, cell in zip(features, background.typical, strict=True)}
-    if background.source_rows < _FEWEST_ROWS:
-        return Typical(everything, {})
-    # The most frequent free text may well be one person's.
-    places = [place for place, feature in enumerate(features) if feature.type != "text"]
+    places = [place for place, feature in enumerate(features) if is_anonymous(background, feature)]
     parser = RowParser(features, background.rows.unseen)
     [middle] = parser.parse([everything]).rows.values
-    alike = np.arange(len(values))
+    # A mean or a median is its own typical row, and nobody's.
+    alike = np.arange(len(values) if len(values) > 1 else 0)
     for place in places:
         column = values[alike, place]
         alike = alike[np.isnan(column) if np.isnan(middle[place]) else column == middle[place]]
