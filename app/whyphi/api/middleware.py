@@ -73,7 +73,9 @@ def _request_id(scope: Scope) -> str:
 
 def _report(scope: Scope, trace: Trace, status: int, seconds: float) -> None:
     """Paths and queries hold callers' ids, so only the route's template is told."""
-    route, state = getattr(scope.get("route"), "path_format", "other"), scope["state"]
+    # The console's routes are not FastAPI's, and leave no template behind.
+    unnamed = "/console" if scope["path"].startswith("/console") else "other"
+    route, state = getattr(scope.get("route"), "path_format", unnamed), scope["state"]
     method = scope["method"] if scope["method"] in _METHODS else "other"
     state["metrics"].count(method, route, status, trace.explainer or "none", seconds)
     write_line(
