@@ -103,6 +103,8 @@ def _worker_app(settings: Settings, shared: Path | None) -> "FastAPI":
     # Requests and jobs are what runs in parallel. Libraries read these as they are imported.
     for pool in ("OMP", "OPENBLAS", "MKL"):
         os.environ.setdefault(f"{pool}_NUM_THREADS", "1")
+    # Child processes share the log, and a library's warning may quote a row.
+    os.environ["PYTHONWARNINGS"] = "ignore"
     from whyphi.api.app import create_app
 
     return create_app(settings, shared_metrics=shared, on_drained=_limit_closing)
