@@ -17,6 +17,7 @@ from tests.support.models import assert_explained, assert_matches, fit, mixed, n
 from tests.support.oracle import brute_force
 from whyphi.explain.background import build_background
 from whyphi.explain.engine import Engine, Options
+from whyphi.models.building import build_model
 from whyphi.models.package import open_package, pack
 from whyphi.models.policy import ModelPolicy
 from whyphi.schemas.errors import InvalidInput, ModelRefused
@@ -115,6 +116,17 @@ def test_a_number_is_rounded_as_in_training(model):
         fit(model, table, np.arange(100) % 2)
         result = whyphi.Explainer(model, table[:2]).explain([middle])
         np.testing.assert_allclose(result.prediction, model.predict(np.float32([[middle]])))
+
+
+@pytest.mark.parametrize(
+    ("decimals", "dtype"), [(20, "float32"), (20, "float64"), (6, "float64"), (8, "float64")]
+)
+def test_the_digits_of_a_file_show_float32_where_there_are_no_thresholds(decimals, dtype):
+    table, score = numbers()
+    frame = pd.DataFrame(table.round(decimals), columns=list("abcd"), dtype=dtype)
+    model = fit(make_pipeline(pre.KBinsDiscretizer(3, strategy="uniform"), Ridge()), frame, score)
+    features = build_model(model, read_table(frame[:30].to_csv().encode())).signature.features
+    assert {feature.dtype or "float64" for feature in features} == {dtype}
 
 
 def test_float32_categories_as_a_file_writes_them():

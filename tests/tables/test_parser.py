@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from whyphi.schemas.errors import InvalidInput
 from whyphi.schemas.signature import Feature
-from whyphi.tables.frames import to_frame, to_records
+from whyphi.tables.frames import to_frame
 from whyphi.tables.parser import RowParser
 from whyphi.tables.table import as_table
 
@@ -29,6 +29,11 @@ ROW = {"salary": 41000.5, "age": 30, "home": "NA", "grade": 2, "note": "hello"}
 NUMBERS = RowParser([Feature(name="a"), Feature(name="b", accepts_missing=False)])
 
 
+def records(rows):
+    names = [feature.name for feature in FEATURES]
+    return [dict(zip(names, row, strict=True)) for row in PARSER.cells(rows)]
+
+
 def cells(parsed, parser=PARSER):
     assert parsed.errors == {}
     return parser.cells(parsed.rows)
@@ -38,7 +43,7 @@ def test_a_row_by_name_in_any_order_or_as_a_list():
     parsed = PARSER.parse([ROW, dict(reversed(ROW.items())), list(ROW.values())])
     assert parsed.rows.values.tolist() == [[41000.5, 30, 1, 1, -1]] * 3
     assert parsed.rows.unseen == ("hello",)
-    assert to_records(parsed.rows, FEATURES) == [ROW] * 3
+    assert records(parsed.rows) == [ROW] * 3
 
 
 @pytest.mark.parametrize(
@@ -55,7 +60,7 @@ def test_a_row_by_name_in_any_order_or_as_a_list():
     ],
 )
 def test_values_keep_their_meaning(name, value, read_as):
-    [record] = to_records(PARSER.parse([ROW | {name: value}]).rows, FEATURES)
+    [record] = records(PARSER.parse([ROW | {name: value}]).rows)
     assert record == ROW | {name: read_as}
     assert type(record[name]) is type(read_as)
 
@@ -84,7 +89,7 @@ def test_a_bad_row_names_its_field_and_costs_only_itself(name, value, code):
     assert list(parsed.errors) == [1]
     assert parsed.errors[1].code == code
     assert [error.field for error in parsed.errors[1].errors] == [name]
-    assert to_records(parsed.rows, FEATURES)[2] == good
+    assert records(parsed.rows)[2] == good
 
 
 def test_every_bad_field_is_listed_with_the_nearest_name():

@@ -35,11 +35,6 @@ def to_frame(rows: Rows, features: Sequence[Feature]) -> Any:
     return pd.DataFrame(columns, copy=False)
 
 
-def to_records(rows: Rows, features: Sequence[Feature]) -> list[dict[str, Cell]]:
-    names = [feature.name for feature in features]
-    return [dict(zip(names, row, strict=True)) for row in to_cells(rows, features)]
-
-
 def to_cells(rows: Rows, features: Sequence[Feature]) -> list[list[Cell]]:
     """Each row as its user would write it, with whole numbers as ints and gaps as None."""
     values = rows.values

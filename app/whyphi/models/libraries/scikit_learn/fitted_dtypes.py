@@ -1,7 +1,8 @@
-"""Reads from a model's thresholds whether it was fitted on float32, which text doesn't show.
+"""Tells whether a model was fitted on float32, which a CSV or JSON background doesn't say.
 
 A threshold is a training value, or the middle of two, after the model's preprocessing. So only the
-dtype of the training data reproduces many thresholds to the last bit.
+dtype of the training data reproduces many thresholds to the last bit. Failing that, the digits of
+the background's numbers may show it.
 """
 
 from collections.abc import Sequence
@@ -28,11 +29,13 @@ from whyphi.tables.rows import Rows
 
 _CELLS = 1_000_000
 _COLUMNS = 64
+_DIGIT_SAMPLE = 2000
+_LONG_NUMBERS = 8
 _PAIRS = 4096  # for each column
 
 
 def as_fitted(fitted: Any, features: list[Feature], uses: list[Use], hints: Hints) -> list[Feature]:
-    """The features with their dtypes: float32, if nothing states them and thresholds show it."""
+    """The features with their dtypes: float32, if nothing states them and that is evident."""
     best = with_noticed_dtypes(fitted, features, uses, hints)
     table = hints.background
     if hints.facts.dtypes or table is None or table.dtypes:
@@ -51,12 +54,24 @@ def as_fitted(fitted: Any, features: list[Feature], uses: list[Use], hints: Hint
     with suppress(NoFastPath, InvalidInput):  # a bad background is reported later
         rows = RowParser(features).parse_whole(table)
         rows = rows._replace(values=rows.values[: max(_CELLS // len(names), 1)])
+        if _is_written_from_float32(rows.values):
+            best, others = others[-1], [*others[:-1], best]
         best_met = _thresholds_met(fitted, best, rows)
         for other in others:
             met = _thresholds_met(fitted, other, rows)
-            if len(met - best_met) >= 3 + 2 * len(best_met - met):
+            if len(met - best_met) >= 2 + 2 * len(best_met - met):
                 best, best_met = other, met
     return best
+
+
+def _is_written_from_float32(values: Floats) -> bool:
+    """Whether many numbers have over seven digits, and each is just what a float32 prints as."""
+    numbers = np.unique(values[values % 1 > 0])
+    numbers = numbers[:: len(numbers) // _DIGIT_SAMPLE + 1]
+    narrow = numbers.astype(np.float32)
+    is_printed = (numbers == narrow.astype(str).astype(np.float64)) | (numbers == narrow)
+    long = sum(float(f"{number:.7g}") != number for number in numbers.tolist())
+    return bool(is_printed.all()) and long >= _LONG_NUMBERS
 
 
 def _thresholds_met(fitted: Any, features: Sequence[Feature], rows: Rows) -> set[tuple[int, float]]:
