@@ -3,6 +3,8 @@ import os
 # The tests run in parallel, and their models are too small to gain from threads.
 for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
     os.environ.setdefault(variable, "1")
+# A job's workers would starve behind the other tests.
+os.environ.setdefault("WHYPHI_JOB_NICENESS", "0")
 
 import pytest  # noqa: E402
 

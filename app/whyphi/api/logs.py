@@ -74,6 +74,9 @@ def _log_uncaught(error: BaseException | None) -> None:
 
 
 class _Handler(logging.Handler):
+    def flush(self) -> None:
+        flush_log()
+
     def emit(self, record: logging.LogRecord) -> None:
         fields: dict[str, Any] = {"logger": record.name, "process": record.process}
         if trace := current_trace.get():

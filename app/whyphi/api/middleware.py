@@ -79,7 +79,7 @@ def _report(scope: Scope, trace: Trace, status: int, seconds: float) -> None:
     method = scope["method"] if scope["method"] in _METHODS else "other"
     state["metrics"].count(method, route, status, trace.explainer or "none", seconds)
     write_line(
-        "error" if status >= 500 else "info",
+        "error" if status >= 500 and trace.problem_code != "starting" else "info",
         "request",
         request_id=trace.request_id,
         method=method,

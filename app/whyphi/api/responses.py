@@ -37,18 +37,23 @@ def accepted_format(request: Request) -> tuple[str, BatchFormat]:
     return "application/json", "json"
 
 
-def file_response(file: BinaryIO, media_type: str, filename: str | None = None) -> Response:
+def body_response(
+    body: bytes | Iterator[bytes], media_type: str, filename: str | None = None
+) -> Response:
+    headers = {"Content-Disposition": f'attachment; filename="{filename}"'} if filename else {}
+    if isinstance(body, bytes):
+        return Response(body, headers=headers, media_type=media_type)
+    return StreamingResponse(body, headers=headers, media_type=media_type)
+
+
+def file_response(file: BinaryIO, media_type: str, filename: str) -> Response:
     """Sends a file from its start, and closes it."""
 
     def pieces() -> Iterator[bytes]:
         with file:
+            file.seek(0)
             yield from iter(lambda: file.read(_PIECE_BYTES), b"")
 
-    size = file.seek(0, os.SEEK_END)
-    file.seek(0)
-    headers = {"Content-Length": str(size)}
-    if filename is not None:
-        headers["Content-Disposition"] = f'attachment; filename="{filename}"'
-    if size <= _PIECE_BYTES:
-        return Response(b"".join(pieces()), headers=headers, media_type=media_type)
-    return StreamingResponse(pieces(), headers=headers, media_type=media_type)
+    response = body_response(pieces(), media_type, filename)
+    response.headers["Content-Length"] = str(file.seek(0, os.SEEK_END))
+    return response

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO, Literal
+from tempfile import SpooledTemporaryFile
+from typing import Any, BinaryIO, Literal, cast
 
 import numpy as np
 import orjson
@@ -23,25 +24,38 @@ from whyphi.tables.writing import Format, TableWriter
 
 BatchFormat = Literal["json"] | Format
 
+_SPOOL_BYTES = 8 * 2**20
 _ATTRIBUTION_KEYS = tuple(Attribution.model_fields)
 _ERASED = {"error": ERASED_ROW.problem().model_dump()}
 
 
-def write_batch(
-    file: BinaryIO, heading: Heading, pieces: Iterable[list[Issued]], format: BatchFormat
-) -> None:
+def render_batch(
+    heading: Heading, pieces: Iterable[list[Issued]], format: BatchFormat
+) -> Iterator[bytes]:
+    """Each piece leaves as soon as it is read, except in Parquet, which is written at the end."""
     tally = _Tally(heading)
-    if format != "json":
+    if format == "json":
+        separator = b'{"results":['
+        for piece in pieces:
+            tally.add(piece)
+            yield separator + orjson.dumps(list(map(_result, piece)))[1:-1]
+            separator = b","
+        yield b"]," + orjson.dumps(tally.labels())[1:]
+        return
+    with SpooledTemporaryFile(_SPOOL_BYTES) as spool:
+        file = cast(BinaryIO, spool)
         with TableWriter(file, format) as writer:
             for piece in pieces:
                 writer.write(flatten(tally.labels(), list(map(_result, piece)), heading.players))
-        return
-    separator = b'{"results":['
-    for piece in pieces:
-        tally.add(piece)
-        file.write(separator + orjson.dumps(list(map(_result, piece)))[1:-1])
-        separator = b","
-    file.write(b"]," + orjson.dumps(tally.labels())[1:])
+                yield from _drain(file)
+        yield from _drain(file)
+
+
+def _drain(file: BinaryIO) -> Iterator[bytes]:
+    file.seek(0)
+    yield from iter(lambda: file.read(_SPOOL_BYTES), b"")
+    file.seek(0)
+    file.truncate()
 
 
 def read_pieces(database: Database, batch_id: str, rows: int) -> Iterator[list[Issued]]:

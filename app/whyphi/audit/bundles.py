@@ -51,7 +51,7 @@ class BundleWriter:
         self._count = 0
 
     def write(
-        self, file: BinaryIO, request: ExportRequest, caller: Caller, former_keys: Iterable[bytes]
+        self, file: BinaryIO, request: ExportRequest, caller: Caller, public_keys: Iterable[bytes]
     ) -> list[int]:
         """Returns the positions of the records that were chosen."""
         is_personal = request.decision_id is not None or request.subject_id is not None
@@ -61,7 +61,6 @@ class BundleWriter:
             self._add(archive, "records.jsonl", self._record_lines(positions))
             self._add(archive, "seals.jsonl", self._seal_lines(positions))
             left_out = self._add_models(archive, with_data)
-            public_keys = [self._key.public_key().public_bytes_raw(), *former_keys]
             manifest = {
                 "format": BUNDLE_FORMAT,
                 "created_at": now(),

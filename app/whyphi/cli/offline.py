@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from sqlalchemy import select
 
 from whyphi.audit.records import IdHasher
@@ -12,8 +11,9 @@ from whyphi.audit.verification import verify_chain
 from whyphi.cli.terminal import warn
 from whyphi.schemas.audit import Verification
 from whyphi.schemas.errors import NotFound
+from whyphi.service.credentials import ID_HASHES, find_signing_key, trusted_keys
 from whyphi.service.maintenance import existing_store
-from whyphi.service.settings import SIGNING_KEY_FILE, Settings, read_settings
+from whyphi.service.settings import Settings, read_settings
 from whyphi.store import tables
 from whyphi.store.upgrade import require_known_revision
 
@@ -28,21 +28,16 @@ def verify_store(data_dir: Path, keys: Sequence[bytes], checkpoint: str | None) 
         with database.read() as connection:
             require_known_revision(connection)
             secrets = {row.name: row.value for row in connection.execute(select(tables.secrets))}
-        if "id hashes" not in secrets:
+        if ID_HASHES not in secrets:
             raise NotFound("The store lacks its secrets: it was never served, or has been altered.")
         trusted = keys or _own_keys(settings, secrets)
-        return verify_chain(database, IdHasher(secrets["id hashes"]), trusted, mark)
+        return verify_chain(database, IdHasher(secrets[ID_HASHES]), trusted, mark)
 
 
 def _own_keys(settings: Settings, secrets: Mapping[str, bytes]) -> list[bytes]:
     try:
-        if settings.signing_key is not None:
-            seed = bytes.fromhex(settings.signing_key.get_secret_value())
-        elif settings.database_url is not None:
-            seed = secrets["signing key"]
-        else:
-            seed = bytes.fromhex((settings.data_dir / SIGNING_KEY_FILE).read_text())
-        own = Ed25519PrivateKey.from_private_bytes(seed).public_key().public_bytes_raw()
+        return trusted_keys(
+            settings, find_signing_key(settings, secrets.__getitem__, Path.read_text)
+        )
     except (KeyError, OSError, ValueError):
         raise NotFound("The store's signing key can't be read. Give --public-key.") from None
-    return [own, *map(bytes.fromhex, settings.former_public_keys)]

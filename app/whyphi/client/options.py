@@ -58,6 +58,8 @@ class ModelOptions(BackgroundOptions, total=False):
     features: Sequence[str] | None
     categories: Mapping[str, Sequence[Label]] | None
     classes: Sequence[Label] | None
+    dtypes: Mapping[str, str] | None
+    missing: float | Literal["nan"] | None
     remote: RemoteSpec | Mapping[str, Any] | None
 
 

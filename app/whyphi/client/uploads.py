@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,17 +12,12 @@ import orjson
 from whyphi.client.encoding import json_bytes, table_file
 from whyphi.client.options import BackgroundOptions, given
 from whyphi.models.files.archive import NO_LIMIT_MB
-from whyphi.models.files.formats import format_of
+from whyphi.models.files.formats import format_of, is_pickle
 from whyphi.models.policy import ModelPolicy
 from whyphi.schemas.errors import ModelRefused, invalid_field
 from whyphi.schemas.specs import ModelSpec
 from whyphi.schemas.validation import validate
-from whyphi.tables.files import read_table
-
-# A pickle of any protocol, or one that joblib compressed.
-_PICKLE = re.compile(
-    rb"\x80[\x02-\x05]|c[\w.]+\n\w+\n|x[\x01^\x9c\xda]|\x1f\x8b|BZh|\xfd7zXZ|]\0\0|\x04\"M\x18"
-)
+from whyphi.tables.table import as_table
 
 
 def registration_parts(
@@ -35,9 +29,9 @@ def registration_parts(
         raise invalid_field("model", "Give either a model or `remote`.")
     parts = {"spec": json_bytes(spec), "background": table_file(background)}
     if isinstance(model, str | os.PathLike):
-        parts["model"] = _from_file(Path(model), parts["background"], spec)
+        parts["model"] = _from_file(Path(model), background, spec)
     elif model is not None:
-        parts["model"] = _pack(model, parts["background"], spec)
+        parts["model"] = _pack(model, background, spec)
     return parts
 
 
@@ -49,9 +43,9 @@ def _spec(name: str, description: str, options: dict[str, Any]) -> ModelSpec:
     return validate(ModelSpec, orjson.loads(json_bytes(spec)))
 
 
-def _from_file(path: Path, background: bytes, spec: ModelSpec) -> bytes:
+def _from_file(path: Path, background: Any, spec: ModelSpec) -> bytes:
     data = path.read_bytes()
-    if _PICKLE.match(data):
+    if is_pickle(data):
         return _pack(_unpickle(data, path), background, spec)
     if format_of(data) != "skops":
         return data
@@ -101,10 +95,10 @@ def _refuse_another_minor_version(warning: Any, path: Path) -> None:
         )
 
 
-def _pack(fitted: Any, background: bytes, spec: ModelSpec) -> bytes:
+def _pack(fitted: Any, background: Any, spec: ModelSpec) -> bytes:
     from whyphi.models.package import pack
 
-    table = read_table(background)
+    table = as_table(background)  # not from its file, which has lost a frame's own dtypes
     if spec.background.weight_column is not None:
         table = table.without(spec.background.weight_column)
     return pack(fitted, table, spec)

@@ -14,6 +14,7 @@ import numpy as np
 import orjson
 
 from whyphi.audit.acts import SERVICE
+from whyphi.audit.counts import count_committed
 from whyphi.audit.erasure import ERASED_ROW, blank
 from whyphi.audit.issuing import Chunk
 from whyphi.audit.recorder import RECORDS_PER_COMMIT
@@ -193,6 +194,7 @@ class Run:
             if rows_done == job.rows:
                 is_good = job.kind == "batch" or records[0].kind == "explanation"
                 ledger.end(store, job.id, "succeeded" if is_good else "failed")
+        count_committed(records)
         self._sums = {}
         self.has_ended = rows_done == job.rows
 

@@ -1,12 +1,11 @@
 """Jobs as their callers see them. Results are read from the records, which are their only copy."""
 
-from io import BytesIO
 from typing import Any
 
 import orjson
 from sqlalchemy import ColumnElement, select
 
-from whyphi.audit.batches import read_pieces, write_batch
+from whyphi.audit.batches import read_pieces, render_batch
 from whyphi.audit.erasure import ERASED_ROW
 from whyphi.audit.issuing import Heading, Issued
 from whyphi.audit.search import StoredRow
@@ -105,9 +104,9 @@ def _result(database: Database, job: StoredRow) -> dict[str, Any]:
         payload = connection.scalar(select(records.c.payload).filter_by(id=job.id))
     if payload is None:
         return {"error": ERASED_ROW.problem().model_dump()}
-    file, heading = BytesIO(), Heading(**orjson.loads(payload)["heading"])
-    write_batch(file, heading, read_pieces(database, job.id, job.rows), "json")
-    return dict(orjson.loads(file.getvalue()))
+    heading = Heading(**orjson.loads(payload)["heading"])
+    rendered = render_batch(heading, read_pieces(database, job.id, job.rows), "json")
+    return dict(orjson.loads(b"".join(rendered)))
 
 
 def _readable(caller: Caller) -> list[ColumnElement[bool]]:

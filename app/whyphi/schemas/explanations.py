@@ -56,7 +56,7 @@ class Question(Request):
     )
     scale: Scale | None = None
     target: Label | None = Field(default=None, description="A class, or an output's name or index.")
-    explainer: Literal["auto"] | Method = "auto"
+    explainer: Literal["auto", Method] = "auto"
     max_evaluations: int | None = Field(
         default=None, ge=1, le=10**12, description="For estimates: the cap on model rows, per row."
     )

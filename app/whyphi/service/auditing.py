@@ -18,8 +18,7 @@ from whyphi.service.core import Service, require_model, use_case
 @use_case("audit", "long")
 def verify(service: Service, caller: Caller, checkpoint: str | None) -> Verification:
     mark = None if checkpoint is None else Mark.parse(checkpoint)
-    public_keys = [service.signing_key.public_key().public_bytes_raw(), *_former_keys(service)]
-    return verify_chain(service.database, service.hasher, public_keys, mark)
+    return verify_chain(service.database, service.hasher, service.public_keys, mark)
 
 
 @use_case("audit")
@@ -52,7 +51,7 @@ def export(service: Service, caller: Caller, request: ExportRequest) -> BinaryIO
     file = TemporaryFile()  # noqa: SIM115
     try:
         writer = BundleWriter(service.database, service.hasher, service.signing_key)
-        positions = writer.write(file, request, caller, _former_keys(service))
+        positions = writer.write(file, request, caller, service.public_keys)
         scope = request.model_dump(mode="json", exclude_none=True)
         by = [key for key in ("decision_id", "subject_id") if scope.pop(key, None)]
         with service.database.write() as connection:
@@ -70,7 +69,3 @@ def export(service: Service, caller: Caller, request: ExportRequest) -> BinaryIO
         file.close()
         raise
     return file
-
-
-def _former_keys(service: Service) -> list[bytes]:
-    return [bytes.fromhex(key) for key in service.settings.former_public_keys]

@@ -1,14 +1,13 @@
 """Explaining many rows."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
-from tempfile import SpooledTemporaryFile
-from typing import Any, BinaryIO, cast
+from typing import Any
 
 import orjson
 
 from whyphi.audit import search
-from whyphi.audit.batches import BatchFormat, read_pieces, write_batch
+from whyphi.audit.batches import BatchFormat, read_pieces, render_batch
 from whyphi.audit.erasure import blank
 from whyphi.audit.issuing import Chunk, Heading, Issued, Issuer
 from whyphi.audit.recorder import RECORDS_PER_COMMIT, AlreadyRecorded
@@ -27,7 +26,9 @@ from whyphi.service.lanes import CORES, LaneName
 from whyphi.service.repeats import Repeat
 from whyphi.store.ids import row_id
 
-_SPOOL_BYTES = 64 * 2**20
+Body = bytes | Iterator[bytes]
+"""A batch's answer: whole, or if it is large, read from the store as it is sent."""
+
 # A batch this small waits with single rows, not behind large batches.
 _FEW_ROWS = 32
 
@@ -40,8 +41,8 @@ async def explain_batch(
     repeat: Repeat | None = None,
     *,
     prefer_job: bool = False,
-) -> BinaryIO | Job:
-    """The answer, as a file that the caller closes. Every row is committed by then.
+) -> Body | Job:
+    """Every row is committed before the answer is returned.
 
     Work that is too large for one request becomes a job, and so does any with `prefer_job`.
     """
@@ -58,6 +59,8 @@ async def explain_batch(
                 job = await service.lanes["light"].run(jobs.open_job, service, first.id)
                 return job or await service.lanes[lane].run(_reread, service, first, format)
             case = await open_case(service, caller, question, rows)
+            if rows <= _FEW_ROWS and case.inquiry.is_closed_form() and case.is_light(0):
+                lane = "light"
             try:
                 if not prefer_job and (
                     answer := await service.lanes[lane].run(
@@ -71,7 +74,7 @@ async def explain_batch(
 
 
 @use_case("read", "batch")
-def get_batch(service: Service, caller: Caller, batch_id: str, format: BatchFormat) -> BinaryIO:
+def get_batch(service: Service, caller: Caller, batch_id: str, format: BatchFormat) -> Body:
     with service.database.read() as connection:
         row = search.find(connection, batch_id, caller, kinds=["request"])
     return _reread(service, row, format)
@@ -84,7 +87,7 @@ def _answer(
     batch: BatchRequest | FileBatch,
     format: BatchFormat,
     repeat: Repeat | None,
-) -> BinaryIO | None:
+) -> bytes | None:
     """None if it is too much work."""
     most = service.settings.max_inline_rows
     chunk = next(read_batch(batch, case.inquiry.engine.parser, most + 1))
@@ -96,7 +99,7 @@ def _answer(
     answers = case.inquiry.answer(chunk.parsed, chunk.expected(), threads=CORES)
     heading = case.heading(caller, is_batch=True)
     pieces = _record(service, caller, heading, case.inline_background(), chunk, answers, repeat)
-    return _written(heading, pieces, format)
+    return b"".join(render_batch(heading, pieces, format))
 
 
 def _submit(
@@ -152,20 +155,11 @@ def _record(
         raise
 
 
-def _reread(service: Service, row: search.StoredRow, format: BatchFormat) -> BinaryIO:
+def _reread(service: Service, row: search.StoredRow, format: BatchFormat) -> Body:
     content = orjson.loads(search.payload_of(row))
     heading = Heading(**content["heading"])
     if not heading.is_batch:
         raise NotFound(f"{row.id} is not a batch.")
     rows = rows_recorded(service.database, row.id) or content["rows"]
-    return _written(heading, read_pieces(service.database, row.id, rows), format)
-
-
-def _written(heading: Heading, pieces: Iterable[list[Issued]], format: BatchFormat) -> BinaryIO:
-    file = cast(BinaryIO, SpooledTemporaryFile(_SPOOL_BYTES))  # noqa: SIM115
-    try:
-        write_batch(file, heading, pieces, format)
-    except BaseException:
-        file.close()
-        raise
-    return file
+    rendered = render_batch(heading, read_pieces(service.database, row.id, rows), format)
+    return rendered if rows > service.settings.max_inline_rows else b"".join(rendered)

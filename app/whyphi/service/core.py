@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from functools import partial, wraps
 from typing import Any, Concatenate
 
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from sqlalchemy import Connection
 
 from whyphi.audit.recorder import Recorder
@@ -15,9 +14,10 @@ from whyphi.audit.records import IdHasher
 from whyphi.registry.cache import EngineCache
 from whyphi.schemas.errors import Forbidden
 from whyphi.schemas.keys import ROLES_WITH, Ability, Caller
+from whyphi.service.credentials import ID_HASHES, find_signing_key, trusted_keys
 from whyphi.service.lanes import LaneName, Parameters, Result, open_lanes
 from whyphi.service.repeats import Turns
-from whyphi.service.settings import ADMIN_KEY_FILE, SIGNING_KEY_FILE, Settings
+from whyphi.service.settings import ADMIN_KEY_FILE, Settings
 from whyphi.store.blobs import get_blob
 from whyphi.store.database import Database
 from whyphi.store.memory import Memory, announce_change
@@ -35,8 +35,11 @@ class Service:
         self.database = Database(settings.data_dir, url.get_secret_value() if url else None)
         upgrade(self.database)
         self.admin_key = self._admin_key()
-        self.signing_key = Ed25519PrivateKey.from_private_bytes(self._signing_seed())
-        self.hasher = IdHasher(stored_secret(self.database, "id hashes"))
+        stored = partial(stored_secret, self.database)
+        in_file = partial(file_secret, generate=secrets.token_hex)
+        self.signing_key = find_signing_key(settings, stored, in_file)
+        self.public_keys = trusted_keys(settings, self.signing_key)
+        self.hasher = IdHasher(stored(ID_HASHES))
         self.memory = Memory(self.database)
         self.cache = EngineCache(
             partial(get_blob, self.database),
@@ -69,14 +72,6 @@ class Service:
         if self.settings.admin_key is not None:
             return self.settings.admin_key.get_secret_value().strip()
         return file_secret(self.settings.data_dir / ADMIN_KEY_FILE, new_key)
-
-    def _signing_seed(self) -> bytes:
-        if self.settings.signing_key is not None:
-            return bytes.fromhex(self.settings.signing_key.get_secret_value())
-        if not self.database.is_sqlite:
-            return stored_secret(self.database, "signing key")  # replicas share nothing else
-        path = self.settings.data_dir / SIGNING_KEY_FILE
-        return bytes.fromhex(file_secret(path, secrets.token_hex))
 
 
 def new_key() -> str:

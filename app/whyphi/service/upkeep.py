@@ -2,7 +2,7 @@
 
 import gc
 import logging
-import signal
+import os
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -55,8 +55,8 @@ class Upkeep:
             compile_kernels()
         except Exception:
             logger.exception("The kernels don't compile, so the server stops")
-            signal.raise_signal(signal.SIGTERM)
-            return
+            logging.shutdown()
+            os._exit(1)
         # What exists by now is permanent, and scanning it would pause requests for a long time.
         gc.collect()
         gc.freeze()

@@ -5,7 +5,7 @@ from fastapi import Request, Response
 from whyphi.api.bodies import MB, file_body, json_body
 from whyphi.api.guard import allow, context, new_router
 from whyphi.api.openapi import json_request
-from whyphi.api.responses import MEDIA_TYPES, accepted_format, file_response, json_response
+from whyphi.api.responses import MEDIA_TYPES, accepted_format, body_response, json_response
 from whyphi.api.routes.jobs import ACCEPTED, PREFER, TABLES, accepted, prefers_job
 from whyphi.schemas.errors import invalid_field
 from whyphi.schemas.explanations import (
@@ -85,7 +85,7 @@ async def explain_batch(request: Request) -> Response:
         with file:
             repeat = _repeat(request, "/explain/batch", digest + query.model_dump_json().encode())
             answer = await explain(FileBatch(query, file), format, repeat)
-    return accepted(answer) if isinstance(answer, Job) else file_response(answer, media_type)
+    return accepted(answer) if isinstance(answer, Job) else body_response(answer, media_type)
 
 
 @router.get(
@@ -97,7 +97,7 @@ async def explain_batch(request: Request) -> Response:
 async def get_batch(request: Request, id: str) -> Response:
     """A batch's answer again, in the format that `Accept` picks."""
     media_type, format = accepted_format(request)
-    return file_response(await batches.get_batch(*context(request), id, format), media_type)
+    return body_response(await batches.get_batch(*context(request), id, format), media_type)
 
 
 def _repeat(request: Request, route: str, content: bytes) -> Repeat | None:

@@ -4,7 +4,7 @@ from fastapi import Query, Request, Response
 
 from whyphi.api.guard import allow, context, new_router
 from whyphi.api.openapi import BINARY
-from whyphi.api.responses import accepted_format, file_response, json_response
+from whyphi.api.responses import accepted_format, body_response, json_response
 from whyphi.schemas.explanations import BatchExplanation, Explanation
 from whyphi.schemas.jobs import Job, JobPage, JobSearch
 from whyphi.schemas.records import Replay
@@ -81,4 +81,4 @@ async def get_job_result(request: Request, id: str) -> Response:
     if result := await jobs.get_result(*context(request), id):
         return json_response(result)
     media_type, format = accepted_format(request)
-    return file_response(await batches.get_batch(*context(request), id, format), media_type)
+    return body_response(await batches.get_batch(*context(request), id, format), media_type)

@@ -1,6 +1,6 @@
 """KServe's V1 protocol, for callers that already speak it."""
 
-from typing import Any, BinaryIO
+from typing import Any
 
 import orjson
 from fastapi import Request, Response
@@ -56,13 +56,11 @@ async def explain_instances(request: Request, name: base.Name) -> Response:
     answer = await batches.explain_batch(service, caller, batch, "json", repeat)
     if isinstance(answer, Job):
         return accepted(answer)
-    with answer:
-        return await service.lanes["light"].run(_in_kserve_terms, answer)
+    return await service.lanes["light"].run(_in_kserve_terms, answer)
 
 
-def _in_kserve_terms(answer: BinaryIO) -> Response:
-    answer.seek(0)
-    labels = orjson.loads(answer.read())
+def _in_kserve_terms(answer: batches.Body) -> Response:
+    labels = orjson.loads(answer if isinstance(answer, bytes) else b"".join(answer))
     results = labels.pop("results")
     predictions = [result.get("prediction") for result in results]
     return json_response({"predictions": predictions, "explanations": results, **labels})

@@ -14,6 +14,8 @@ SKOPS_SCHEMA = "schema.json"
 REGISTER = "`whyphi register model.joblib --background data.csv --description ...`"
 
 _TEXT = rb"(?:\xef\xbb\xbf)?\s*"
+_PICKLE = rb"\x80[\x02-\x05]|c[\w.]+\n\w+\n"
+_COMPRESSED = rb"\x78[\x01\x5e\x9c\xda]|\x1f\x8b|BZh|\xfd7zXZ|\x5d\x00\x00|\x04\x22\x4d\x18"
 _ACCEPTED = (
     "Send a skops file, XGBoost JSON or UBJSON, LightGBM text, CatBoost .cbm or ONNX. For a "
     f"pickle or joblib file, run {REGISTER} where the model was trained."
@@ -26,10 +28,8 @@ _FORMATS: dict[bytes, Format] = {
 }
 _MISTAKES = {
     rb"\s*\Z": "empty",
-    rb"\x80[\x02-\x05]|c[\w.]+\n\w+\n": (
-        "a pickle or joblib file, which the server never opens, since it can run any code"
-    ),
-    rb"\x78[\x01\x5e\x9c\xda]|\x1f\x8b|BZh|\xfd7zXZ|\x5d\x00\x00|\x04\x22\x4d\x18": (
+    _PICKLE: ("a pickle or joblib file, which the server never opens, since it can run any code"),
+    _COMPRESSED: (
         "compressed, like a joblib file saved with `compress`; the server never opens pickles"
     ),
     rb"\x89HDF": "an HDF5 file, as Keras saves; export the model to ONNX",
@@ -50,6 +50,11 @@ def format_of(data: bytes) -> Format:
             return format
     found = (what for pattern, what in _MISTAKES.items() if re.match(pattern, start))
     raise _refusal(next(found, "in no format that whyphi reads"))
+
+
+def is_pickle(data: bytes) -> bool:
+    """Of any protocol, or one that joblib compressed."""
+    return re.match(_PICKLE + b"|" + _COMPRESSED, data) is not None
 
 
 def member_for(format: LibraryFormat) -> str:

@@ -1,6 +1,6 @@
 """Jobs, with their progress."""
 
-from whyphi.api.responses import file_response
+from whyphi.api.responses import body_response
 from whyphi.schemas.explanations import Explanation
 from whyphi.schemas.jobs import JobSearch
 from whyphi.service import batches, jobs
@@ -32,4 +32,4 @@ async def cancel_job(visit: Visit) -> Response:
 @pages.get("/console/jobs/{id}/result.csv", "read")
 async def download_batch(visit: Visit) -> Response:
     table = await batches.get_batch(*visit.context, visit.part("id"), "csv")
-    return file_response(table, "text/csv", "whyphi-batch.csv")
+    return body_response(table, "text/csv", "whyphi-batch.csv")
