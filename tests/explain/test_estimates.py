@@ -52,3 +52,17 @@ def test_too_many_features_are_refused(name, limit):
     background = table(3, limit + 1)
     with pytest.raises(InvalidInput, match=f"up to {limit} features"):
         whyphi.Explainer(predict, background).explain(background[:1], explainer=name)
+
+
+@pytest.mark.parametrize(
+    ("share_set", "cap", "expected"),
+    [(1.0, 30_000, "permutation"), (1.0, 50_000, "kernel"), (0.1, 15_000, "kernel")],
+)
+def test_auto_takes_kernel_if_it_can_afford_every_background_row(share_set, cap, expected):
+    generator = np.random.default_rng(0)
+    rows = generator.normal(size=(201, 40)) * (generator.random((201, 40)) < share_set)
+    explainer = whyphi.Explainer(predict, rows[1:])
+    result = explainer.explain(rows[:1], max_evaluations=cap)
+    assert result.explainer == result.efforts[0].method == expected
+    by_name = explainer.explain(rows[:1], explainer=expected, max_evaluations=cap)
+    np.testing.assert_array_equal(result.phi, by_name.phi)

@@ -39,8 +39,8 @@ def test_hybrids_score_as_the_rows_they_stand_for(make, link, n_scores, target):
     players = rng.permutation([*range(11), 0, 0, 4, 12])  # player 11 has no column
     background = tied_rows(rng, 6, len(players))
     question = Question(make(rng, len(players), n_scores), background, link, target, None, players)
-    # Runs around a word's length, and a long one, in no order.
-    references = rng.permutation(np.repeat(np.arange(6), [1, 2, 63, 64, 65, 3000]))
+    # Runs around a word's length, and a long one, in no order. One reference has two.
+    references = np.repeat(rng.permutation([*range(6), 0]), [1, 2, 63, 64, 65, 3000, 9])
     coalitions = rng.random((len(references), 13)) < [0, 1, *rng.random(11)]
     for row in (tied_rows(rng, 1, len(players))[0], background[5]):
         assert_scores_hybrids(question, row, references, coalitions)
@@ -53,7 +53,7 @@ def test_forests_route_hybrids_with_gaps_categories_and_any_number_of_players(n_
     question = Question(random_forest(rng, n_columns, 25, 9), random_rows(rng, 3, n_columns))
     coalitions = rng.random((count, n_columns)) < 0.5
     row = random_rows(rng, 1, n_columns)[0]
-    assert_scores_hybrids(question, row, rng.integers(3, size=count), coalitions)
+    assert_scores_hybrids(question, row, np.sort(rng.integers(3, size=count)), coalitions)
 
 
 @pytest.mark.parametrize("make", HEADS)

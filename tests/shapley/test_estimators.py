@@ -6,9 +6,15 @@ import pytest
 
 from tests.support.oracle import brute_force
 from whyphi.schemas.errors import InvalidInput
-from whyphi.shapley.estimators import ESTIMATORS, best_estimator
+from whyphi.shapley import kernel, permutation, sampling
+from whyphi.shapley.estimators import best_estimator
 from whyphi.shapley.game import Budget, Game
 
+ESTIMATORS = {
+    "kernel": kernel.ESTIMATOR,
+    "permutation": permutation.ESTIMATOR,
+    "sampling": sampling.ESTIMATOR,
+}
 every_estimator = pytest.mark.parametrize("name", ESTIMATORS)
 samplers_of_coalitions = pytest.mark.parametrize("name", ["kernel", "permutation"])
 
@@ -76,6 +82,16 @@ def test_any_question_adds_up_within_its_cap_and_leaves_dummies_at_zero(name):
             assert (solution.standard_error >= 0).all()
 
 
+@samplers_of_coalitions
+@pytest.mark.parametrize("weight", [1e-60, 1e-310])
+def test_a_reference_of_almost_no_weight_does_not_break_the_cap(name, weight):
+    question = Question(80, 3, levels=1000)
+    question.weights[0] = weight
+    solution = question.solve(name, 5000)
+    assert 4500 < solution.evaluations == sum(question.calls) <= 5000
+    assert solution.phi.sum() == pytest.approx(question.total(), abs=1e-11)
+
+
 @every_estimator
 def test_is_exact_just_when_the_budget_covers_every_hybrid(name):
     question = Question(8, 300, levels=1000)
@@ -94,6 +110,7 @@ def test_is_exact_just_when_the_budget_covers_every_hybrid(name):
         ("kernel", 10, 1, 330),
         ("kernel", 9, 1, 450),
         ("kernel", 10, 20, 1300),
+        ("kernel", 8, 500, 2000),
         ("permutation", 10, 1, 330),
         ("permutation", 10, 20, 1300),
         ("permutation", 8, 500, 2000),
@@ -173,6 +190,13 @@ def test_asks_the_model_in_few_calls(name):
     question = Question(10, 100)
     question.solve(name, 25_000)
     assert 0 < len(question.calls) <= 3
+
+
+@pytest.mark.parametrize(("cap", "tolerance"), [(3000, None), (100_000, 10.0)])
+def test_kernel_is_not_permutation_when_it_cannot_afford_every_reference(cap, tolerance):
+    question = Question(10, 500, levels=1000)
+    fitted, walks = (question.solve(name, cap, tolerance) for name in ("kernel", "permutation"))
+    assert (fitted.phi != walks.phi).all()
 
 
 @every_estimator
@@ -263,13 +287,14 @@ def test_the_best_estimator_has_the_smallest_error(n_players, n_references, cap)
         for name in ESTIMATORS
         if question.minimum(name) <= cap and not (name == "sampling" and n_references == 1)
     }
-    assert errors[best_estimator(n_players, n_references, cap)] == min(errors.values())
+    assert errors[best_estimator(n_players, n_players, n_references, cap)] == min(errors.values())
 
 
 def test_the_best_estimator_fits_the_players_and_the_budget():
-    assert best_estimator(200, 10, 10**6) == "kernel"
-    assert best_estimator(201, 10, 10**6) == "permutation"
+    assert best_estimator(200, 200, 10, 10**6) == "kernel"
+    assert best_estimator(201, 5, 10, 10**6) == "permutation"
     for n_players in (3, 8, 20):
         for n_references in (1, 5, 1000):
             minimums = {n: e.minimum(n_players, n_references) for n, e in ESTIMATORS.items()}
-            assert minimums[best_estimator(n_players, n_references, 1)] == min(minimums.values())
+            best = best_estimator(n_players, n_players, n_references, 1)
+            assert minimums[best] == min(minimums.values())

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from whyphi.explain.games import count_players_read
+from whyphi.explain.games import count_players_differing, count_players_read
 from whyphi.explain.methods import RECIPES
 from whyphi.explain.recipe import Setting
 from whyphi.models.model import BlackBox, Head
@@ -81,11 +81,12 @@ def _offer(setting: Setting) -> str:
 
 def _first_that_fits(setting: Setting, budget: int, reach: int, skip: Method | None) -> Method:
     """An exact method may cost up to `reach`, and an estimator gets `budget`."""
-    fitting = [method for method in fitting_methods(setting) if method != skip]
     for method in _EXACT_METHODS:
-        if method in fitting and RECIPES[method].cost(setting) <= reach:
+        recipe = RECIPES[method]
+        if method != skip and not recipe.objection(setting) and recipe.cost(setting) <= reach:
             return method
-    return best_estimator(count_players_read(setting), len(setting.references.weights), budget)
+    n_players, n_differing = count_players_read(setting), count_players_differing(setting)
+    return best_estimator(n_players, n_differing, len(setting.references.weights), budget)
 
 
 def _why(setting: Setting, method: Method, reach: int) -> str:

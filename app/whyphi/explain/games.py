@@ -1,5 +1,6 @@
 """A setting and a row become a game, for the methods that only evaluate the model."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -14,12 +15,13 @@ from whyphi.shapley.forest import LEAF, Forest
 from whyphi.shapley.forms import Linear, Network
 from whyphi.shapley.game import Budget, Game, Solution
 from whyphi.shapley.hybrids import dense, forest
-from whyphi.shapley.hybrids.batch import Hybrids, mix
+from whyphi.shapley.hybrids.batch import Hybrids, mark_differences, mix
 from whyphi.tables.rows import Rows
 
 COUPLING_LINKS = ("softmax", "one_vs_rest")  # in which each target depends on every score
 
 _CELLS_PER_BLOCK = 1 << 20
+_ROWS_COMPARED = 128
 _ONE_SIDED: dict[LinkKind, LinkKind] = {"margin": "identity", "logistic": "sigmoid"}
 
 Outputs = Callable[[Hybrids, tuple[Label, ...]], Floats]  # also takes the row's unseen labels
@@ -31,14 +33,26 @@ def columns_read(head: Head, n_columns: int) -> Flags:
         return np.bincount(head.column[head.left != LEAF], minlength=n_columns) > 0
     if isinstance(head, Linear | Network):
         weights = head.coefficients if isinstance(head, Linear) else head.layers[0].weights
-        return np.count_nonzero(weights, axis=1) > 0
+        return np.asarray(weights.any(axis=1))
     return np.ones(n_columns, np.bool_)
 
 
 def count_players_read(setting: Setting) -> int:
     """How many players could differ from a reference row."""
     players = setting.references.player_of_column
-    return len(np.unique(players[columns_read(setting.scorer.head, len(players))]))
+    return len(set(players[columns_read(setting.scorer.head, len(players))].tolist()))
+
+
+def count_players_differing(setting: Setting) -> int:
+    """How many players differ between two reference rows, on average and rounded up."""
+    rows, _, players, n_players = setting.references
+    sample = rows[:: math.ceil(len(rows) / _ROWS_COMPARED)].copy()
+    # Equal cells lie together, because the rows are sorted. So each meets the one furthest away.
+    others = np.roll(sample, len(sample) // 2, axis=0)
+    differs = np.zeros((len(sample), n_players), np.bool_)
+    is_read = columns_read(setting.scorer.head, len(players))
+    mark_differences(others, sample, is_read, players, differs)
+    return math.ceil(np.count_nonzero(differs) / len(sample))
 
 
 class GameSolver(RowSolver):
@@ -56,29 +70,20 @@ class GameSolver(RowSolver):
 
     def game(self, row: Rows, prediction: float) -> Game:
         """`row` is one encoded row, and `prediction` is the explained output on it."""
-        rows, weights, player_of_column, _ = self._setting.references
+        rows, weights, player_of_column, n_players = self._setting.references
         own = row.values[0].copy()
 
         def evaluate(references: Integers, coalitions: Flags) -> Floats:
             outputs = np.empty(len(references))
-            order = np.argsort(references, kind="stable")  # makes the runs as long as can be
-            for start in range(0, len(order), self._step):
-                block = order[start : start + self._step]
-                chosen = references[block].astype(np.int64), coalitions.take(block, axis=0)
-                hybrids = Hybrids(own, rows, player_of_column, *chosen)
-                outputs[block] = self._outputs(hybrids, row.unseen)
+            hybrids = Hybrids(own, rows, player_of_column, references, coalitions)
+            for start in range(0, len(references), self._step):
+                stop = start + self._step
+                outputs[start:stop] = self._outputs(hybrids.between(start, stop), row.unseen)
             return outputs
 
-        outputs = self._setting.reference_outputs
-        return Game(evaluate, self._differs(row), weights, prediction, outputs)
-
-    def _differs(self, row: Rows) -> Flags:
-        rows, _, player_of_column, n_players = self._setting.references
-        same = (rows == row.values) | (np.isnan(rows) & np.isnan(row.values))
-        references, columns = np.nonzero(~same & self._read)
         differs = np.zeros((len(rows), n_players), np.bool_)
-        differs[references, player_of_column[columns]] = True
-        return differs
+        mark_differences(own[None], rows, self._read, player_of_column, differs)
+        return Game(evaluate, differs, weights, prediction, self._setting.reference_outputs)
 
 
 def _prepare_outputs(setting: Setting) -> tuple[Outputs, int]:

@@ -17,6 +17,7 @@ from whyphi.tables.table import as_table
 # Too many to enumerate within `_BUDGET`, so that the estimators really sample.
 _COLUMNS = 9
 _BUDGET = 1200
+_REFERENCES = 30  # more than `kernel` can afford, so that it draws some
 
 
 def compile_kernels() -> None:
@@ -29,7 +30,7 @@ def compile_kernels() -> None:
         targets=(0, 1),
         units={"raw": "log-odds", "probability": "probability"},
     )
-    background = build_background(as_table(rng.normal(size=(4, _COLUMNS))), features)
+    background = build_background(as_table(rng.normal(size=(_REFERENCES, _COLUMNS))), features)
     for head in _heads(rng):
         raw = Scorer(unchanged(_COLUMNS), head, Link("margin"))
         model = Model(signature, {"raw": raw, "probability": raw._replace(link=Link("logistic"))})

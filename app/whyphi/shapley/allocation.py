@@ -1,12 +1,12 @@
 """Spending a budget: which reference rows to take, and how many evaluations to give each."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from whyphi.shapley import draws
 from whyphi.shapley.arrays import Floats, Integers
+from whyphi.shapley.compiled import compiled
 from whyphi.shapley.game import Game
 
 # Leaving a row out costs more accuracy than sampling it lightly, so a heavy row is given more
@@ -15,6 +15,7 @@ _BREADTH_FIRST = 8
 # Below this chance of being drawn, the scatter between rows holds nearly all of a row's own
 # variance, so that needs no evaluations of its own.
 _UNLIKELY = 0.15
+_LEAST_CLAIM = 1e-200  # dividing by a smaller one might overflow
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
@@ -36,7 +37,7 @@ def allocate(
     else:
         priorities = draws.priorities(game, costs.least)
         chances = _chances(priorities, costs, total)
-        floors = _floors(chances, costs)
+        floors = np.where(chances < _UNLIKELY, costs.bare, costs.least)
         chosen = draws.draw(chances, floors, generator)
         drawn = draws.Draw(chosen, chances[chosen], priorities[chosen])
     chosen = drawn.references
@@ -45,41 +46,57 @@ def allocate(
 
 
 def share(
-    total: int, claims: Floats, least: Floats, most: Floats, prices: Integers | int = 1
+    total: int, claims: Floats, least: Floats, most: Floats, prices: Floats | None = None
 ) -> Integers:
     """Whole counts in proportion to the claims and within their bounds, that the total can buy."""
-    # Equal claims round up at different levels, so that little of the total is left over.
-    offsets = np.arange(len(claims)) * _GOLDEN_RATIO % 1
-
-    def counts(level: float) -> Floats:
-        return np.minimum(np.maximum(np.floor(level * claims + offsets), least), most)
-
-    low, high = 0.5 / claims.max(initial=1), (total + 1) / claims.min(initial=1, where=claims > 0)
-    level = _largest(lambda level: (counts(level) * prices).sum(), total, low, high)
-    return counts(level).astype(np.int64)
+    counts = np.empty(len(claims), np.int64)
+    _share(total, claims, least, most, np.ones(len(claims)) if prices is None else prices, counts)
+    return counts
 
 
-def _floors(chances: Floats, costs: Costs) -> Floats:
-    return np.where(chances < _UNLIKELY, costs.bare, costs.least)
+@compiled(_nrt=False)
+def _share(
+    total: int, claims: Floats, least: Floats, most: Floats, prices: Floats, counts: Integers
+) -> None:
+    """Bisect for the largest multiple of the claims that is affordable, to a thousandth."""
+    low, high = 0.5, total + 1.0
+    for claim in claims:
+        if claim > _LEAST_CLAIM:
+            low, high = min(low, 0.5 / claim), max(high, (total + 1) / claim)
+    while True:
+        is_last = not high > 1.001 * low
+        level, cost = low if is_last else np.sqrt(low) * np.sqrt(high), 0.0
+        for index in range(len(claims)):
+            # Equal claims round up at different levels, so that little of the total is left over.
+            offset = index * _GOLDEN_RATIO
+            count = np.floor(level * claims[index] + (offset - np.floor(offset)))
+            count = min(max(count, least[index]), most[index])
+            cost += count * prices[index]
+            if is_last:  # until then, it may be too large for an integer
+                counts[index] = count
+        if is_last:
+            return
+        low, high = (level, high) if cost <= total else (low, level)
 
 
 def _chances(priorities: Floats, costs: Costs, total: int) -> Floats:
     """The largest chances at which no draw can cost more than the total."""
-    ceilings = costs.most / np.maximum(costs.least, 1)
-
-    def expected_cost(level: float) -> float:
-        wanted = level * priorities
-        depth = np.clip(wanted / _BREADTH_FIRST, 1, ceilings)
-        return float(_floors(wanted, costs) @ (np.minimum(wanted, 1) * depth))
-
     room = total - costs.least.max()
-    level = _largest(expected_cost, room, room / (costs.least @ priorities), 1 / priorities.min())
+    low, high = room / (costs.least @ priorities), 1 / priorities.min()
+    level = _largest_level(priorities, costs, room, low, high)
     return np.where(costs.least > 0, np.minimum(level * priorities, 1), 1)
 
 
-def _largest(cost: Callable[[float], float], limit: float, low: float, high: float) -> float:
-    """The largest level, to a thousandth, at which a rising cost is within the limit."""
+@compiled(_nrt=False)
+def _largest_level(priorities: Floats, costs: Costs, room: float, low: float, high: float) -> float:
+    """Bisect for the largest multiple of the priorities whose expected cost fits the room."""
     while high > 1.001 * low:
-        middle = float(np.sqrt(low) * np.sqrt(high))
-        low, high = (middle, high) if cost(middle) <= limit else (low, middle)
+        level, cost = np.sqrt(low) * np.sqrt(high), 0.0
+        for row in range(len(priorities)):
+            wanted = level * priorities[row]
+            ceiling = costs.most[row] / max(costs.least[row], 1.0)
+            depth = min(max(wanted / _BREADTH_FIRST, 1.0), ceiling)
+            floor = costs.bare[row] if wanted < _UNLIKELY else costs.least[row]
+            cost += floor * min(wanted, 1.0) * depth
+        low, high = (level, high) if cost <= room else (low, level)
     return low

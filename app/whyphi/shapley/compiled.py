@@ -12,6 +12,9 @@ import numba
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+# No kernel is called from C, and a check on every division would keep loops from being vectorised.
+_OPTIONS = {"nogil": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+
 
 @cache
 def _cache_directory() -> Path | None:
@@ -46,7 +49,7 @@ def compiled(**options: Any) -> Callable[[Function], Function]:
         # numba reads this setting as it decorates, so other packages' kernels are unaffected.
         theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(directory)
         try:
-            compile_lazily = numba.njit(nogil=True, cache=directory is not None, **options)
+            compile_lazily = numba.njit(cache=directory is not None, **_OPTIONS, **options)
             return cast(Function, compile_lazily(function))
         finally:
             numba.config.CACHE_DIR = theirs

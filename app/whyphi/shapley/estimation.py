@@ -4,7 +4,8 @@ The game is a weighted mean of games with one reference row each. A row that the
 enumerated. An `Estimator` says only how to sample the others.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from whyphi.schemas.errors import invalid_field
 from whyphi.shapley import draws, exact
 from whyphi.shapley.allocation import Costs, allocate
 from whyphi.shapley.arrays import Flags, Floats, Integers
+from whyphi.shapley.compiled import compiled
 from whyphi.shapley.game import Budget, Game, Solution
 from whyphi.shapley.spread import Spread
 
@@ -44,36 +46,36 @@ class Estimator(NamedTuple):
     fewest_per_player: int
     # From n rows, and an allowance for each that is too small to enumerate it.
     sample: Callable[[Game, Integers, Integers, np.random.Generator], Sample] | None
-    # Takes over when the budget can't give every row its least. Its minimum must be no larger.
-    lighter: "Estimator | None" = None
+
+    def per_reference(self, n_differing: int) -> int:
+        """The fewest evaluations for one reference row's values and their variance."""
+        return int(_costs_by_size(self)[1, n_differing])
 
     def minimum(self, n_players: int, n_references: int) -> int:
-        """The smallest budget that serves any row."""
-        per_reference = int(self._costs(np.array([n_players])).least[0])
+        """The smallest budget that serves any row, with up to `max_players` players."""
         sampled = max(
-            per_reference * min(n_references, self.fewest_references),
+            self.per_reference(n_players) * min(n_references, self.fewest_references),
             self.fewest_per_player * n_players,
         )
         return min(sampled, n_references * exact.count_hybrids(n_players))
 
     def solve(self, game: Game, budget: Budget) -> Solution:
         sizes = game.differs.sum(axis=1)
-        if sizes.max() > self.max_players:
+        widest = int(sizes.max())
+        if widest > self.max_players:
             raise invalid_field("explainer", f"It serves up to {self.max_players:,} players.")
-        minimum = self.minimum(int(sizes.max()), len(sizes))
+        minimum = self.minimum(widest, len(sizes))
         everything = exact.count_evaluations(game.differs)
         if budget.max_evaluations < min(minimum, everything):
             message = f"This row needs at least {min(minimum, everything)} evaluations."
             raise invalid_field("max_evaluations", message, code="budget_too_small")
-        game = _finite_only(game)
+        game, costs = _finite_only(game), Costs(*_costs_by_size(self).take(sizes, axis=1))
         generator = np.random.default_rng(budget.seed)
 
         def estimate(allowance: int) -> Solution:
             if everything <= allowance:
                 return exact.solve(game)
-            is_thin = self._costs(sizes).least.sum() > allowance
-            chosen = self.lighter if is_thin and self.lighter else self
-            return chosen._estimate(game, chosen._costs(sizes), allowance, generator)
+            return self._estimate(game, costs, allowance, generator)
 
         cap = min(budget.max_evaluations, 1 << 53)
         try:
@@ -82,11 +84,6 @@ class Estimator(NamedTuple):
             return _until(budget.tolerance, estimate, max(minimum, _FIRST_ROUND), cap, everything)
         except _NotFinite:
             return Solution(np.full(game.differs.shape[1], np.nan), converged=False)
-
-    def _costs(self, sizes: Integers) -> Costs:
-        most = all_hybrids(sizes)
-        bare, least = np.clip([self.bare_cost(sizes), self.least_cost(sizes)], 0, most)
-        return Costs(bare, least, most)
 
     def _estimate(
         self, game: Game, costs: Costs, total: int, generator: np.random.Generator
@@ -113,6 +110,8 @@ class Estimator(NamedTuple):
         whole: Flags,
         generator: np.random.Generator,
     ) -> Sample:
+        if self.sample is not None and not whole.any():
+            return self.sample(game, references, allowances, generator)
         values, variance, fourth_powers = np.zeros((3, len(references), game.differs.shape[1]))
         values[whole] = exact.reference_values(game, references[whole])
         evaluations = int(allowances[whole].sum())
@@ -125,6 +124,14 @@ class Estimator(NamedTuple):
         return Sample(values, Spread(variance, fourth_powers), evaluations)
 
 
+@cache
+def _costs_by_size(estimator: Estimator) -> Floats:
+    """The fields of `Costs` for each number of players that differ, (3, max_players + 1)."""
+    sizes = np.arange(estimator.max_players + 1)
+    most = all_hybrids(sizes)
+    return np.clip([estimator.bare_cost(sizes), estimator.least_cost(sizes), most], 0, most)
+
+
 def all_hybrids(sizes: Integers) -> Floats:
     """The evaluations to enumerate each row, capped far above any budget."""
     return np.maximum(2.0 ** np.minimum(sizes, 100) - 2, 0)
@@ -132,15 +139,26 @@ def all_hybrids(sizes: Integers) -> Floats:
 
 def evaluate_pairs(game: Game, references: Integers, coalitions: Flags) -> Floats:
     """The outputs (2, n) on n coalitions and on their complements."""
-    both = np.concatenate([coalitions, game.differs[references] & ~coalitions])
-    return game.evaluate(np.tile(references, 2), both).reshape(2, -1)
+    both = np.empty((2 * len(coalitions), coalitions.shape[1]), np.bool_)
+    _pair_up(game.differs, references, coalitions, both)
+    return game.evaluate(references.repeat(2), both).reshape(-1, 2).T
 
 
-def calls(evaluations: Integers, n_players: int) -> Iterator[slice]:
+@compiled(_nrt=False)
+def _pair_up(differs: Flags, references: Integers, coalitions: Flags, both: Flags) -> None:
+    for pair in range(len(coalitions)):
+        held, possible = coalitions[pair], differs[references[pair]]
+        inside, outside = both[2 * pair], both[2 * pair + 1]
+        for player in range(len(held)):
+            inside[player], outside[player] = held[player], possible[player] > held[player]
+
+
+def calls(evaluations: Integers, n_players: int) -> Iterable[slice]:
     """Group items with these costs into a few calls of bounded memory."""
-    call = (np.cumsum(evaluations) - evaluations) // min(
-        _CELLS_PER_CALL // n_players, _HYBRIDS_PER_CALL
-    )
+    limit = min(_CELLS_PER_CALL // n_players, _HYBRIDS_PER_CALL)
+    if evaluations.sum() <= limit:
+        return [slice(None)]
+    call = (np.cumsum(evaluations) - evaluations) // limit
     edges = [0, *(np.flatnonzero(np.diff(call)) + 1).tolist(), len(call)]
     return map(slice, edges[:-1], edges[1:])
 

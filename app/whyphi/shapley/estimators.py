@@ -1,21 +1,18 @@
-"""The estimators by name, and which of them to use."""
+"""Which estimator to use."""
 
 from whyphi.schemas.base import Method
-from whyphi.shapley import kernel, permutation, sampling
-from whyphi.shapley.estimation import Estimator
-
-ESTIMATORS: dict[Method, Estimator] = {
-    "kernel": kernel.ESTIMATOR,
-    "permutation": permutation.ESTIMATOR,
-    "sampling": sampling.ESTIMATOR,
-}
+from whyphi.shapley import kernel
 
 
-def best_estimator(n_players: int, n_references: int, max_evaluations: int) -> Method:
-    """The estimator with the smallest error in this budget, or else the one that needs least."""
-    # `sampling` covers the fewest rows, so is never best. `kernel` is best wherever it can fit a
-    # surrogate for every row, which takes 5 evaluations for each player that differs, and equals
-    # `permutation` elsewhere. It is named only if a row in which a fifth of them differ would fit.
-    needed = max(n_players * n_references, kernel.ESTIMATOR.minimum(n_players, n_references))
-    fits = n_players <= kernel.ESTIMATOR.max_players and needed <= max_evaluations
-    return "kernel" if fits else "permutation"
+def best_estimator(n_players: int, n_differing: int, n_references: int, budget: int) -> Method:
+    """The estimator with the smallest error in this budget, or else the one that needs least.
+
+    `n_differing` is how many players differ between a typical row and a reference row.
+    """
+    # Leaving a reference row out costs more accuracy than a surrogate wins back. So `kernel` is
+    # best if it can afford every row, and `sampling`, which affords the fewest, never is.
+    if n_players > kernel.ESTIMATOR.max_players:
+        return "permutation"
+    every_row = kernel.ESTIMATOR.per_reference(n_differing) * n_references
+    needed = max(every_row, kernel.ESTIMATOR.minimum(n_players, n_references))
+    return "kernel" if needed <= budget else "permutation"

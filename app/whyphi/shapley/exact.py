@@ -23,8 +23,8 @@ def count_hybrids(n_players: int) -> int:
 
 def count_evaluations(differs: Flags) -> int:
     """The evaluations that `solve` makes, given `Game.differs`."""
-    references_by_size = np.bincount(differs.sum(axis=1)).tolist()
-    return sum(count * count_hybrids(size) for size, count in enumerate(references_by_size))
+    by_size = np.bincount(differs.sum(axis=1)).tolist()
+    return sum(count * count_hybrids(size) for size, count in enumerate(by_size) if count)
 
 
 def solve(game: Game) -> Solution:

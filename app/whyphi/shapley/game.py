@@ -24,7 +24,7 @@ class Game(NamedTuple):
 
     `evaluate(references, coalitions)` takes n indices of reference rows and an (n, players) array
     that is true where the hybrid takes the player from x. It returns the n outputs, and bounds
-    its own working memory.
+    its own working memory. It is fastest if the hybrids of one reference row are neighbours.
     """
 
     evaluate: Callable[[Integers, Flags], Floats]

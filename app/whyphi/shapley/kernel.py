@@ -3,34 +3,20 @@
 First each player is switched alone, at both ends. That shows which rows are far from additive,
 and so get more of the budget, and which players matter, and so enter the surrogate. Then pairs
 are drawn (`strata`) and the values estimated (`surrogate`).
-
-Leaving a reference row out costs more accuracy than a surrogate wins back. So a budget too thin
-to fit one for every row is spent on orderings (`permutation`), which reach more rows.
 """
 
-from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 
-from whyphi.shapley import permutation
 from whyphi.shapley.allocation import share
 from whyphi.shapley.arrays import Flags, Floats, Integers
-from whyphi.shapley.estimation import (
-    Estimator,
-    Sample,
-    all_hybrids,
-    calls,
-    evaluate_pairs,
-)
+from whyphi.shapley.estimation import Estimator, Sample, all_hybrids, calls, evaluate_pairs
 from whyphi.shapley.game import Game
 from whyphi.shapley.spread import Spread
 from whyphi.shapley.strata import MAX_PLAYERS, draw_pairs
 from whyphi.shapley.surrogate import Runs, solve_runs
 
-_LEADERS = 10  # the players whose triples may enter the surrogate
-_TRIPLES = np.array(sorted(combinations(range(_LEADERS), 3), key=max))
-_MAX_TRIPLES = 48  # the fit's time grows with the square of this
 _MAX_DRAWS_PER_RUN = 1 << 14  # bounds the fit's memory; a row with more is split into runs
 # Fewer probes than this often miss a feature that a tree reads only deep down.
 _FEWEST_PROBES, _MOST_PROBES = 512, 4096
@@ -41,6 +27,9 @@ class _Ends(NamedTuple):
 
     first: Floats
     last: Floats
+
+    def of(self, rows: Integers | slice) -> "_Ends":
+        return _Ends(self.first[rows], self.last[rows])
 
 
 def _sample(
@@ -58,19 +47,17 @@ def _sample(
     claims = allowances * _roughness(game, references, ends)
     n_draws = share((int(allowances.sum()) - spent) // 2, claims, np.minimum(sizes, most), most)
 
-    n_runs = np.maximum(-(-n_draws // _MAX_DRAWS_PER_RUN), 1)
-    owners = np.repeat(np.arange(len(references)), n_runs)
-    n_draws = (n_draws // n_runs)[owners]
-    results = np.zeros((3, *ends.first.shape))
-    for call in calls(2 * (n_draws + sizes[owners]), game.differs.shape[1]):
-        rows = owners[call]
-        their_ends = _Ends(ends.first[rows], ends.last[rows])
-        part = _run(game, references[rows], their_ends, n_draws[call], generator)
-        distinct, starts = np.unique(rows, return_index=True)
-        results[:, distinct] += np.add.reduceat(part, starts, axis=1)
-    runs = n_runs[:, None].astype(np.float64)
-    spread = Spread(results[1] / runs**2, results[2] / runs**4)
-    return Sample(results[0] / runs, spread, spent + 2 * int(n_draws.sum()))
+    if n_draws.max() <= _MAX_DRAWS_PER_RUN:
+        values, variance, fourth_powers = _run_all(game, references, ends, n_draws, generator)
+    else:  # a row's values are the mean of its runs'
+        n_runs = np.maximum(-(-n_draws // _MAX_DRAWS_PER_RUN), 1)
+        rows = np.repeat(np.arange(len(references)), n_runs)
+        n_draws = (n_draws // n_runs)[rows]
+        results = _run_all(game, references[rows], ends.of(rows), n_draws, generator)
+        sums = np.add.reduceat(results, np.cumsum(n_runs) - n_runs, axis=1)
+        runs = n_runs[:, None].astype(np.float64)
+        values, variance, fourth_powers = sums / [runs, runs**2, runs**4]
+    return Sample(values, Spread(variance, fourth_powers), spent + 2 * int(n_draws.sum()))
 
 
 def _evaluate_ends(game: Game, references: Integers) -> _Ends:
@@ -79,7 +66,8 @@ def _evaluate_ends(game: Game, references: Integers) -> _Ends:
     all_rows, all_players = np.nonzero(game.differs[references])
     for call in calls(np.full(len(all_rows), 2), n_players):
         rows, players = all_rows[call], all_players[call]
-        singles = np.arange(n_players) == players[:, None]
+        singles = np.zeros((len(rows), n_players), np.bool_)
+        singles[np.arange(len(rows)), players] = True
         alone, without = evaluate_pairs(game, references[rows], singles)
         first[rows, players] = alone - game.reference_outputs[references[rows]]
         last[rows, players] = game.prediction - without
@@ -97,16 +85,19 @@ def _find_ignored(
     differs, origins = game.differs[references], game.reference_outputs[references]
     rounding = 1e-14 * max(abs(game.prediction), np.abs(origins).max())
     silent: Flags = differs.any(axis=0) & (np.abs(ends).max(axis=(0, 1)) <= rounding)
+    if not silent.any():
+        return silent, 0
     unexplained = (origins != game.prediction) & ~(differs & ~silent).any(axis=1)
     spare = allowance - 4 * int(differs.sum())
     count = min(max(allowance // 32, _FEWEST_PROBES), _MOST_PROBES)
-    if not silent.any() or unexplained.any() or 4 * count > spare:
+    if unexplained.any() or 4 * count > spare:
         return np.zeros_like(silent), 0
-    rows = generator.choice(references[(differs & silent).any(axis=1)], count)
+    rows = np.sort(generator.choice(references[(differs & silent).any(axis=1)], count))
     coalitions = generator.random((count, len(silent))) < generator.random((count, 1))
     coalitions &= game.differs[rows]
-    outputs = game.evaluate(np.tile(rows, 2), np.concatenate([coalitions, coalitions & ~silent]))
-    return silent & (np.abs(outputs[:count] - outputs[count:]) <= rounding).all(), 2 * count
+    both = np.hstack([coalitions, coalitions & ~silent]).reshape(2 * count, -1)
+    outputs = game.evaluate(rows.repeat(2), both)
+    return silent & (np.abs(outputs[::2] - outputs[1::2]) <= rounding).all(), 2 * count
 
 
 def _roughness(game: Game, references: Integers, ends: _Ends) -> Floats:
@@ -118,36 +109,37 @@ def _roughness(game: Game, references: Integers, ends: _Ends) -> Floats:
     return np.asarray((distance / (distance.mean() or 1) + 0.1) ** 0.7)
 
 
-def _run(
+def _run_all(
     game: Game, references: Integers, ends: _Ends, n_draws: Integers, generator: np.random.Generator
 ) -> Floats:
-    runs = _plan(game, references, ends, n_draws)
-    coalitions = draw_pairs(runs.ranked, runs.sizes, runs.n_draws, generator)
-    inside, outside = evaluate_pairs(game, np.repeat(references, n_draws), coalitions)
-    return solve_runs(runs, coalitions, inside - outside)
+    """One run for each reference: see `solve_runs`."""
+    results = np.empty((3, *ends.first.shape))
+    n_players = game.differs.shape[1]
+    for call in calls(2 * (n_draws + n_players), n_players):
+        runs = _plan(game, references[call], ends.of(call), n_draws[call])
+        coalitions = draw_pairs(runs.ranked, runs.sizes, runs.n_draws, generator)
+        inside, outside = evaluate_pairs(game, references[call].repeat(runs.n_draws), coalitions)
+        results[:, call] = solve_runs(runs, coalitions, inside - outside)
+    return results
 
 
 def _plan(game: Game, references: Integers, ends: _Ends, n_draws: Integers) -> Runs:
-    """Rank the players, and choose the surrogate's terms of third order."""
+    """Rank the players, by how much they matter at the ends."""
     differs = game.differs[references]
-    strength = np.abs(ends.first) + np.abs(ends.last)
-    strength = (_unit(strength) + 0.02) * differs
+    strength = (_unit(np.abs(ends.first) + np.abs(ends.last)) + 0.02) * differs
     ranked = np.argsort(-strength, axis=1, kind="stable")
-    strength, first, last = (np.take_along_axis(part, ranked, axis=1) for part in (strength, *ends))
-    triples = _TRIPLES[_TRIPLES[:, 2] < differs.shape[1]]
-    promise = strength[:, triples[:, 0]] * strength[:, triples[:, 1]] * strength[:, triples[:, 2]]
-    best = np.argsort(-promise, axis=1, kind="stable")[:, :_MAX_TRIPLES]
-    triples = triples.take(best, axis=0)
+    cells = ranked + np.arange(0, ranked.size, ranked.shape[1])[:, None]
+    strength, first, last = (part.take(cells) for part in (strength, *ends))
     # A smooth function of a sum, such as a probability, bends along the players' own effects.
     directions = 2 * _unit(np.stack([first, last, first + last], axis=1))
     totals = game.prediction - game.reference_outputs[references]
     singles = first + last - totals[:, None]
-    parts = ranked, differs.sum(axis=1), n_draws, totals, singles, directions, triples
+    parts = ranked, differs.sum(axis=1), n_draws, totals, singles, directions, strength
     return Runs._make(np.ascontiguousarray(part) for part in parts)
 
 
 def _unit(vectors: Floats) -> Floats:
-    lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
+    lengths = np.sqrt(np.einsum("...p,...p", vectors, vectors))[..., None]
     return np.asarray(vectors / np.where(lengths > 0, lengths, 1))
 
 
@@ -163,5 +155,4 @@ ESTIMATOR = Estimator(
     fewest_references=24,
     fewest_per_player=32,
     sample=_sample,
-    lighter=permutation.ESTIMATOR,
 )

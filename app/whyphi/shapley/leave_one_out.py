@@ -54,14 +54,18 @@ def fit_without_each(
         residuals[pair] = misses[pair] / roots[pair]
 
     fits = np.empty((len(strata.drawn), n_terms))
-    start = 0
-    for stratum in range(len(strata.drawn)):
-        drawn = strata.drawn[stratum]
-        pairs = slice(start, start + drawn)
-        start += drawn
-        for term in range(n_terms):
-            fits[stratum, term] = fit[term] - dot(basis[term, pairs], misses[pairs]) / drawn
+    _average_fits(basis, misses, fit, strata, fits)
     return residuals, fits @ whitening
+
+
+@compiled(_nrt=False, fastmath={"reassoc", "contract"})
+def _average_fits(basis: Floats, misses: Floats, fit: Floats, strata: Strata, fits: Floats) -> None:
+    stop = 0
+    for stratum in range(len(strata.drawn)):
+        start, stop = stop, stop + strata.drawn[stratum]
+        theirs, share = misses[start:stop], 1 / (stop - start)
+        for term in range(len(fit)):
+            fits[stratum, term] = fit[term] - share * dot(theirs, basis[term][start:])
 
 
 @compiled(fastmath={"reassoc", "contract"})
@@ -85,7 +89,7 @@ def _inverse_root(gram: Floats) -> Floats:
     return inverse
 
 
-@compiled(fastmath={"reassoc", "contract"})
+@compiled(_nrt=False, forceinline=True, fastmath={"reassoc", "contract"})
 def dot(first: Floats, second: Floats) -> float:
     """For vectors so short that a call to BLAS would be most of the cost."""
     total = 0.0

@@ -32,15 +32,18 @@ def _sample(
 ) -> Sample:
     differs = game.differs[references]
     totals = game.prediction - game.reference_outputs[references]
-    costs = _walk_cost(differs.sum(axis=1)).astype(np.int64)
-    walks = allowances / costs
-    counts = share(int(allowances.sum()), walks, np.floor(walks), np.ceil(walks), costs)
+    prices = _walk_cost(differs.sum(axis=1))
+    walks, costs = allowances / prices, prices.astype(np.int64)
+    counts = share(int(allowances.sum()), walks, np.floor(walks), np.ceil(walks), prices)
     tally = _Tally(np.zeros_like(counts), np.zeros(differs.shape), np.zeros((4, *differs.shape)))
     all_owners = np.repeat(np.arange(len(references)), counts)
     for call in calls(costs[all_owners], differs.shape[1]):
         owners = all_owners[call]
         n_steps = costs[owners] // 2
-        orders, coalitions = _draw_walks(differs, owners, n_steps, generator)
+        orders = np.zeros((len(owners), differs.shape[1]), np.int64)
+        coalitions = np.zeros((n_steps.sum(), differs.shape[1]), np.bool_)
+        uniforms = generator.random(len(coalitions) + len(owners))
+        _draw_walks(differs, owners, uniforms, orders, coalitions)
         inside, outside = evaluate_pairs(game, np.repeat(references[owners], n_steps), coalitions)
         _add_walks(tally, owners, n_steps, orders, totals, inside - outside)
 
@@ -52,32 +55,29 @@ def _sample(
     return Sample(tally.origins + mean, spread, int(counts @ costs))
 
 
-@compiled()
+@compiled(_nrt=False)
 def _draw_walks(
-    differs: Flags, owners: Integers, n_steps: Integers, generator: np.random.Generator
-) -> tuple[Integers, Flags]:
-    """An ordering (walks, players) for each owner, and the coalitions that they pass through."""
+    differs: Flags, owners: Integers, uniforms: Floats, orders: Integers, coalitions: Flags
+) -> None:
+    """Fill in an ordering (walks, players) for each owner, and the coalitions that it passes."""
     n_players = differs.shape[1]
-    orders = np.zeros((len(owners), n_players), np.int64)
-    coalitions = np.zeros((n_steps.sum(), n_players), np.bool_)
     filled = 0
     for walk in range(len(owners)):
         placed = 0
         for player in range(n_players):
             if differs[owners[walk], player]:
-                place = int(generator.random() * (placed + 1))
+                place = int(uniforms[filled + walk + placed] * (placed + 1))
                 orders[walk, placed] = orders[walk, place]
                 orders[walk, place] = player
                 placed += 1
-        for step in range(n_steps[walk]):
+        for step in range(placed - 1):
             for player in range(n_players if step else 0):
                 coalitions[filled, player] = coalitions[filled - 1, player]
             coalitions[filled, orders[walk, step]] = True
             filled += 1
-    return orders, coalitions
 
 
-@compiled()
+@compiled(_nrt=False)
 def _add_walks(
     tally: _Tally,
     owners: Integers,

@@ -59,7 +59,7 @@ def reach(origins: Floats, shifts: Floats) -> Floats:
     """For each reference row, the largest absolute score of any hybrid."""
     highest = origins + np.maximum(shifts, 0).sum(axis=1)
     lowest = origins + np.minimum(shifts, 0).sum(axis=1)
-    return np.maximum(highest, -lowest)
+    return np.asarray(np.maximum(highest, -lowest))
 
 
 def sigmoid_error(reach: float) -> float:
@@ -128,8 +128,8 @@ def _add_product_values(
         for game in range(n_games):
             running[game] = 1.0
         for place in range(n_players):
-            player = np.uint64(n_players - 1 - place)
+            later = np.uint64(n_players - 1 - place)
             for game in range(n_games):
-                gain = own[player, game] - other[player, game]
-                values[player, game] += before[player, game] * running[game]
-                running[game] *= other[player, game] + node * gain
+                gain = own[later, game] - other[later, game]
+                values[later, game] += before[later, game] * running[game]
+                running[game] *= other[later, game] + node * gain

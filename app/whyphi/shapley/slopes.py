@@ -79,7 +79,7 @@ def _derivative(curve: Curve, values: Floats) -> Floats:
     if curve == "relu":
         return (values > 0).astype(np.float64)
     if curve == "tanh":
-        return 1 - np.tanh(values) ** 2
+        return np.asarray(1 - np.tanh(values) ** 2)
     if curve == "logistic":
         return np.asarray(expit(values) * expit(-values))
     if curve == "log_logistic":

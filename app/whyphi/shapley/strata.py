@@ -43,7 +43,6 @@ def stratify(n_players: int, n_draws: int) -> Strata:
     return Strata(population, drawn, weight)
 
 
-@compiled()
 def draw_pairs(
     ranked: Integers, sizes: Integers, n_draws: Integers, generator: np.random.Generator
 ) -> Flags:
@@ -52,23 +51,46 @@ def draw_pairs(
     The players of run r are `ranked[r, : sizes[r]]`. No pair comes twice in a run.
     """
     coalitions = np.zeros((n_draws.sum(), ranked.shape[1]), np.bool_)
-    filled = 0
+    seen = np.zeros(4 << int(n_draws.max()).bit_length(), np.int64)
+    _draw_runs(ranked, sizes, n_draws, generator, seen, coalitions)
+    return coalitions
+
+
+@compiled()
+def _draw_runs(
+    ranked: Integers,
+    sizes: Integers,
+    n_draws: Integers,
+    generator: np.random.Generator,
+    seen: Integers,
+    coalitions: Flags,
+) -> None:
+    """`seen` is a hash table of one run's fingerprints, 0 where it is free."""
+    filled, ranks = 0, np.empty(ranked.shape[1], np.int64)
     for run in range(len(sizes)):
-        n_players, ranks = sizes[run], np.arange(sizes[run])
+        n_players, mask = sizes[run], 3
+        for rank in range(n_players):
+            ranks[rank] = rank
+        while mask < 2 * n_draws[run]:
+            mask = 2 * mask + 1
+        for bucket in range(mask + 1):
+            seen[bucket] = 0
         drawn = stratify(n_players, n_draws[run]).drawn
         for size in range(2, len(drawn) + 1):
             # Of two halves, take the one with the player that happens to be in front.
             fixed = 1 if 2 * size == n_players else 0
-            seen = {-1}
-            while len(seen) <= drawn[size - 1]:
+            stop = filled + drawn[size - 1]
+            while filled < stop:
                 fingerprint = _KEYS[ranks[0]] * fixed
                 for place in range(fixed, size):
                     other = place + int(generator.random() * (n_players - place))
                     ranks[place], ranks[other] = ranks[other], ranks[place]
                     fingerprint ^= _KEYS[ranks[place]]
-                if fingerprint not in seen:
-                    seen.add(fingerprint)
+                bucket = fingerprint & mask
+                while seen[bucket] != 0 and seen[bucket] != fingerprint:
+                    bucket = (bucket + 1) & mask
+                if seen[bucket] == 0:
+                    seen[bucket] = fingerprint
                     for place in range(size):
                         coalitions[filled, ranked[run, ranks[place]]] = True
                     filled += 1
-    return coalitions

@@ -13,6 +13,7 @@ of three signs, and a few weighted sums of all such products, each less its valu
 full coalition. A term's load on a player is the weight of the products that hold that player.
 """
 
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,9 @@ from whyphi.shapley.compiled import compiled
 from whyphi.shapley.leave_one_out import dot, fit_without_each
 from whyphi.shapley.strata import Strata, stratify
 
+_LEADERS = 10  # the players whose triples may enter the surrogate
+_TRIPLES = np.array(sorted(combinations(range(_LEADERS), 3), key=max))  # of ranks
+_MAX_TRIPLES = 48  # the fit's time grows with the square of this
 _PAIRS_PER_TRIPLE = 4
 
 
@@ -34,7 +38,7 @@ class Runs(NamedTuple):
     totals: Floats  # (runs,), D
     singles: Floats  # (runs, players), v({player}) - v(all but player)
     directions: Floats  # (runs, sums, players); a product's weight is that of its players
-    triples: Integers  # (runs, triples, 3), ranks, the most promising first
+    strengths: Floats  # (runs, players); a triple's promise is the product of its players'
 
 
 class _Design(NamedTuple):
@@ -43,75 +47,87 @@ class _Design(NamedTuple):
     loads: Floats  # (terms, size)
 
 
-@compiled()
 def solve_runs(runs: Runs, coalitions: Flags, contrasts: Floats) -> Floats:
     """Each run's values, their variances and the fourth powers of `Spread`: (3, runs, players)."""
-    results = np.zeros((3, len(runs.sizes), runs.ranked.shape[1]))
+    results = np.zeros((3, *runs.ranked.shape))
+    _solve_runs(runs, coalitions, contrasts, results)
+    return results
+
+
+@compiled()
+def _solve_runs(runs: Runs, coalitions: Flags, contrasts: Floats, results: Floats) -> None:
+    promises = np.empty(len(_TRIPLES))
     stop = 0
     for run in range(len(runs.sizes)):
         size = runs.sizes[run]
         start, stop = stop, stop + runs.n_draws[run]
         result = np.zeros((3, size))
         if size > 1:
-            design = _design(runs, run, coalitions[start:stop], contrasts[start:stop])
-            _estimate(design, stratify(size, stop - start), result)
+            n_pairs, leaders = size + stop - start, min(size, _LEADERS)
+            candidates = leaders * (leaders - 1) * (leaders - 2) // 6
+            affordable = max(n_pairs - 2 * size, 0) // _PAIRS_PER_TRIPLE
+            n_terms = size + runs.directions.shape[1] + min(affordable, candidates, _MAX_TRIPLES)
+            design = _Design(
+                np.empty((n_terms, n_pairs)), np.empty(n_pairs), np.zeros((n_terms, size))
+            )
+            work = np.zeros((2, max(n_pairs, n_terms)))
+            _fill_terms(runs, run, coalitions[start:stop], promises[:candidates], work, design)
+            _centre(runs, run, contrasts[start:stop], work[0], design)
+            strata = stratify(size, stop - start)
+            residuals, fits = fit_without_each(design.terms, design.targets, strata, size)
+            _estimate(design, strata, residuals, fits, work[0], result)
         for rank in range(size):
             result[0, rank] += runs.totals[run] / size
             for part in range(3):
                 results[part, run, runs.ranked[run, rank]] = result[part, rank]
-    return results
 
 
-@compiled()
-def _design(runs: Runs, run: int, coalitions: Flags, contrasts: Floats) -> _Design:
-    size, directions, triples = runs.sizes[run], runs.directions[run], runs.triples[run]
-    n_pairs, first_triple = size + len(contrasts), size + len(directions)
-    n_triples = max(n_pairs - 2 * size, 0) // _PAIRS_PER_TRIPLE
-    n_triples = min(n_triples, len(triples), size * (size - 1) * (size - 2) // 6)
-    terms, targets = np.empty((first_triple + n_triples, n_pairs)), np.empty(n_pairs)
-    loads, on_all = np.zeros((len(terms), size)), np.empty(len(terms))
-
-    balance = np.zeros(n_pairs)  # u
+@compiled(_nrt=False)
+def _fill_terms(
+    runs: Runs, run: int, coalitions: Flags, promises: Floats, work: Floats, design: _Design
+) -> None:
+    """The signs, the sums of products and the most promising triples, with their loads."""
+    terms, _, loads = design
+    size, directions, strengths = runs.sizes[run], runs.directions[run], runs.strengths[run]
     for rank in range(size):
         for pair in range(size):
             terms[rank, pair] = 2.0 * (pair == rank) - 1
-        player = runs.ranked[run, rank]
-        for draw in range(len(contrasts)):
-            terms[rank, size + draw] = 2.0 * coalitions[draw, player] - 1
-        for pair in range(n_pairs):
-            balance[pair] += terms[rank, pair]
-        loads[rank, rank] = on_all[rank] = 1
+        player, drawn = runs.ranked[run, rank], terms[rank][size:]
+        for draw in range(len(drawn)):
+            drawn[draw] = 2.0 * coalitions[draw, player] - 1
+        loads[rank, rank] = 1
     for index in range(len(directions)):
-        term = size + index
-        on_all[term] = _sum_products(directions[index], terms[:size], terms[term], loads[term])
-    for index in range(n_triples):
-        term = first_triple + index
-        one, two, three = triples[index, 0], triples[index, 1], triples[index, 2]
-        for pair in range(n_pairs):
+        _sum_products(
+            directions[index], terms[:size], work, terms[size + index], loads[size + index]
+        )
+    for index in range(len(promises)):
+        one, two, three = _TRIPLES[index, 0], _TRIPLES[index, 1], _TRIPLES[index, 2]
+        promises[index] = strengths[one] * strengths[two] * strengths[three]
+    for term in range(size + len(directions), len(terms)):
+        best, most = 0, 0.0
+        for index in range(len(promises)):
+            if promises[index] > most:
+                best, most = index, promises[index]
+        promises[best] = 0.0
+        one, two, three = _TRIPLES[best, 0], _TRIPLES[best, 1], _TRIPLES[best, 2]
+        for pair in range(terms.shape[1]):
             terms[term, pair] = terms[one, pair] * terms[two, pair] * terms[three, pair]
-        loads[term, one] = loads[term, two] = loads[term, three] = on_all[term] = 1
-
-    for pair in range(n_pairs):
-        balance[pair] /= size
-        contrast = runs.singles[run, pair] if pair < size else contrasts[pair - size]
-        targets[pair] = contrast - runs.totals[run] * balance[pair]
-    for term in range(len(terms)):
-        full = on_all[term]
-        for pair in range(n_pairs):
-            terms[term, pair] -= full * balance[pair]
-    return _Design(terms, targets, loads)
+        loads[term, one] = loads[term, two] = loads[term, three] = 1
 
 
-@compiled()
-def _sum_products(weights: Floats, signs: Floats, term: Floats, loads: Floats) -> float:
+@compiled(_nrt=False)
+def _sum_products(
+    weights: Floats, signs: Floats, work: Floats, term: Floats, loads: Floats
+) -> None:
     """Fill in a term that sums, over all sets of three players, their signed weights' product.
 
-    Returns its value on the full coalition. By Newton's identities the sum needs only the sums of
-    the first three powers.
+    By Newton's identities the sum needs only the sums of the first three powers.
     """
     size, n_pairs = signs.shape
-    sums, cubes = np.zeros(n_pairs), np.zeros(n_pairs)
-    total = squares = on_all = 0.0
+    sums, cubes = work[0], work[1]
+    for pair in range(n_pairs):
+        sums[pair] = cubes[pair] = 0.0
+    total = squares = 0.0
     for rank in range(size):
         weight = weights[rank]
         total += weight
@@ -124,51 +140,86 @@ def _sum_products(weights: Floats, signs: Floats, term: Floats, loads: Floats) -
     for rank in range(size):
         weight, others = weights[rank], total - weights[rank]
         loads[rank] = weight * (others * others - squares + weight * weight) / 2
-        on_all += loads[rank] / 3
-    return on_all
 
 
-@compiled(fastmath={"reassoc", "contract"})
-def _estimate(design: _Design, strata: Strata, result: Floats) -> None:
-    """Add the sum over the strata, its variance and its fourth powers to `result` (3, size)."""
+@compiled(_nrt=False)
+def _centre(runs: Runs, run: int, contrasts: Floats, balance: Floats, design: _Design) -> None:
+    """Fill in the targets, and take from each term u times its value on the full coalition."""
+    terms, targets, loads = design
+    size, n_pairs = runs.sizes[run], len(targets)
+    for pair in range(n_pairs):
+        balance[pair] = 0.0
+    for rank in range(size):
+        for pair in range(n_pairs):
+            balance[pair] += terms[rank, pair]
+    for pair in range(n_pairs):
+        balance[pair] /= size  # u
+        contrast = runs.singles[run, pair] if pair < size else contrasts[pair - size]
+        targets[pair] = contrast - runs.totals[run] * balance[pair]
+    for term in range(len(terms)):
+        full = 1.0
+        if term >= size:  # each product loads three players
+            full = 0.0
+            for rank in range(size):
+                full += loads[term, rank]
+            full /= 3
+        for pair in range(n_pairs):
+            terms[term, pair] -= full * balance[pair]
+
+
+@compiled(_nrt=False, fastmath={"reassoc", "contract"})
+def _estimate(
+    design: _Design,
+    strata: Strata,
+    residuals: Floats,
+    fits: Floats,
+    credits: Floats,
+    result: Floats,
+) -> None:
+    """Add the sum over the strata, its variance and its fourth powers to `result` (3, size).
+
+    Takes the fits out of the design's targets. `credits` is room for each term's worth per load.
+    """
     terms, targets, loads = design
     n_terms, size = loads.shape
-    residuals, fits = fit_without_each(terms, targets, strata, size)
-    credits = np.zeros(n_terms)  # what each term's load is worth
-    start = 0
+    for term in range(n_terms):
+        credits[term] = 0.0
+    stop = 0
     for stratum in range(len(strata.drawn)):
         drawn, weight = strata.drawn[stratum], strata.weight[stratum]
-        pairs = slice(start, start + drawn)
-        start += drawn
-        unexplained = targets[pairs].copy()
+        start, stop = stop, stop + drawn
+        unexplained, missed = targets[start:stop], residuals[start:stop]
         undrawn = 1 - drawn / strata.population[stratum]
         if undrawn > 0:
             first_order, third_order = _moments(size, stratum + 1)
             for term in range(n_terms):
-                coefficient, values = fits[stratum, term], terms[term, pairs]
-                credits[term] += (
-                    weight * coefficient * (first_order if term < size else third_order)
-                )
+                coefficient, values = fits[stratum, term], terms[term][start:]
+                moment = first_order if term < size else third_order
+                credits[term] += weight * coefficient * moment
                 for pair in range(drawn):
                     unexplained[pair] -= coefficient * values[pair]
+        share = weight / 2 / strata.population[stratum]
+        factor = weight * weight * undrawn / (drawn * (drawn - 1))
         for rank in range(size):
-            doubled = terms[rank, pairs]
-            known = dot(doubled, unexplained) / 2 / strata.population[stratum]
-            result[0, rank] += weight * known
+            doubled = terms[rank][start:stop]
+            result[0, rank] += share * dot(doubled, unexplained)
             if undrawn > 0:
                 # The drawn pairs' residuals stand for those of the pairs that were not drawn.
-                mean, squares, fourth_powers = _scatter(doubled, residuals[pairs])
-                factor = weight * weight * undrawn / (drawn * (drawn - 1))
+                mean, squares, fourth_powers = _scatter(doubled, missed)
                 result[0, rank] += weight * undrawn * mean
                 result[1, rank] += factor * squares
                 result[2, rank] += factor * factor * fourth_powers
-    loaded = credits @ loads
-    mean_load = loaded.sum() / size
+    mean_load = 0.0
+    for term in range(n_terms):
+        for rank in range(size):
+            load = credits[term] * loads[term, rank]
+            result[0, rank] += load
+            mean_load += load / size
     for rank in range(size):
-        result[0, rank] += loaded[rank] - mean_load
+        result[0, rank] -= mean_load
 
 
-@compiled()
+@compiled(_nrt=False)
 def _moments(n_players: int, size: int) -> tuple[float, float]:
     """A stratum's mean of c times a term, per unit of centred load, at first and third order."""
     # The means of the products of one to four signs, by Krawtchouk's recurrence.
@@ -179,7 +230,7 @@ def _moments(n_players: int, size: int) -> tuple[float, float]:
     return (1 - two) / 2, (two - four) / 2
 
 
-@compiled(fastmath={"reassoc", "contract"})
+@compiled(_nrt=False, forceinline=True, fastmath={"reassoc", "contract"})
 def _scatter(doubled: Floats, residuals: Floats) -> tuple[float, float, float]:
     """The mean of c times the residual, and the sums of its deviations' 2nd and 4th powers."""
     mean = dot(doubled, residuals) / 2 / len(residuals)

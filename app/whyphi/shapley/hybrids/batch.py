@@ -23,6 +23,22 @@ class Hybrids(NamedTuple):
         )
 
 
+@compiled(_nrt=False)
+def mark_differences(
+    rows: Floats, background: Floats, is_read: Flags, player_of_column: Integers, differs: Flags
+) -> None:
+    """Set `differs` (references, players) where a column that is read differs. NaN equals NaN.
+
+    `rows` has one row, or one for each reference.
+    """
+    for reference in range(len(background)):
+        row = rows[min(reference, len(rows) - 1)]
+        for column in range(len(row)):
+            own, other = row[column], background[reference, column]
+            is_same = (own == other) | (np.isnan(own) & np.isnan(other))
+            differs[reference, player_of_column[column]] |= is_read[column] & (not is_same)
+
+
 @compiled(inline="always")
 def end_of_run(references: Integers, start: int) -> int:
     stop = start + 1

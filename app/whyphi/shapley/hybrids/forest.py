@@ -9,8 +9,8 @@ followed by 64 coalitions at once, one to a bit, or summed into a table of every
 from typing import NamedTuple
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
+from whyphi.shapley import simd
 from whyphi.shapley.arrays import Flags, Floats, Integers
 from whyphi.shapley.compiled import compiled
 from whyphi.shapley.forest import LEAF, Forest, goes_left
@@ -171,13 +171,13 @@ def _look_up(
 def _follow(
     branches: Branches, count: int, n_players: int, coalitions: Flags, results: Floats
 ) -> None:
-    """Send each word of 64 hybrids down every branch."""
+    """Send each word of hybrids down every branch."""
     _, parent, condition, _, _, value, players = branches
     meeting = np.empty(2 * n_players, np.int64)  # the hybrids that meet each condition
     taking = np.empty(count, np.int64)  # and those that take each branch
-    for first in range(0, len(coalitions), 64):
-        word = results[first : first + 64]
-        taking[0] = ~(-2 << (len(word) - 1))
+    for first in range(0, len(coalitions), simd.WORD):
+        word = results[first : first + simd.WORD]
+        taking[0] = simd.first_bits(len(word))
         for number in range(n_players):
             holding = 0
             for bit in range(len(word)):
@@ -190,5 +190,5 @@ def _follow(
             leaf = value[branch]
             remaining = np.uint64(taking[branch] if leaf != 0 else 0)
             while remaining:
-                word[trailing_zeros(remaining)] += leaf
-                remaining &= remaining - np.uint64(1)
+                word[simd.lowest_bit(remaining)] += leaf
+                remaining = simd.without_lowest_bit(remaining)

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from whyphi.shapley import simd
 from whyphi.shapley.arrays import Floats, Indices, Integers
 from whyphi.shapley.compiled import compiled
 from whyphi.shapley.forest import LEAF
-from whyphi.shapley.tree import simd
+from whyphi.shapley.simd import LANES, WORD
 from whyphi.shapley.tree.layout import MAX_LEVELS, Layout
 from whyphi.shapley.tree.leaf import (
     CONSTANTS,
@@ -30,7 +31,6 @@ from whyphi.shapley.tree.leaf import (
     find_distinct,
     leaf_values,
 )
-from whyphi.shapley.tree.simd import LANES, WORD
 
 _BYTES_PER_PATTERN = 12
 _MIN_SHARED_ROWS = 6  # fewer rows than this rarely agree, and are quicker one by one

@@ -12,7 +12,7 @@ import numpy as np
 from whyphi.shapley.arrays import Floats, Indices
 from whyphi.shapley.compiled import compiled
 from whyphi.shapley.forest import Forest, goes_left
-from whyphi.shapley.tree.simd import WORD
+from whyphi.shapley.simd import WORD
 
 
 class Splits(NamedTuple):

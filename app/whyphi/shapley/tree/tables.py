@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from whyphi.shapley import simd
 from whyphi.shapley.arrays import Floats, Indices, Integers
 from whyphi.shapley.compiled import compiled
-from whyphi.shapley.tree import simd
+from whyphi.shapley.simd import LANES, WORD
 from whyphi.shapley.tree.groups import Groups, find_groups
 from whyphi.shapley.tree.layout import NO_PARENT, Layout
 from whyphi.shapley.tree.leaf import (
@@ -26,7 +27,6 @@ from whyphi.shapley.tree.leaf import (
     distinct_values,
     find_distinct,
 )
-from whyphi.shapley.tree.simd import LANES, WORD
 
 _MAX_PLAYERS = 10  # on one path
 _MAX_BYTES_PER_LEAF = 2**14  # which also keeps a group's players far below the bits in a pattern

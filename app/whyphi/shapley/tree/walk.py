@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from whyphi.shapley import simd
 from whyphi.shapley.arrays import Flags, Floats, Indices, Integers
 from whyphi.shapley.compiled import compiled
 from whyphi.shapley.forest import LEAF
-from whyphi.shapley.tree import simd
+from whyphi.shapley.simd import WORD
 from whyphi.shapley.tree.layout import Layout, Nodes
-from whyphi.shapley.tree.simd import WORD
 
 # A node at which the row and the references part, and what to undo on leaving its current child.
 _FORK = np.dtype(
