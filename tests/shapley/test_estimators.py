@@ -107,11 +107,11 @@ def test_is_exact_just_when_the_budget_covers_every_hybrid(name):
 @pytest.mark.parametrize(
     ("name", "n_players", "n_references", "cap"),
     [
-        ("kernel", 10, 1, 330),
+        ("kernel", 10, 1, 400),
         ("kernel", 9, 1, 450),
         ("kernel", 10, 20, 1300),
         ("kernel", 8, 500, 2000),
-        ("permutation", 10, 1, 330),
+        ("permutation", 10, 1, 400),
         ("permutation", 10, 20, 1300),
         ("permutation", 8, 500, 2000),
         ("sampling", 6, 500, 3000),
@@ -259,13 +259,13 @@ def test_kernel_keeps_a_feature_that_matters_only_in_few_coalitions(cap):
 
 @pytest.mark.parametrize(
     ("name", "n_players", "n_references", "cap"),
-    [("permutation", 2000, 1, 64_000), ("kernel", 200, 2, 80_000), ("kernel", 24, 1, 10**6)],
+    [("permutation", 2000, 1, 80_000), ("kernel", 200, 2, 80_000), ("kernel", 24, 1, 10**6)],
 )
 def test_wide_and_long_runs_are_right_in_bounded_memory(name, n_players, n_references, cap):
     # For a product of three features, each gets a third. The others add their own change.
     question = Question(n_players, n_references, predict=lambda r: r.sum(1) + r[:, :3].prod(1))
     question.row[:], question.background[:] = 1, 0
-    Question(12, 1).solve(name, 400)  # so that compiling is not counted
+    Question(12, 1).solve(name, 480)  # so that compiling is not counted
     tracemalloc.start()
     solution = question.solve(name, cap)
     peak = tracemalloc.get_traced_memory()[1]

@@ -23,6 +23,7 @@ _HYBRIDS_PER_CALL = 1 << 17
 # An error worked out from a skewed sample is most often too small when the estimate is furthest
 # off. This factor restores the coverage; docs/sampling-error.md says how it was set.
 _CALIBRATION = 1.06
+_FEWEST_REFERENCES = 24  # that a minimum budget allows for
 _FIRST_ROUND = 2000  # evaluations, when a tolerance is given
 _LARGEST_GROWTH = 8  # from one round to the next
 
@@ -41,8 +42,8 @@ class Estimator(NamedTuple):
     # and to the fewest for an estimate with its variance.
     bare_cost: Callable[[Integers], Floats]
     least_cost: Callable[[Integers], Floats]
-    # With fewer drawn rows, or fewer evaluations for each player, the errors don't hold.
-    fewest_references: int
+    # Errors don't hold with fewer evaluations for each of a few rows, or for each player.
+    safe_cost: Callable[[Integers], Floats]
     fewest_per_player: int
     # From n rows, and an allowance for each that is too small to enumerate it.
     sample: Callable[[Game, Integers, Integers, np.random.Generator], Sample] | None
@@ -53,8 +54,9 @@ class Estimator(NamedTuple):
 
     def minimum(self, n_players: int, n_references: int) -> int:
         """The smallest budget that serves any row, with up to `max_players` players."""
+        per_reference = int(_costs_by_size(self)[3, n_players])
         sampled = max(
-            self.per_reference(n_players) * min(n_references, self.fewest_references),
+            per_reference * min(n_references, _FEWEST_REFERENCES),
             self.fewest_per_player * n_players,
         )
         return min(sampled, n_references * exact.count_hybrids(n_players))
@@ -69,7 +71,7 @@ class Estimator(NamedTuple):
         if budget.max_evaluations < min(minimum, everything):
             message = f"This row needs at least {min(minimum, everything)} evaluations."
             raise invalid_field("max_evaluations", message, code="budget_too_small")
-        game, costs = _finite_only(game), Costs(*_costs_by_size(self).take(sizes, axis=1))
+        game, costs = _finite_only(game), Costs(*_costs_by_size(self)[:3].take(sizes, axis=1))
         generator = np.random.default_rng(budget.seed)
 
         def estimate(allowance: int) -> Solution:
@@ -126,10 +128,11 @@ class Estimator(NamedTuple):
 
 @cache
 def _costs_by_size(estimator: Estimator) -> Floats:
-    """The fields of `Costs` for each number of players that differ, (3, max_players + 1)."""
+    """The fields of `Costs`, then the safe cost, by the players that differ: (4, players + 1)."""
     sizes = np.arange(estimator.max_players + 1)
     most = all_hybrids(sizes)
-    return np.clip([estimator.bare_cost(sizes), estimator.least_cost(sizes), most], 0, most)
+    costs = [estimator.bare_cost(sizes), estimator.least_cost(sizes), most]
+    return np.asarray(np.clip([*costs, estimator.safe_cost(sizes)], 0, most))
 
 
 def all_hybrids(sizes: Integers) -> Floats:

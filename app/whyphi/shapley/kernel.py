@@ -152,7 +152,7 @@ ESTIMATOR = Estimator(
     max_players=MAX_PLAYERS,
     bare_cost=_least_cost,
     least_cost=_least_cost,
-    fewest_references=24,
-    fewest_per_player=32,
+    safe_cost=_least_cost,
+    fewest_per_player=40,
     sample=_sample,
 )

@@ -10,7 +10,7 @@ import numpy as np
 from whyphi.shapley.allocation import share
 from whyphi.shapley.arrays import Flags, Floats, Integers
 from whyphi.shapley.compiled import compiled
-from whyphi.shapley.estimation import Estimator, Sample, calls, evaluate_pairs
+from whyphi.shapley.estimation import Estimator, Sample, all_hybrids, calls, evaluate_pairs
 from whyphi.shapley.game import Game
 from whyphi.shapley.spread import Spread
 
@@ -25,6 +25,12 @@ class _Tally(NamedTuple):
 
 def _walk_cost(sizes: Integers) -> Floats:
     return 2 * (sizes.astype(np.float64) - 1)
+
+
+def _safe_cost(sizes: Integers) -> Floats:
+    """Two walks, and a third for every other row unless enumeration would cost less."""
+    walk = _walk_cost(sizes)
+    return np.where(3 * walk < all_hybrids(sizes), 2.5 * walk, 2 * walk)
 
 
 def _sample(
@@ -113,7 +119,7 @@ ESTIMATOR = Estimator(
     max_players=2000,
     bare_cost=_walk_cost,
     least_cost=lambda sizes: 2 * _walk_cost(sizes),
-    fewest_references=24,
-    fewest_per_player=32,
+    safe_cost=_safe_cost,
+    fewest_per_player=40,
     sample=_sample,
 )

@@ -6,7 +6,7 @@ ESTIMATOR = Estimator(
     max_players=20,
     bare_cost=all_hybrids,
     least_cost=all_hybrids,
-    fewest_references=24,
+    safe_cost=all_hybrids,
     fewest_per_player=0,
     sample=None,
 )
