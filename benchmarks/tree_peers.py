@@ -109,7 +109,7 @@ _EXPLAINERS = {
 }
 
 
-def _set_up(name, task):
+def set_up(name, task):
     """A function from rows to values, and the rows in the form that it takes."""
     if name == "whyphi":
         return _whyphi(task), _plain(task.rows)
@@ -155,7 +155,7 @@ def _measure(name, task, connection):
             warm_up()
         connection.send("started")
         baseline, started = _peak_megabytes(), time.perf_counter()
-        explain, rows = _set_up(name, task)
+        explain, rows = set_up(name, task)
         setup, seconds = time.perf_counter() - started, 0.0
         for size in task.batches:
             if size == 1:

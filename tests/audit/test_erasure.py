@@ -125,7 +125,7 @@ def test_sqlite_keeps_no_stale_copy_however_records_and_erasures_interleave(tmp_
                 for _ in range(len(live) // 3):
                     erased.append(live.pop())
                     which = records.c.subject_hash == HASHER.subject(erased[-1])
-                    assert erase(connection, SERVICE, which, "test") == 1
+                    assert len(erase(connection, SERVICE, which, "test")) == 1
         database.forget_history()
         with_everything_open = stored_bytes(tmp_path)
     assert len(erased) > 500
