@@ -23,6 +23,7 @@ from benchmarks.tree_peers import Task, Timing, measure
 
 _SECONDS = 3
 _BATCH = 10_000
+_PATIENCE = 40  # seconds for a peer's batch
 
 
 def _register(server, label, fitted, size):
@@ -102,17 +103,19 @@ def batches(server, folder):
             name, task = _register(server, label, fitted, size), _task(label, fitted, size, _BATCH)
             seconds, phi = _post_batch(server, name, task.rows, 1 if "deep" in label else 3)
             timings = {
-                peer: measure(peer, task._replace(batches=sizes), 200)[_BATCH]
+                peer: measure(peer, task._replace(batches=sizes), _PATIENCE)[_BATCH]
                 for peer, sizes in (("shapiq", (1, _BATCH)), ("woodelf", (_BATCH,)))
             }
             peer, best = min(
                 (item for item in timings.items() if isinstance(item[1], Timing)),
                 key=lambda item: item[1].seconds_per_row,
             )
-            theirs = best.seconds_per_row * _BATCH
+            theirs, over = best.seconds_per_row * _BATCH, ""
+            if theirs > _PATIENCE and "no answer" in str(timings["woodelf"]):
+                peer, theirs, over = "woodelf", _PATIENCE, "over "
             print(
-                f"| {label} | {size:,} | {seconds:.2f} | {peer} {theirs:.2f} "
-                f"| **{theirs / seconds:.1f}x** | {_agreement(phi, best.phi)} |",
+                f"| {label} | {size:,} | {seconds:.2f} | {peer} {over}{theirs:.2f} "
+                f"| **{over}{theirs / seconds:.1f}x** | {_agreement(phi, best.phi)} |",
                 flush=True,
             )
 
