@@ -29,7 +29,9 @@ lint: $(VENV)/.installed-test
 	$(BIN)/lint-imports
 
 bench: .venv-bench/.installed
-	set -e; for name in $(BENCHMARKS); do .venv-bench/bin/python -m benchmarks.$$name; done
+	status=0; for name in $(BENCHMARKS); do \
+		OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 .venv-bench/bin/python -m benchmarks.$$name || status=1; \
+	done; exit $$status
 
 openapi: $(VENV)/.installed
 	$(BIN)/python -c "from pathlib import Path; from whyphi.api import app, openapi; \

@@ -2,6 +2,7 @@
 
 Each archive in `released` was written by the release that names it, from `tests.support.examples`,
 and is never made again. It holds a data directory, a bundle, and what the server answered then.
+Its keys were made for it and open nothing else.
 """
 
 import json

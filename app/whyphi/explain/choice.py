@@ -85,6 +85,10 @@ def _first_that_fits(setting: Setting, budget: int, reach: int, skip: Method | N
         recipe = RECIPES[method]
         if method != skip and not recipe.objection(setting) and recipe.cost(setting) <= reach:
             return method
+    return estimator_for(setting, budget)
+
+
+def estimator_for(setting: Setting, budget: int) -> Method:
     n_players, n_differing = count_players_read(setting), count_players_differing(setting)
     return best_estimator(n_players, n_differing, len(setting.references.weights), budget)
 

@@ -1,12 +1,11 @@
 """Which work is answered inline, which is a job, and which is refused."""
 
 from whyphi.explain.answers import Inquiry
-from whyphi.explain.choice import fitting_methods
+from whyphi.explain.choice import estimator_for, fitting_methods
 from whyphi.explain.costs import closed_form_seconds, evaluations_by_row, evaluations_per_second
 from whyphi.explain.methods import RECIPES
 from whyphi.jobs.settings import JobSettings
 from whyphi.schemas.errors import TooLarge
-from whyphi.shapley.estimators import best_estimator
 from whyphi.store.ids import MAX_ROWS
 from whyphi.tables.rows import ParsedRows
 
@@ -89,8 +88,7 @@ class Bill:
         for method in fitting_methods(setting):
             if method != "exact" and RECIPES[method].kind == "exact":
                 return f"Use the explainer {method!r}, which is also exact."
-        shape = setting.references.n_players, len(setting.references.rows)
-        estimator = best_estimator(*shape, engine.budgets[plan.scale])
+        estimator = estimator_for(setting, engine.budgets[plan.scale])
         return f"Use the explainer {estimator!r}, which estimates the values and states its error."
 
 
