@@ -48,10 +48,19 @@ def serve(settings: Settings) -> None:
             return
         with tempfile.TemporaryDirectory(prefix="whyphi-metrics-") as shared:
             config = _config(settings, partial(_worker_app, settings, Path(shared)))
-            supervisor = Multiprocess(config, sockets=[listener])
+            supervisor = _Supervisor(config, sockets=[listener])
             supervisor.run()
         if any(worker.exitcode == STARTUP_FAILURE for worker in supervisor.processes):
             sys.exit(STARTUP_FAILURE)
+
+
+class _Supervisor(Multiprocess):
+    def keep_subprocess_alive(self) -> None:
+        # While the parent holds a worker's end of its pipe, a worker that dies during a health
+        # check looks only slow, and is not replaced until the check times out.
+        for worker in self.processes:
+            worker.child_conn.close()
+        super().keep_subprocess_alive()
 
 
 def _listen(host: str, port: int) -> socket.socket:

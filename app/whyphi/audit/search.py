@@ -85,7 +85,8 @@ def find(
 def payload_of(row: StoredRow) -> bytes:
     if row.payload is None:
         raise NotFound(f"The record {row.id} was erased.", code="erased")
-    return bytes(row.payload)
+    payload: bytes = row.payload
+    return payload
 
 
 def read_record(connection: Connection, row: StoredRow) -> dict[str, Any]:
