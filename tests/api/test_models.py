@@ -3,6 +3,10 @@ import json
 import pickle
 
 import pytest
+import skops.io
+from sklearn.linear_model import Ridge
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 
 from tests.support.examples import APPLICANT, credit, grades, register
 from tests.support.oracle import brute_force
@@ -68,6 +72,15 @@ def test_groups_and_a_second_weighted_background(server):
     assert list(answer["phi"].values()) == pytest.approx(phi, abs=1e-9)
     assert answer["background"]["description"] == "Four"
     assert server.explain("grouped", APPLICANT)["background"]["name"] == "default"
+
+
+def test_a_background_category_that_the_model_has_not_seen_warns(any_server):
+    homes = credit().rows[["home"]]
+    model = make_pipeline(OneHotEncoder(handle_unknown="ignore"), Ridge())
+    file = skops.io.dumps(model.fit(homes, credit().rows.debt))
+    assert codes(ok(any_server.register("homes", file, homes), 201)) == []
+    strange = ok(any_server.register("boats", file, homes.replace("other", "boat")), 201)
+    assert codes(strange) == ["unseen_category"]
 
 
 def test_correlated_features_come_with_groups_to_paste(any_server):

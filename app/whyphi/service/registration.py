@@ -81,7 +81,7 @@ def register(
     _warm(service, version, described)
     return Registration(
         **vars(version),
-        warnings=_warnings(version, registered.aliases, suggested_groups),
+        warnings=_warnings(version, registered.aliases, whole, suggested_groups),
         suggested_groups=suggested_groups,
     )
 
@@ -162,7 +162,10 @@ def _warm(service: Service, version: ModelVersion, background: RegisteredBackgro
 
 
 def _warnings(
-    version: ModelVersion, aliases: dict[str, int], groups: dict[str, list[str]] | None
+    version: ModelVersion,
+    aliases: dict[str, int],
+    background: Background,
+    groups: dict[str, list[str]] | None,
 ) -> list[Notice]:
     messages = {}
     if changing.DEFAULT_ALIAS not in version.aliases:
@@ -175,6 +178,15 @@ def _warnings(
     if left_out := version.backgrounds[0].left_out_columns:
         messages["columns_left_out"] = (
             f"The model doesn't take these background columns: {', '.join(left_out[:50])}."
+        )
+    if unseen := [
+        feature.name
+        for feature, column in zip(version.features, background.rows.values.T, strict=True)
+        if feature.type == "category" and (column < 0).any()
+    ]:
+        messages["unseen_category"] = (
+            "The background has categories that the model has not seen. They are treated as the "
+            f"model treats them. Check their spelling in: {', '.join(unseen[:50])}."
         )
     if groups is not None:
         joined = [
