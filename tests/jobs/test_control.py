@@ -39,8 +39,10 @@ def test_large_work_is_a_job_unasked_and_a_small_one_overtakes_it(pool):
 def test_cancelling_frees_a_worker_that_is_in_a_long_block(pool):
     # An estimate can't be split, so this is one block of a minute or more.
     body = slow(explainer="sampling", max_evaluations=5 * 10**6, background=against(3000))
-    before = pool.evaluations()
     job = start(pool.http, body)
+    # Until its block is out, the tally may be that of an earlier test's last block.
+    eventually(lambda: look(pool.http, job)["status"] == "running", seconds=120)
+    before = pool.evaluations()
     eventually(lambda: pool.evaluations() > before, seconds=120)
     workers = pool.workers()
     assert cancel(pool.http, job)["status"] == "cancelled"

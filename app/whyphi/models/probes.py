@@ -46,7 +46,7 @@ class Prober:
 
     def hybrids(self, count: int | None = None) -> Floats:
         """Every cell from a background row of its own."""
-        shape = (count or self.count, len(self.features))
+        shape = (self.count if count is None else count, len(self.features))
         origin = self.random.integers(len(self.background), size=shape)
         return np.take_along_axis(self.background, origin, axis=0)
 
