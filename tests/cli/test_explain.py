@@ -136,3 +136,19 @@ def test_registering_and_users_text_stays_text(run):
     assert listed == [["1", "linear", "default"], ["2", "default", "linear", "default,", "few"]]
     Path("spec.json").write_text('{"group": {}}')
     assert "Did you mean 'groups'" in run(*register, "--spec", "spec.json", status=2).err
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("name", ["out.csv", "out.parquet"])
+def test_the_process_can_exit_at_once_after_reading_its_output(tmp_path, name):
+    """Arrow's threads abort about one exit in fifty if they are given a Python file."""
+    table = pd.DataFrame({"error": ["", "bad"], "warnings": ["odd", ""]})
+    getattr(table, f"to_{name[4:]}")(tmp_path / name)
+    program = """if True:
+        import os, pathlib, sys, pyarrow.csv, pyarrow.parquet, whyphi.cli.rows
+        for _ in range(400):
+            if not (child := os.fork()):
+                sys.exit(whyphi.cli.rows.tally(pathlib.Path(sys.argv[1]))[0] != 2)
+            assert os.waitpid(child, 0)[1] == 0
+    """
+    subprocess.run([sys.executable, "-c", program, tmp_path / name], check=True)

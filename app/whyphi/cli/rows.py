@@ -72,10 +72,13 @@ def _notes(output: Path) -> Iterator[dict[str, Any]]:
     import pyarrow.parquet as pq
 
     suffix = output.suffix.lower()
-    with output.open("rb") as file:
-        if suffix == ".jsonl":
-            yield from map(orjson.loads, file)
-            return
+    if suffix == ".jsonl":
+        with output.open("rb") as lines:
+            yield from map(orjson.loads, lines)
+        return
+    # Arrow reads ahead on threads of its own. One that still holds a Python file when the
+    # interpreter exits aborts the process.
+    with pa.OSFile(bytes(output)) as file:
         if suffix == ".parquet":
             batches = pq.ParquetFile(file).iter_batches(columns=_NOTES, use_threads=False)
         else:

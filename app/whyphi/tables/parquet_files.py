@@ -44,7 +44,7 @@ def _read(file: BinaryIO, rows_per_chunk: int) -> Iterator[Table]:
         metadata=metadata,
         read_dictionary=[name for name in flat if name not in delta_coded],
         buffer_size=1 << 16,
-        pre_buffer=False,
+        pre_buffer=False,  # or Arrow's threads would hold the file, and could abort an exit
     )
     batch_size = min(_BATCH_CELLS // (len(schema) or 1), MAX_UNPACKED_BYTES // row_bytes)
     held: list[pa.RecordBatch] = []
