@@ -61,3 +61,11 @@ def test_arguments_may_be_numpy_and_pandas_objects():
     explainer = whyphi.Explainer(MODEL, FRAME, {"both": FRAME.columns[:2]}, features=FRAME.columns)
     assert explainer.players == ("both", "c")
     assert explainer.explain(FRAME, seed=np.int64(1)).phi.shape == (20, 2)
+
+
+def test_options_are_checked_again_when_they_change():
+    explainer = whyphi.Explainer(MODEL, FRAME)
+    for method in ("exact", "linear", "linear", "exact"):
+        assert explainer.explain(FRAME[:1], explainer=method).explainer == method
+    with pytest.raises(InvalidInput, match=r"^seed:"):
+        explainer.explain(FRAME[:1], explainer="exact", seed=-1)

@@ -1,14 +1,14 @@
 """The engine, in process."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, get_args
 
+from loky import cpu_count
 from numpy.typing import ArrayLike
 from pydantic import Field
 
 from whyphi.explain.background import build_background
-from whyphi.explain.engine import DEFAULT_MEMORY_BUDGET, Engine, Options
+from whyphi.explain.engine import DEFAULT_MEMORY_BUDGET, Engine, Options, Plan
 from whyphi.explain.results import Explanations
 from whyphi.models.building import build_model
 from whyphi.schemas.base import Label, Method, Scale
@@ -100,7 +100,8 @@ class Explainer:
             memory_budget=arguments.memory_budget,
         )
         self.players = self._engine.players.names
-        self._threads = arguments.threads or os.cpu_count() or 1
+        self._threads = arguments.threads or cpu_count()
+        self._last_plan: tuple[str, Plan | None] = ("", None)
 
     @property
     def nbytes(self) -> int:
@@ -109,7 +110,7 @@ class Explainer:
 
     def why(self, scale: Scale | None = None) -> str:
         """Which explainer `auto` uses on a scale, and why."""
-        choice = self._engine.plan(_checked(Options(scale=scale))).choice
+        choice = self._plan("auto", scale).choice
         return f"{choice.method}: {choice.why}"
 
     def explain(
@@ -128,9 +129,7 @@ class Explainer:
         The result always has a line for each row, so one row's values are ``result.phi[0]``.
         Raises `WhyphiError` for the first row that can't be explained.
         """
-        plan = self._engine.plan(
-            _checked(Options(explainer, scale, target, max_evaluations, tolerance, seed))
-        )
+        plan = self._plan(explainer, scale, target, max_evaluations, tolerance, seed)
         parsed = self._engine.parser.parse_any(rows)
         if explainer == "exact" and not parsed.errors:
             needed = self._engine.evaluations_needed(plan, parsed.rows)
@@ -144,11 +143,18 @@ class Explainer:
             raise result.errors[index]
         return result
 
+    def _plan(self, *options: Any) -> Plan:
+        """Checking options takes as long as solving a row, and a loop repeats the same ones."""
+        asked = repr(options)  # tells True from 1, and takes what can't be hashed
+        last_asked, plan = self._last_plan
+        if plan is None or asked != last_asked:
+            plan = self._engine.plan(_checked(Options(*options)))
+            self._last_plan = asked, plan
+        return plan
+
 
 def _checked(options: Options) -> Options:
     """By the rules of `POST /explain`."""
-    if options.explainer == "auto" and all(each is None for each in options[1:]):
-        return options
     if options.explainer not in (None, "auto", *get_args(Method)):
         raise invalid_field("explainer", f"It is one of: auto, {', '.join(get_args(Method))}.")
     question = validate(Question, {"model": "local", **_plain(options._asdict())})

@@ -68,11 +68,10 @@ class PreparedScale:
 
 
 def _references(scorer: Scorer, background: Background, players: Players) -> References:
-    counted = background.weights > 0
-    encoded = scorer.encoder.encode(background.rows).values[counted]
+    encoded = scorer.encoder.encode(background.rows).values
     as_bytes = np.ascontiguousarray(encoded).view(f"V{encoded.itemsize * encoded.shape[1]}")
     _, first, group = np.unique(as_bytes[:, 0], return_index=True, return_inverse=True)
-    weights = np.bincount(group, background.weights[counted])
+    weights = np.bincount(group, background.weights)
     return References(
         rows=np.ascontiguousarray(encoded[first]),
         weights=weights / weights.sum(),

@@ -47,8 +47,8 @@ class Solving:
             if self._plan.target is not None:
                 self._solve(self._plan.target, rows, encoded, slice(None), result)
             else:
-                for target in np.unique(result.target_index).tolist():
-                    chosen = np.flatnonzero(result.target_index == target)
+                for target in sorted(set(result.target_index.tolist())):
+                    [chosen] = (result.target_index == target).nonzero()
                     self._solve(target, rows, encoded, chosen, result)
             self._check(result)
         return result
@@ -63,33 +63,38 @@ class Solving:
 
     def _predict(self, rows: Rows, errors: dict[int, WhyphiError]) -> tuple[Explanations, Rows]:
         """The result with everything but its values, and the encoded rows."""
-        plan, prepared = self._plan, self._prepared
+        engine, plan, prepared = self._engine, self._plan, self._prepared
+        scorers = engine.model.scorers
         encoded = prepared.scorer.encoder.encode(rows)
         scores = prepared.scorer.scores(encoded)
+        outputs = {plan.scale: prepared.scorer.link.apply(scores)}
 
-        def outputs(scale: Scale) -> Floats:
-            scorer = self._engine.model.scorers[scale]
-            if _same_scores(scorer, self._engine.model.scorers[plan.scale]):
-                return scorer.link.apply(scores)
-            return self._engine.prepared(scale).scorer.predict(rows)
+        def on_scale(scale: Scale) -> Floats:
+            if scale not in outputs:
+                if _same_scores(scorers[scale], scorers[plan.scale]):
+                    outputs[scale] = scorers[scale].link.apply(scores)
+                else:
+                    outputs[scale] = engine.prepared(scale).scorer.predict(rows)
+            return outputs[scale]
 
         count = len(scores)
+        at_target: tuple[Integers | slice, Integers | int]
         if plan.target is None:
-            targets = outputs(self._engine.signature.default_scale).argmax(axis=1)
+            targets = on_scale(engine.signature.default_scale).argmax(axis=1)
+            at_target = np.arange(count), targets
         else:
-            targets = np.full(count, plan.target)
-        at_target = np.arange(count), targets
-        has_probability = "probability" in self._engine.model.scorers
+            targets = np.array([plan.target]).repeat(count)
+            at_target = slice(None), plan.target
         result = Explanations(
-            signature=self._engine.signature,
-            players=self._engine.players.names,
+            signature=engine.signature,
+            players=engine.players.names,
             scale=plan.scale,
             explainer=plan.choice.method,
             target_index=targets,
-            prediction=outputs(plan.scale)[at_target],
-            probability=outputs("probability")[at_target] if has_probability else None,
+            prediction=outputs[plan.scale][at_target],
+            probability=on_scale("probability")[at_target] if "probability" in scorers else None,
             base_value=prepared.base_values[targets],
-            phi=np.zeros((count, len(self._engine.players.names))),
+            phi=np.zeros((count, len(engine.players.names))),
             efforts=[Effort(plan.choice.method)] * count,
             errors=errors,
         )
@@ -197,7 +202,7 @@ class Solving:
         magnitude = 1.0 if self._plan.scale == "probability" else self._prepared.magnitude
         tolerance = max(self._engine.signature.tolerance, _LEAST_ADDITIVITY_TOLERANCE)
         gaps = result.additivity_error
-        if (gaps <= tolerance * magnitude).all():
+        if np.count_nonzero(gaps <= tolerance * magnitude) == len(gaps):
             return
         allowed = tolerance * (magnitude + np.abs(result.phi).sum(axis=1))
         for index in np.flatnonzero(~(np.isfinite(gaps) & (gaps <= allowed))).tolist():

@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 import numpy as np
-from scipy.special import expit, softmax
+from scipy.special import expit
 
 from whyphi.shapley.arrays import Floats
 
@@ -23,12 +23,12 @@ class Link(NamedTuple):
             outputs = outputs * _BOTH_SIGNS
         if self.kind in ("logistic", "sigmoid", "one_vs_rest"):
             outputs = expit(outputs)
-        if self.kind == "one_vs_rest":
-            outputs = outputs / outputs.sum(axis=1, keepdims=True)
-        elif self.kind == "softmax":
-            outputs = softmax(outputs, axis=1)
+        elif self.kind == "softmax":  # scipy's takes as long as the trees do on one row
+            outputs = np.exp(outputs - outputs.max(axis=1, keepdims=True))
         elif self.kind == "exp":
             outputs = np.exp(outputs)
+        if self.kind in ("one_vs_rest", "softmax"):
+            outputs = outputs / outputs.sum(axis=1, keepdims=True)
         return outputs
 
     @property

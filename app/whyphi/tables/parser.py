@@ -26,6 +26,8 @@ MAX_FAULTS = 200
 
 # Up to this many rows of a DataFrame, reading row by row beats reading column by column.
 _FEW_ROWS = 32
+# Up to this many cells, fetching each beats converting columns of categories or Arrow strings.
+_FEW_CELLS = 32
 
 
 class RowParser:
@@ -184,17 +186,25 @@ class RowParser:
 
     def _parse_frame(self, frame: Any) -> ParsedRows | None:
         columns = frame.columns.tolist()
-        order: slice | list[int] = slice(None)
-        if columns != self._names:
+        order: Sequence[int] = range(len(columns))
+        is_reordered = columns != self._names
+        if is_reordered:
             places = {name: place for place, name in enumerate(columns)}
             if len(places) < len(columns) or places.keys() != self._name_set:
                 return None
             order = [places[name] for name in self._names]
         if not self._lookups:
-            return self._parse_matrix(frame.to_numpy()[:, order])
-        if len(frame) > _FEW_ROWS:
+            matrix = frame.to_numpy()
+            return self._parse_matrix(matrix[:, order] if is_reordered else matrix)
+        count = len(frame)
+        if count > _FEW_ROWS:
             return None
-        parsed = self._parse_records(frame.to_numpy(dtype=object)[:, order].tolist(), strict=False)
+        if count * len(columns) <= _FEW_CELLS:
+            cell = frame.iat
+            records = [[cell[row, place] for place in order] for row in range(count)]
+        else:
+            records = frame.to_numpy(dtype=object)[:, order].tolist()
+        parsed = self._parse_records(records, strict=False)
         return None if parsed.errors else parsed
 
     def _read_table(self, table: Table, allow_extra: bool) -> tuple[Rows, list[Faults]]:
