@@ -17,6 +17,7 @@ import psutil
 import pytest
 
 import whyphi
+from tests.support.console import follow_link
 
 DOCS = Path(__file__).parents[2] / "docs"
 CLEAN = {name: value for name, value in os.environ.items() if not name.startswith("WHYPHI_")}
@@ -102,8 +103,8 @@ def test_what_it_prints_works_when_pasted(demo, tmp_path):
     curl, show, link = re.findall(r"^  (\S+ -s .*|.* show .*|http\S+)$", demo.out, re.MULTILINE)
     assert json.loads(shell(curl, tmp_path))["reasons"][0]["code"] == "R01"
     assert "decision demo-1" in shell(show, tmp_path)
-    signed_in = [httpx.get(link, trust_env=False).is_redirect for _ in range(2)]
-    assert signed_in == [True, False]
+    with httpx.Client(trust_env=False) as browser:
+        assert [follow_link(browser, link).is_redirect for _ in range(2)] == [True, False]
 
 
 @pytest.mark.parametrize(

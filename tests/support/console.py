@@ -48,6 +48,13 @@ def session_as(server, role, **more):
     return Session(server, server.new_key(role, **more)["key"])
 
 
+def follow_link(browser, url):
+    """Opens a sign-in link and presses its button."""
+    page = browser.get(url)
+    form = dict(re.findall(r'type="hidden" name="(\w+)" value="(.*?)"', page.text))
+    return browser.post(page.url.join("/console/sign-in"), data=form)
+
+
 def csrf_of(response):
     return re.search(r'name="csrf" value="(\w+)"', response.text)[1]
 

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from sqlalchemy import text
 
-from tests.support.console import Session, csrf_of, fresh, session_as
+from tests.support.console import Session, csrf_of, follow_link, fresh, session_as
 from tests.support.examples import APPLICANT
 from tests.support.server import ADMIN_KEY, ok, problem
 from whyphi.api.app import create_app
@@ -174,10 +174,12 @@ def test_a_link_signs_in_once_with_its_makers_role(server):
     assert datetime.fromisoformat(link["expires_at"]) <= datetime.now(UTC) + timedelta(minutes=15)
     token = re.search("token=(.*)", link["url"])[1]
     assert is_sent_to_sign_in(server.client(None).get("/", headers={"Cookie": f"{COOKIE}={token}"}))
-    server.client(None).head(link["url"])
+    preview = server.client(None)
+    assert preview.get(link["url"]).status_code == 200
+    assert is_sent_to_sign_in(preview.get("/"))
     browsers = [server.client(None) for _ in range(4)]
     with ThreadPoolExecutor(4) as pool:
-        statuses = list(pool.map(lambda browser: browser.get(link["url"]).status_code, browsers))
+        statuses = list(pool.map(lambda each: follow_link(each, link["url"]).status_code, browsers))
     assert sorted(statuses) == [303, 401, 401, 401]
     winner = browsers[statuses.index(303)]
     assert (winner.get("/").status_code, winner.get("/console/audit").status_code) == (200, 403)
@@ -196,4 +198,4 @@ def test_sessions_and_links_end(server, ending):
             aging = text("UPDATE sessions SET expires_at = :past WHERE key_sha256 = :key")
             connection.execute(aging, {"past": past, "key": hash_key(key["key"])})
     assert is_sent_to_sign_in(session.get("/"))
-    assert server.client(None).get(link["url"]).status_code == 401
+    assert follow_link(server.client(None), link["url"]).status_code == 401

@@ -22,6 +22,8 @@ def sign_in(page, key):
 
 def enter(page, server, key=ADMIN_KEY):
     page.goto(ok(server.client(key).post("/sign-in-links"), 201)["url"])
+    press(page, "Sign in")
+    page.get_by_role("searchbox").wait_for()
 
 
 def find(page, text):

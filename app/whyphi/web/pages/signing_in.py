@@ -19,7 +19,10 @@ async def sign_in_form(visit: Visit) -> Response:
 @pages.post(SIGN_IN, None)
 async def sign_in(visit: Visit) -> Response:
     try:
-        session = await sessions.sign_in_with_key(visit.service, visit.fields.get("key", ""))
+        if "token" in visit.fields:
+            session = await sessions.sign_in_with_link(visit.service, visit.fields["token"])
+        else:
+            session = await sessions.sign_in_with_key(visit.service, visit.fields.get("key", ""))
     except Unauthorized as error:
         return await _form(visit, error)
     return await _enter(visit, session)
@@ -27,13 +30,8 @@ async def sign_in(visit: Visit) -> Response:
 
 @pages.get("/console/link", None)
 async def follow_link(visit: Visit) -> Response:
-    if visit.request.method == "HEAD":  # a link checker's, which must not use the link up
-        return Response()
-    try:
-        session = await sessions.sign_in_with_link(visit.service, visit.fields.get("token", ""))
-    except Unauthorized as error:
-        return await _form(visit, error)
-    return await _enter(visit, session)
+    """It takes a click, or a chat program's preview of the link would be given the session."""
+    return await _form(visit, link_token=visit.fields.get("token"))
 
 
 @pages.post("/console/sign-out", "read")
@@ -44,8 +42,11 @@ async def sign_out(visit: Visit) -> Response:
     return response
 
 
-async def _form(visit: Visit, refusal: Unauthorized | None = None) -> Response:
-    response = await visit.page("sign_in.html", 401 if refusal else 200, refusal=refusal)
+async def _form(
+    visit: Visit, refusal: Unauthorized | None = None, *, link_token: str | None = None
+) -> Response:
+    status = 401 if refusal else 200
+    response = await visit.page("sign_in.html", status, refusal=refusal, link_token=link_token)
     is_new = not visit.request.cookies.get(COOKIE)
     return visit.set_cookie(response, visit.token) if is_new else response
 
