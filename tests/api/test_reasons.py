@@ -64,9 +64,10 @@ def test_without_a_catalogue_reasons_are_worded_from_the_values(any_server):
     assert salary.endswith("lowered the prediction")
 
 
-def test_reasons_do_not_quote_a_background_of_a_few_people(any_server):
-    ok(any_server.register("few", credit().file, credit().background[:3]), 201)
-    reasons = any_server.explain("few", APPLICANT, reasons=4)["reasons"]
+@pytest.mark.parametrize(("name", "rows"), [("few", [0, 1, 2]), ("alike", [1] * 10 + [0, 2])])
+def test_reasons_do_not_give_a_background_row_away(any_server, name, rows):
+    ok(any_server.register(name, credit().file, credit().background.iloc[rows]), 201)
+    reasons = any_server.explain(name, APPLICANT, reasons=4)["reasons"]
     assert "salary is 21000, which lowered the prediction" in [each["text"] for each in reasons]
 
 

@@ -87,7 +87,7 @@ def _say_explanation(explanation: Explanation, groups: Groups) -> None:
 
 def _lines(explanation: Explanation, groups: Groups) -> list[tuple[str, str, str, Text]]:
     phi, errors = explanation.phi, explanation.sampling_error or {}
-    ranked = sorted(phi, key=lambda player: -abs(phi[player]))
+    ranked = wording.by_size(phi)
     shown = ranked if len(ranked) <= _MOST_PLAYERS + 1 else ranked[:_MOST_PLAYERS]
     lines = [
         (player, wording.player_value(player, explanation.values, {}, groups), phi[player])

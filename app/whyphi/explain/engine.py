@@ -3,6 +3,7 @@
 import copy
 import threading
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from whyphi.explain import costs
@@ -14,8 +15,9 @@ from whyphi.explain.results import Explanations
 from whyphi.explain.row_notices import RowNotices
 from whyphi.explain.solving import Solving
 from whyphi.explain.targets import resolve_scale, resolve_target
+from whyphi.explain.typical import anonymous_typical
 from whyphi.models.model import Model
-from whyphi.schemas.base import Label, Method, Scale
+from whyphi.schemas.base import Cell, Label, Method, Scale
 from whyphi.schemas.errors import InvalidInput, WhyphiError
 from whyphi.shapley.game import Solution
 from whyphi.tables.parser import RowParser
@@ -76,6 +78,10 @@ class Engine:
     def nbytes(self) -> int:
         prepared = sum(scale.nbytes for scale in list(self._scales.values()))
         return prepared + self.background.rows.values.nbytes
+
+    @cached_property
+    def anonymous_typical(self) -> dict[str, Cell]:
+        return anonymous_typical(self.background, self.signature.features)
 
     def prepared(self, scale: Scale) -> PreparedScale:
         if scale not in self._scales:

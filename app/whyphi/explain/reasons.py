@@ -9,7 +9,6 @@ from whyphi.explain.engine import Engine, Plan
 from whyphi.explain.methods import RECIPES
 from whyphi.explain.results import Effort, Explanations
 from whyphi.explain.targets import resolve_target
-from whyphi.explain.typical import is_anonymous
 from whyphi.schemas.base import Cell
 from whyphi.schemas.errors import did_you_mean, invalid_field
 from whyphi.schemas.signature import Signature
@@ -157,11 +156,11 @@ def _strongest(
 
 
 def _fact(engine: Engine, position: int, cell: Cell) -> str:
-    feature = engine.signature.features[position]
-    fact = f"{feature.name} is {_worded(cell)}"
-    if not is_anonymous(engine.background, feature):
+    name = engine.feature_names[position]
+    fact = f"{name} is {_worded(cell)}"
+    if name not in engine.anonymous_typical:
         return fact
-    return f"{fact} (typically {_worded(engine.background.typical[position])})"
+    return f"{fact} (typically {_worded(engine.anonymous_typical[name])})"
 
 
 def _worded(cell: Cell) -> str:

@@ -1,19 +1,17 @@
-"""A background's typical values, and whether they would give one of its rows away."""
+"""A background's typical values, for pages and reports."""
 
 from threading import Lock
 from typing import NamedTuple
 
-import numpy as np
 from cachetools import LRUCache, cached
 
 from whyphi.explain.background import Background
-from whyphi.explain.typical import is_anonymous
+from whyphi.explain.typical import anonymous_typical
 from whyphi.schemas.base import Cell
 from whyphi.schemas.keys import Caller
 from whyphi.schemas.registry import VersionFacts
 from whyphi.service.core import Service, require_model, use_case
 from whyphi.store.blobs import get_blob
-from whyphi.tables.parser import RowParser
 
 
 class Typical(NamedTuple):
@@ -40,15 +38,6 @@ def registered_typical(service: Service, version: VersionFacts, sha256: str) -> 
 
 
 def typical_of(version: VersionFacts, background: Background) -> Typical:
-    features, values = version.features, background.rows.values
-    everything = {f.name: cell for f, cell in zip(features, background.typical, strict=True)}
-    places = [place for place, feature in enumerate(features) if is_anonymous(background, feature)]
-    parser = RowParser(features, background.rows.unseen)
-    [middle] = parser.parse([everything]).rows.values
-    # A mean or a median is its own typical row, and nobody's.
-    alike = np.arange(len(values) if len(values) > 1 else 0)
-    for place in places:
-        column = values[alike, place]
-        alike = alike[np.isnan(column) if np.isnan(middle[place]) else column == middle[place]]
-    names = [] if len(alike) else [features[place].name for place in places]
-    return Typical(everything, {name: everything[name] for name in names})
+    names = [feature.name for feature in version.features]
+    everything = dict(zip(names, background.typical, strict=True))
+    return Typical(everything, anonymous_typical(background, version.features))
