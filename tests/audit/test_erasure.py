@@ -1,5 +1,6 @@
 import io
 import random
+import re
 import time
 import uuid
 import zipfile
@@ -12,7 +13,7 @@ from sqlalchemy import select
 from tests.support.examples import APPLICANT, credit, register
 from tests.support.server import Server, ok, problem
 from whyphi.audit.acts import SERVICE
-from whyphi.audit.erasure import erase, expire
+from whyphi.audit.erasure import blank, erase, expire
 from whyphi.audit.holds import place_hold, release_hold
 from whyphi.audit.records import IdHasher, Record, insert_records, salted
 from whyphi.audit.verification import verify_chain
@@ -133,6 +134,41 @@ def test_sqlite_keeps_no_stale_copy_however_records_and_erasures_interleave(tmp_
     assert all(name.encode() in with_everything_open for name in live)
 
 
+def test_sqlite_keeps_no_stale_copy_of_a_hash(tmp_path):
+    def remaining(some):
+        stored = stored_bytes(tmp_path)
+        found = {
+            stored[at.start() : at.start() + 16] for at in re.finditer(b"(?=\xfa\xfb)", stored)
+        }
+        return [each for each in some if each.subject_hash in found]
+
+    rng = random.Random(0)
+    made = [
+        record("")._replace(subject_hash=b"\xfa\xfb" + rng.randbytes(14)) for _ in range(30_000)
+    ]
+    erased, kept = made[::2], made[1::2]
+    with closing(Database(tmp_path)) as database, closing(Database(tmp_path)) as other:
+        upgrade(database)
+        with database.write() as connection:
+            insert_records(connection, made)
+            blank(connection, SERVICE, [each.id for each in erased], "test")
+        with other.read() as connection:
+            connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+            assert remaining(erased), "SQLite alone must leave some, or this test shows nothing"
+            connection.execute(select(records.c.position).where(records.c.subject_hash > b"")).all()
+        database.forget_history()
+        assert remaining(erased) == []
+        # Neither connection writes back the pages as it last saw them.
+        for writer in (other, database):
+            with writer.write() as connection:
+                more = [record("")._replace(subject_hash=each.subject_hash) for each in kept[::20]]
+                insert_records(connection, more)
+        assert remaining(erased) == []
+        assert remaining(kept) == kept
+        with other.read() as connection:
+            assert connection.exec_driver_sql("PRAGMA integrity_check").scalar() == "ok"
+
+
 def test_records_expire_by_model_unless_held(tmp_path, database_url, monkeypatch):
     def remaining():
         with database.read() as connection:
@@ -158,7 +194,7 @@ def test_records_expire_by_model_unless_held(tmp_path, database_url, monkeypatch
             release_hold(connection, hold.id)
         assert expire(database, until=Event()) == 1
         assert remaining() == {unlimited.id, recent.id}
-        assert verify_chain(database, HASHER, [], None).ok
+        assert verify_chain(database, HASHER, [], []).ok
 
 
 def test_retention_is_off_until_it_is_set(any_server):

@@ -18,6 +18,8 @@ from typing import Any, BinaryIO, cast
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
 
 from whyphi.schemas.errors import InvalidInput, Unavailable
+from whyphi.store.residue import Pages
+from whyphi.store.tables import HASH_TREES
 
 logger = logging.getLogger(__name__)
 logger.addHandler(logging.NullHandler())  # a command reports the failure itself
@@ -27,6 +29,10 @@ DATABASE_FILE = "whyphi.db"
 _WAIT_SECONDS = 10
 _COMPLAINT_SECONDS = 5
 _WRITER_LOCK_ID = int.from_bytes(b"whyphi")
+_LOG_IN_USE = (
+    "The data is erased from the tables, but another program is using the database and keeps it "
+    "in the log. End that program, then repeat this request."
+)
 _POOL: dict[str, Any] = {
     "isolation_level": "AUTOCOMMIT",  # `write` begins its own transactions
     "hide_parameters": True,
@@ -48,12 +54,13 @@ class Database:
         self.is_sqlite = url is None
         self._turn = threading.Lock()
         self._lock_file: BinaryIO | None = None
+        self._raw_file: BinaryIO | None = None
         self._next_complaint = 0.0
         if url is not None:
             self._engine = _postgresql_engine(url, read_only)
             self._begin = f"BEGIN; SELECT pg_advisory_xact_lock({_WRITER_LOCK_ID})"
             return
-        path = data_dir.resolve() / DATABASE_FILE
+        self._path = path = data_dir.resolve() / DATABASE_FILE
         self._engine = _sqlite_engine(path, read_only)
         self._begin = "BEGIN IMMEDIATE"
         if not read_only:
@@ -86,16 +93,15 @@ class Database:
             connection.commit()
 
     def forget_history(self) -> None:
-        """Empty SQLite's log, which still holds the old contents of whatever was just erased."""
+        """Remove what SQLite's log and pages still hold of whatever was just erased."""
         if not self.is_sqlite:
             return
-        with self._exclusive(), self.read() as connection:
-            is_blocked = connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar()
-        if is_blocked:
-            raise Unavailable(
-                "The data is erased from the tables, but another program is reading the database "
-                "and keeps it in the log. End that program, then repeat this request."
-            )
+        with self._still_file() as (pages, listed):
+            pass
+        # The search takes longer as the store grows, so writers carry on meanwhile.
+        suspects = set(filter(pages.residue, listed))
+        with self._still_file() as (pages, listed):
+            pages.clean(suspects.intersection(listed))
 
     def compact(self) -> None:
         """Give the space of erased records back. Writers wait meanwhile on SQLite."""
@@ -111,8 +117,27 @@ class Database:
 
     def close(self) -> None:
         self._engine.dispose()
-        if self._lock_file is not None:
-            self._lock_file.close()
+        for file in filter(None, (self._raw_file, self._lock_file)):
+            file.close()
+
+    @contextmanager
+    def _still_file(self) -> Iterator[tuple[Pages, list[int]]]:
+        """SQLite's file while its log is empty and nobody writes, and the pages of `HASH_TREES`."""
+        with self._exclusive(), self.read() as connection:
+            execute = connection.exec_driver_sql
+            _empty_the_log(connection)
+            execute(self._begin)
+            if Path(f"{self._path}-wal").stat().st_size:
+                raise Unavailable(_LOG_IN_USE)
+            # It stays open, since closing any descriptor would drop SQLite's locks on the file.
+            self._raw_file = self._raw_file or self._path.open("r+b", buffering=0)
+            pages = Pages(self._raw_file.fileno(), execute("PRAGMA page_size").scalar_one())
+            trees = execute("SELECT name, rootpage FROM sqlite_master").all()
+            yield pages, [*pages.of_trees(root for name, root in trees if name in HASH_TREES)]
+            connection.rollback()
+            # No connection may write back a page that it remembers. This makes the others forget.
+            _empty_the_log(connection)
+            execute("PRAGMA shrink_memory")
 
     def _failure(self, error: Exception) -> StoreFailure:
         failure = StoreFailure("The store can't be reached or written. Try again shortly.")
@@ -137,6 +162,12 @@ class Database:
                 yield
         finally:
             self._turn.release()
+
+
+def _empty_the_log(connection: Connection) -> None:
+    is_blocked = connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar()
+    if is_blocked:
+        raise Unavailable(_LOG_IN_USE)
 
 
 @contextmanager

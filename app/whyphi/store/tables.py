@@ -153,6 +153,9 @@ holds = Table(
     Column("subject_hash", LargeBinary),
 )
 
+HASH_TREES = ("records_decision", "records_subject", "records_idempotency", "holds")
+"""Where SQLite moves keyed hashes of callers' ids about, and so may leave copies of them."""
+
 # These rows change all the time, so they hold nothing about a subject.
 jobs = Table(
     "jobs",
