@@ -4,6 +4,7 @@ import os
 import sys
 from http.client import HTTPConnection
 
-connection = HTTPConnection("127.0.0.1", int(os.environ.get("WHYPHI_PORT") or 8000), timeout=8)
+port = os.environ.get("WHYPHI_PORT", "")  # Kubernetes may set it to an address
+connection = HTTPConnection("127.0.0.1", int(port) if port.isdecimal() else 8000, timeout=8)
 connection.request("GET", "/readyz")
 sys.exit(connection.getresponse().status != 200)

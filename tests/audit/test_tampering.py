@@ -33,6 +33,8 @@ def chain(sealed):
         for table, rows in saved.items():
             store.execute(delete(table))
             store.execute(insert(table), rows)
+    (sealed.data_dir / "latest.checkpoint").unlink()
+    assert ok(sealed.http.get("/audit/checkpoint")) == sealed.checkpoint
 
 
 def verify(server, **query):
@@ -126,19 +128,30 @@ def test_a_record_sealed_again_without_the_key(chain, claims_our_key):
         if claims_our_key:
             forged = forged._replace(public_key=last.public_key)
         store.execute(update(seals).filter_by(number=last.number).values(forged._asdict()))
-    assert verify(chain) == [("bad_seal", None, None)]
+    assert verify(chain) == [("bad_seal", None, None), ("rewritten", None, None)]
 
 
-def test_a_cut_off_tail_needs_a_checkpoint(chain):
+def test_a_seal_by_another_key_is_not_continued(chain):
+    with chain.sql() as store:
+        last = Seal(*store.execute(select(seals).order_by(seals.c.number.desc())).first())
+        # If the server went on from this one, it would sign every record again.
+        forged = make_seal(last, [(0, bytes(32))], Ed25519PrivateKey.generate())
+        store.execute(insert(seals), forged._asdict())
+    problem(chain.http.get("/audit/checkpoint"), 503, "chain_broken")
+
+
+def test_a_cut_off_tail_is_not_sealed_again_until_the_operator_accepts_it(chain):
     kept = {"checkpoint": chain.checkpoint["checkpoint"]}
     assert verify(chain, **kept) == []
+    change(chain, chain.rows[-1], caller="someone")
     with chain.sql() as store:
-        store.execute(delete(records).filter_by(id=chain.rows[-1]["id"]))
         store.execute(delete(seals).filter_by(number=chain.checkpoint["seal"]))
-    assert verify(chain) == []
-    assert verify(chain, **kept) == [("cut_off", None, None)]
+    problem(chain.http.get("/audit/checkpoint"), 503, "chain_broken")
+    problem(chain.http.post("/audit/export", json={"decision_id": "decision-5"}), 503)
+    assert verify(chain) == verify(chain, **kept) == [("cut_off", None, None)]
 
-    chain.explain("credit", APPLICANT)
+    (chain.data_dir / "latest.checkpoint").unlink()
     ok(chain.http.get("/audit/checkpoint"))
+    assert verify(chain) == []
     assert verify(chain, **kept) == [("rewritten", None, None)]
     problem(chain.http.get("/audit/verify", params={"checkpoint": "1" + kept["checkpoint"]}), 422)

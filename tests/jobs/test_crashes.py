@@ -69,10 +69,11 @@ def test_a_block_that_always_crashes_fails_only_its_own_job(pool):
 
 
 def test_a_replica_takes_over_from_one_that_is_killed(tmp_path):
+    settings = {"job_workers": 1, "job_niceness": 1, "signing_key": "ab" * 32}
     with (
         new_store("postgresql") as url,
-        JobServer(tmp_path / "one", database_url=url, job_workers=1, job_niceness=1) as one,
-        JobServer(tmp_path / "two", database_url=url, job_workers=1, job_niceness=1) as two,
+        JobServer(tmp_path / "one", database_url=url, **settings) as one,
+        JobServer(tmp_path / "two", database_url=url, **settings) as two,
     ):
         one.register_models()
         assert not one.workers() + two.workers()  # nothing is started before the first job

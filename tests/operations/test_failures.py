@@ -40,6 +40,10 @@ def assert_unavailable(server):
     assert metric(server.http, "whyphi_requests_total", status="503") >= 2
 
 
+def key_of(server):
+    return (server.data_dir / "signing.key").read_text()
+
+
 def recovered(server):
     return eventually(lambda: (each := explain_line(server.http)).is_success and each.json())
 
@@ -94,7 +98,7 @@ def test_replicas_agree_and_outlive_their_database_and_a_restore(tmp_path):
     with (
         own_postgresql() as database,
         Server(tmp_path / "one", database_url=database.url) as one,
-        Server(tmp_path / "two", database_url=database.url) as two,
+        Server(tmp_path / "two", database_url=database.url, signing_key=key_of(one)) as two,
     ):
         register_line(one)
         key = one.new_key("explainer")
@@ -130,7 +134,7 @@ def test_replicas_agree_and_outlive_their_database_and_a_restore(tmp_path):
         checked = whyphi("upgrade-check", WHYPHI_DATABASE_URL=restored)
         assert checked.returncode == 0, checked.stderr
         assert checked.stdout.endswith("2 of 2 versions run in this environment.\n")
-        with Server(tmp_path / "three", database_url=restored) as three:
+        with Server(tmp_path / "three", database_url=restored, signing_key=key_of(one)) as three:
             assert_all_recorded(three, [*answers, ok(explain_line(three.http))])
             replay = ok(three.http.post(f"/explanations/{answers[0]['id']}/replay"))
             assert replay["outcome"] == "match"

@@ -24,7 +24,7 @@ from whyphi.api.logs import flush_log, start_logging
 from whyphi.api.protocol import BoundedProtocol
 from whyphi.schemas.errors import Unavailable
 from whyphi.service.maintenance import prepare_store
-from whyphi.service.settings import ADMIN_KEY_FILE, Settings
+from whyphi.service.settings import ADMIN_KEY_FILE, SIGNING_KEY_FILE, Settings
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -76,8 +76,11 @@ def _listen(host: str, port: int) -> socket.socket:
 def _announce(settings: Settings, listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    key = "WHYPHI_ADMIN_KEY" if settings.admin_key else settings.data_dir.resolve() / ADMIN_KEY_FILE
-    logger.info("Listening on %s. The admin key is in %s", url, key)
+    folder = settings.data_dir.resolve()
+    admin = "WHYPHI_ADMIN_KEY" if settings.admin_key else folder / ADMIN_KEY_FILE
+    logger.info("Listening on %s. The admin key is in %s", url, admin)
+    if settings.database_url and not settings.signing_key:
+        logger.info("Replicas and restores need the signing key in %s", folder / SIGNING_KEY_FILE)
 
 
 def _config(settings: Settings, make_app: Any) -> uvicorn.Config:

@@ -13,12 +13,11 @@ from typing import Any, BinaryIO
 from zipfile import ZIP_DEFLATED, ZipFile
 
 import orjson
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from jinja2 import Environment, PackageLoader
 from sqlalchemy import ColumnElement, select
 
 from whyphi.audit.records import ENVELOPE, IdHasher
-from whyphi.audit.sealer import last_seal, seal_pending
+from whyphi.audit.sealer import Sealer
 from whyphi.audit.seals import Seal
 from whyphi.audit.search import ROW_KINDS, StoredRow, as_record, matching
 from whyphi.registry.reading import find_version, read_catalogue, read_model
@@ -40,19 +39,17 @@ _PAGE = 500
 
 
 class BundleWriter:
-    def __init__(self, database: Database, hasher: IdHasher, key: Ed25519PrivateKey) -> None:
+    def __init__(self, database: Database, hasher: IdHasher, sealer: Sealer) -> None:
         self._database = database
         self._hasher = hasher
-        self._key = key
+        self._sealer = sealer
         self._hashes: dict[str, str] = {}
         self._catalogues: dict[tuple[str, int], set[int]] = {}
         self._backgrounds: set[str] = set()
         self._shown: list[dict[str, Any]] = []
         self._count = 0
 
-    def write(
-        self, file: BinaryIO, request: ExportRequest, caller: Caller, public_keys: Iterable[bytes]
-    ) -> list[int]:
+    def write(self, file: BinaryIO, request: ExportRequest, caller: Caller) -> list[int]:
         """Returns the positions of the records that were chosen."""
         is_personal = request.decision_id is not None or request.subject_id is not None
         with_data = not is_personal if request.include_data is None else request.include_data
@@ -68,20 +65,19 @@ class BundleWriter:
                 "scope": request.model_dump(mode="json", exclude_none=True),
                 "records": self._count,
                 "left_out": left_out,
-                "public_keys": [key.hex() for key in public_keys],
+                "public_keys": [key.hex() for key in self._sealer.public_keys],
             }
             pages = Environment(loader=PackageLoader("whyphi.audit"), autoescape=True)
             index = pages.get_template("bundle.html").render(manifest, shown=self._shown)
             self._add(archive, "index.html", [index.encode()])
             signed = orjson.dumps({**manifest, "members": self._hashes}, option=orjson.OPT_INDENT_2)
             archive.writestr("manifest.json", signed)
-            archive.writestr("manifest.sig", self._key.sign(SIGNED_PREFIX + signed).hex())
+            archive.writestr("manifest.sig", self._sealer.key.sign(SIGNED_PREFIX + signed).hex())
         return positions
 
     def _positions(self, conditions: list[ColumnElement[bool]], with_data: bool) -> list[int]:
-        seal_pending(self._database, self._key)
+        head = self._sealer.seal_pending()
         with self._database.read() as connection:
-            head = last_seal(connection)
             sealed = records.c.position + 0 <= (head.last_position if head else 0)
             found = connection.execute(
                 select(records.c.position, records.c.id)

@@ -1,14 +1,29 @@
-"""Seals records behind the requests that wrote them."""
+"""Seals records behind the requests that wrote them.
+
+Whoever can write to the store could alter records, drop their seals, and wait for the server to
+sign them again. So the latest checkpoint is kept outside it, and only that chain is continued.
+"""
+
+import logging
+import os
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from sqlalchemy import Connection, insert, select
 from sqlalchemy.exc import IntegrityError
 
 from whyphi.audit.records import ENVELOPE, hash_envelope
-from whyphi.audit.seals import Seal, make_seal
+from whyphi.audit.seals import Mark, Seal, make_seal
+from whyphi.schemas.errors import InvalidInput, Unavailable
 from whyphi.store.database import Database
 from whyphi.store.tables import records, seals
 
+logger = logging.getLogger(__name__)
+
+CHECKPOINT_FILE = "latest.checkpoint"
 # A record's proof is its whole seal, so this bounds a bundle's size: 40 bytes for each.
 RECORDS_PER_SEAL = 1000
 
@@ -18,28 +33,87 @@ def last_seal(connection: Connection) -> Seal | None:
     return None if row is None else Seal(*row)
 
 
-def seal_pending(database: Database, key: Ed25519PrivateKey) -> None:
-    """Seal every record committed so far. Any replica may: a seal's number is stored only once."""
-    last_tried: object = object()
-    while True:
-        with database.read() as connection:
-            previous = last_seal(connection)
+def kept_checkpoint(data_dir: Path) -> Mark | None:
+    """The latest that a server with this data directory has seen."""
+    try:
+        return Mark.parse((data_dir / CHECKPOINT_FILE).read_text())
+    except (FileNotFoundError, InvalidInput):  # a power cut can leave it empty
+        return None
+
+
+class Sealer:
+    """Any replica may seal: a seal's number is stored only once."""
+
+    def __init__(
+        self,
+        database: Database,
+        data_dir: Path,
+        key: Ed25519PrivateKey,
+        public_keys: Sequence[bytes],
+    ) -> None:
+        self.key = key
+        self.public_keys = public_keys
+        self._database = database
+        self._data_dir = data_dir
+        self._lock = threading.Lock()
+        self._has_complained = False
+
+    def seal_pending(self) -> Seal | None:
+        """Seal every record committed so far, and return the last seal."""
+        with self._lock:
+            head = self._trusted_head()
+            while seal := self._next_seal(head):
+                try:
+                    with self._database.write() as connection:
+                        connection.execute(insert(seals), seal._asdict())
+                except IntegrityError:
+                    tried, head = head, self._trusted_head()
+                    if head == tried:
+                        raise  # not a race with another replica, so trying again would never end
+                    continue
+                head = seal
+                self._keep(seal.mark())
+                if len(seal.hashes_by_position()) < RECORDS_PER_SEAL:
+                    break
+            return head
+
+    def _next_seal(self, previous: Seal | None) -> Seal | None:
+        with self._database.read() as connection:
             pending = connection.execute(
                 select(*records.c[ENVELOPE], records.c.position)
                 .where(records.c.position > (previous.last_position if previous else 0))
                 .order_by(records.c.position)
                 .limit(RECORDS_PER_SEAL)
             ).all()
-        if not pending:
-            return
-        seal = make_seal(previous, ((row[-1], hash_envelope(row)) for row in pending), key)
-        try:
-            with database.write() as connection:
-                connection.execute(insert(seals), seal._asdict())
-        except IntegrityError:
-            if previous == last_tried:
-                raise  # not a race with another replica, so trying again would never end
-            last_tried = previous
-        else:
-            if len(pending) < RECORDS_PER_SEAL:
-                return
+        hashes = [(row[-1], hash_envelope(row)) for row in pending]
+        return make_seal(previous, hashes, self.key) if hashes else None
+
+    def _trusted_head(self) -> Seal | None:
+        kept = kept_checkpoint(self._data_dir)  # first, since another process may be sealing
+        with self._database.read() as connection:
+            head = last_seal(connection)
+            same = kept and connection.execute(select(seals).filter_by(number=kept.number)).first()
+        if kept and not (same and Seal(*same).hash() == kept.hash):
+            raise self._refusal(
+                f"The store has lost seal {kept.number}. If it was restored or replaced on "
+                f"purpose, delete {CHECKPOINT_FILE} in each replica's data directory."
+            )
+        if head and (mark := head.mark()) != kept:
+            if not mark.is_signed_by(self.public_keys):
+                raise self._refusal(f"No trusted key signed the last seal, {head.number}.")
+            self._keep(mark)
+        self._has_complained = False
+        return head
+
+    def _refusal(self, cause: str) -> Unavailable:
+        detail = f"New records are not being sealed. {cause}"
+        if not self._has_complained:
+            self._has_complained = True
+            logger.error(detail)
+        return Unavailable(detail, code="chain_broken")
+
+    def _keep(self, mark: Mark) -> None:
+        draft = self._data_dir / f"{CHECKPOINT_FILE}.{os.getpid()}"
+        with suppress(OSError):  # on a full disk, the one before still stands
+            draft.write_text(f"{mark}\n")
+            draft.replace(self._data_dir / CHECKPOINT_FILE)

@@ -19,12 +19,15 @@ MAX_FINDINGS = 100
 
 
 def verify_chain(
-    database: Database, hasher: IdHasher, public_keys: Collection[bytes], checkpoint: Mark | None
+    database: Database,
+    hasher: IdHasher,
+    public_keys: Collection[bytes],
+    checkpoints: Collection[Mark],
 ) -> Verification:
     """Runs beside live traffic: it reads in short pieces and locks nothing."""
     with database.read() as connection:
         head = last_seal(connection)
-    walk = _Walk(hasher, {*public_keys}, checkpoint)
+    walk = _Walk(hasher, {*public_keys}, checkpoints)
     columns = select(*records.c[ENVELOPE], *records.c[ERASABLE], records.c.position)
     rows = _in_pages(database, columns, records.c.position, 1000)
     row = next(rows, None)
@@ -55,10 +58,12 @@ def _in_pages(
 
 
 class _Walk:
-    def __init__(self, hasher: IdHasher, public_keys: set[bytes], checkpoint: Mark | None) -> None:
+    def __init__(
+        self, hasher: IdHasher, public_keys: set[bytes], checkpoints: Collection[Mark]
+    ) -> None:
         self._hasher = hasher
         self._public_keys = public_keys
-        self._checkpoint = checkpoint
+        self._checkpoints = checkpoints
         self._last: Mark | None = None
         self._expected: dict[int, bytes] = {}
         self._findings: list[Finding] = []
@@ -80,8 +85,7 @@ class _Walk:
             self._found("bad_seal", "The seal is not as it was signed.", seal=seal.number)
         if (seal.number, seal.previous) != (number + 1, previous):
             self._found("bad_seal", f"The seal does not follow seal {number}.", seal=seal.number)
-        kept = self._checkpoint
-        if kept and kept.number == seal.number and kept.hash != mark.hash:
+        if any(kept.number == seal.number and kept.hash != mark.hash for kept in self._checkpoints):
             detail = "The chain up to this seal is not the one that the checkpoint was taken of."
             self._found("rewritten", detail, seal=seal.number)
 
@@ -109,7 +113,7 @@ class _Walk:
             detail = "The payload is gone, and no erasure was recorded."
             self._found("erased_without_act", detail, record_id=record_id, position=position)
         reached = self._last.number if self._last else 0
-        if self._checkpoint and self._checkpoint.number > reached:
+        if any(kept.number > reached for kept in self._checkpoints):
             detail = f"The chain ends at seal {reached}, before the checkpoint's."
             self._findings.insert(0, Finding(kind="cut_off", detail=detail, seal=reached + 1))
         return Verification(

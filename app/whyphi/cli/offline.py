@@ -1,11 +1,11 @@
 """Verifies a store that no server need be running on. It changes nothing there."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from sqlalchemy import select
-
 from whyphi.audit.records import IdHasher
+from whyphi.audit.sealer import kept_checkpoint
 from whyphi.audit.seals import Mark
 from whyphi.audit.verification import verify_chain
 from whyphi.cli.terminal import warn
@@ -14,7 +14,7 @@ from whyphi.schemas.errors import NotFound
 from whyphi.service.credentials import ID_HASHES, find_signing_key, trusted_keys
 from whyphi.service.maintenance import existing_store
 from whyphi.service.settings import Settings, read_settings
-from whyphi.store import tables
+from whyphi.store.secrets import read_shared
 from whyphi.store.upgrade import require_known_revision
 
 
@@ -27,17 +27,15 @@ def verify_store(data_dir: Path, keys: Sequence[bytes], checkpoint: str | None) 
     with existing_store(settings, read_only=True) as database:
         with database.read() as connection:
             require_known_revision(connection)
-            secrets = {row.name: row.value for row in connection.execute(select(tables.secrets))}
-        if ID_HASHES not in secrets:
+            secret = read_shared(connection, ID_HASHES)
+        if secret is None:
             raise NotFound("The store lacks its secrets: it was never served, or has been altered.")
-        trusted = keys or _own_keys(settings, secrets)
-        return verify_chain(database, IdHasher(secrets[ID_HASHES]), trusted, mark)
+        marks = [*filter(None, (mark, kept_checkpoint(data_dir)))]
+        return verify_chain(database, IdHasher(secret), keys or _own_keys(settings), marks)
 
 
-def _own_keys(settings: Settings, secrets: Mapping[str, bytes]) -> list[bytes]:
-    try:
-        return trusted_keys(
-            settings, find_signing_key(settings, secrets.__getitem__, Path.read_text)
-        )
-    except (KeyError, OSError, ValueError):
-        raise NotFound("The store's signing key can't be read. Give --public-key.") from None
+def _own_keys(settings: Settings) -> list[bytes]:
+    with suppress(OSError):
+        if key := find_signing_key(settings):
+            return trusted_keys(settings, key)
+    raise NotFound("The store's signing key can't be read. Give --public-key.")

@@ -5,7 +5,7 @@ from typing import BinaryIO
 
 from whyphi.audit import acts
 from whyphi.audit.bundles import BundleWriter
-from whyphi.audit.sealer import last_seal, seal_pending
+from whyphi.audit.sealer import kept_checkpoint
 from whyphi.audit.seals import Mark
 from whyphi.audit.verification import verify_chain
 from whyphi.schemas.audit import ActPage, Checkpoint, ExportRequest, Verification
@@ -17,16 +17,15 @@ from whyphi.service.core import Service, require_model, use_case
 
 @use_case("audit", "long")
 def verify(service: Service, caller: Caller, checkpoint: str | None) -> Verification:
-    mark = None if checkpoint is None else Mark.parse(checkpoint)
-    return verify_chain(service.database, service.hasher, service.public_keys, mark)
+    given = None if checkpoint is None else Mark.parse(checkpoint)
+    marks = filter(None, (given, kept_checkpoint(service.settings.data_dir)))
+    return verify_chain(service.database, service.hasher, service.sealer.public_keys, [*marks])
 
 
 @use_case("audit")
 def take_checkpoint(service: Service, caller: Caller) -> Checkpoint:
     """It covers every record that was committed before this call."""
-    seal_pending(service.database, service.signing_key)
-    with service.database.read() as connection:
-        seal = last_seal(connection)
+    seal = service.sealer.seal_pending()
     if seal is None:
         raise NotFound("Nothing has been recorded yet.")
     return Checkpoint(
@@ -50,8 +49,8 @@ def export(service: Service, caller: Caller, request: ExportRequest) -> BinaryIO
         require_model(caller, request.model)
     file = TemporaryFile()  # noqa: SIM115
     try:
-        writer = BundleWriter(service.database, service.hasher, service.signing_key)
-        positions = writer.write(file, request, caller, service.public_keys)
+        writer = BundleWriter(service.database, service.hasher, service.sealer)
+        positions = writer.write(file, request, caller)
         scope = request.model_dump(mode="json", exclude_none=True)
         by = [key for key in ("decision_id", "subject_id") if scope.pop(key, None)]
         with service.database.write() as connection:

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # Drawing holds the GIL and a lock, so in any shared lane it would keep explanations waiting.
-_lane = Lane("drawing", threads=1, waiting=64)
+# There is one for the process, as there is one matplotlib.
+lane = Lane("drawing", threads=1, waiting=64)
 
 
 async def warm_up() -> None:
@@ -23,8 +24,8 @@ async def warm_up() -> None:
     def load() -> None:
         import whyphi.plots.waterfall  # noqa: F401
 
-    if not _lane.depth:
-        await _lane.run(load)
+    if not lane.depth:
+        await lane.run(load)
 
 
 async def waterfall(view: RecordView, *, narrow: bool = False) -> bytes:
@@ -98,4 +99,4 @@ async def _svg(draw: Callable[[], "Figure"]) -> bytes:
 
         return render(draw(), "svg")
 
-    return await _lane.run(work)
+    return await lane.run(work)

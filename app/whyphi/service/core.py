@@ -11,10 +11,11 @@ from sqlalchemy import Connection
 
 from whyphi.audit.recorder import Recorder
 from whyphi.audit.records import IdHasher
+from whyphi.audit.sealer import Sealer
 from whyphi.registry.cache import EngineCache
 from whyphi.schemas.errors import Forbidden
 from whyphi.schemas.keys import ROLES_WITH, Ability, Caller
-from whyphi.service.credentials import ID_HASHES, find_signing_key, trusted_keys
+from whyphi.service.credentials import ID_HASHES, agree_on_signing_key, trusted_keys
 from whyphi.service.lanes import LaneName, Parameters, Result, open_lanes
 from whyphi.service.repeats import Turns
 from whyphi.service.settings import ADMIN_KEY_FILE, Settings
@@ -35,11 +36,10 @@ class Service:
         self.database = Database(settings.data_dir, url.get_secret_value() if url else None)
         upgrade(self.database)
         self.admin_key = self._admin_key()
-        stored = partial(stored_secret, self.database)
-        in_file = partial(file_secret, generate=secrets.token_hex)
-        self.signing_key = find_signing_key(settings, stored, in_file)
-        self.public_keys = trusted_keys(settings, self.signing_key)
-        self.hasher = IdHasher(stored(ID_HASHES))
+        key = agree_on_signing_key(settings, self.database)
+        self.sealer = Sealer(self.database, settings.data_dir, key, trusted_keys(settings, key))
+        # Kept in the store, whose payloads show the ids anyway. Were it lost, so would holds be.
+        self.hasher = IdHasher(stored_secret(self.database, ID_HASHES))
         self.memory = Memory(self.database)
         self.cache = EngineCache(
             partial(get_blob, self.database),

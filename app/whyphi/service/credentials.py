@@ -1,28 +1,61 @@
-"""Where the service's own secrets are kept."""
+"""The key that signs the chain. It is never in the store, which holds only its public half."""
 
-from collections.abc import Callable
-from pathlib import Path
+import secrets
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from whyphi.schemas.errors import InvalidInput
 from whyphi.service.settings import SIGNING_KEY_FILE, Settings
+from whyphi.store.database import Database
+from whyphi.store.secrets import file_secret, read_shared, write_shared
 
 ID_HASHES = "id hashes"  # the name of a stored secret
 
+_PUBLIC_KEY = "public key"
 
-def find_signing_key(
-    settings: Settings, stored: Callable[[str], bytes], in_file: Callable[[Path], str]
-) -> Ed25519PrivateKey:
-    """`stored` and `in_file` give a secret, and may make it if there is none."""
+
+def find_signing_key(settings: Settings) -> Ed25519PrivateKey | None:
+    """Makes nothing."""
+    path = settings.data_dir / SIGNING_KEY_FILE
     if settings.signing_key is not None:
-        seed = bytes.fromhex(settings.signing_key.get_secret_value())
-    elif settings.database_url is not None:
-        seed = stored("signing key")  # replicas share nothing else
+        seed = settings.signing_key.get_secret_value()
+    elif path.exists():
+        seed = path.read_text(errors="replace")
     else:
-        seed = bytes.fromhex(in_file(settings.data_dir / SIGNING_KEY_FILE))
-    return Ed25519PrivateKey.from_private_bytes(seed)
+        return None
+    try:
+        return Ed25519PrivateKey.from_private_bytes(bytes.fromhex(seed))
+    except ValueError:
+        raise InvalidInput(f"{path} is not a signing key, which is 64 hex digits.") from None
+
+
+def agree_on_signing_key(settings: Settings, database: Database) -> Ed25519PrivateKey:
+    """The first server on a store sets the key, or makes it. One with another may not start."""
+    path = settings.data_dir / SIGNING_KEY_FILE
+    with database.write() as connection:
+        agreed = read_shared(connection, _PUBLIC_KEY)
+        is_open = agreed is None or agreed.hex() in settings.former_public_keys
+        if is_open and settings.signing_key is None:
+            file_secret(path, secrets.token_hex)
+        key = find_signing_key(settings)
+        if key is None or not (is_open or _public(key) == agreed):
+            raise InvalidInput(
+                "This store is sealed with a signing key that this server doesn't have. Copy "
+                f"{SIGNING_KEY_FILE} from the first server's data directory to {path}, or set "
+                "WHYPHI_SIGNING_KEY to its content. To change the key, or if it is lost, add the "
+                "public key of a checkpoint that you trust to WHYPHI_FORMER_PUBLIC_KEYS. "
+                f"The store names {(agreed or b'').hex()}.",
+                code="wrong_signing_key",
+            )
+        if is_open:
+            write_shared(connection, _PUBLIC_KEY, _public(key))
+    return key
 
 
 def trusted_keys(settings: Settings, own: Ed25519PrivateKey) -> list[bytes]:
     """The public keys whose seals count, the current one first."""
-    return [own.public_key().public_bytes_raw(), *map(bytes.fromhex, settings.former_public_keys)]
+    return [_public(own), *map(bytes.fromhex, settings.former_public_keys)]
+
+
+def _public(key: Ed25519PrivateKey) -> bytes:
+    return key.public_key().public_bytes_raw()

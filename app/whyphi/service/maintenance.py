@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from whyphi.schemas.errors import Conflict, InvalidInput, NotFound, Unavailable
+from whyphi.service.credentials import agree_on_signing_key
 from whyphi.service.settings import ADMIN_KEY_FILE, SIGNING_KEY_FILE, Settings
 from whyphi.store.database import DATABASE_FILE, Database, StoreFailure
 from whyphi.store.upgrade import upgrade
@@ -20,6 +21,7 @@ def prepare_store(settings: Settings) -> None:
         settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         with closing(Database(settings.data_dir, _url(settings))) as database:
             upgrade(database)
+            agree_on_signing_key(settings, database)
         if settings.admin_key is None and not os.access(settings.data_dir, os.W_OK):
             (settings.data_dir / ADMIN_KEY_FILE).read_bytes()  # it can't be made, so it must exist
 

@@ -19,7 +19,7 @@ from prometheus_client.core import GaugeMetricFamily
 
 from whyphi.audit.counts import EVALUATIONS, EXPLANATIONS
 from whyphi.schemas.errors import Unavailable
-from whyphi.service import jobs
+from whyphi.service import charts, jobs
 from whyphi.service.core import Service
 
 _SECONDS = (0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
@@ -101,7 +101,7 @@ class Metrics:
             yield from metric.collect()
         yield from (each for each in self._process.collect() if each.name in _OF_THE_PROCESS)
         queues = GaugeMetricFamily("whyphi_queue_depth", "Waiting or running.", labels=["queue"])
-        for name, lane in service.lanes.items():
+        for name, lane in [*service.lanes.items(), ("drawing", charts.lane)]:
             queues.add_metric([name], lane.depth)
         queues.add_metric(["recorder"], service.recorder.depth)
         yield queues

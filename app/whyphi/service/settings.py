@@ -64,6 +64,12 @@ class Settings(BaseSettings, ModelPolicy, JobSettings):
     trusted_types: Annotated[tuple[str, ...], NoDecode, Listed] = ()
     remote_hosts: Annotated[tuple[str, ...], NoDecode, Listed] = ()
 
+    @field_validator("port", mode="before")
+    @classmethod
+    def _not_a_link(cls, port: Any) -> Any:
+        """Kubernetes sets WHYPHI_PORT to the address of any Service that is named whyphi."""
+        return cls.model_fields["port"].default if str(port).startswith("tcp://") else port
+
     @field_validator("database_url")
     @classmethod
     def _is_postgresql(cls, url: SecretStr | None) -> SecretStr | None:

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from functools import partial
 
 from whyphi.audit.erasure import expire
-from whyphi.audit.sealer import seal_pending
 from whyphi.explain.warmup import compile_kernels
 from whyphi.jobs import ledger
 from whyphi.jobs.dispatcher import Dispatcher
@@ -24,7 +23,7 @@ class Upkeep:
         self._service = service
         self._stopping = threading.Event()
         self.kernels_compiled = threading.Event()
-        self._seal = partial(seal_pending, service.database, service.signing_key)
+        self._seal = service.sealer.seal_pending
         self._dispatcher = _dispatcher(service)
         duties = (
             (service.memory.watch, 0.25),
@@ -73,7 +72,7 @@ class Upkeep:
         if expire(self._service.database, until=self._stopping):
             self._service.database.forget_history()
 
-    def _repeat(self, duty: Callable[[], None], seconds: float) -> None:
+    def _repeat(self, duty: Callable[[], object], seconds: float) -> None:
         _attempt(duty)
         while not self._stopping.wait(seconds):
             _attempt(duty)
@@ -90,10 +89,10 @@ def _dispatcher(service: Service) -> Dispatcher:
     return Dispatcher(service.database, settings.data_dir, settings, outfit, service.job_news)
 
 
-def _attempt(duty: Callable[[], None]) -> None:
+def _attempt(duty: Callable[[], object]) -> None:
     try:
         duty()
     except Unavailable:
-        pass  # the store has logged it, and the next turn tries again
+        pass  # it has been logged, and the next turn tries again
     except Exception:
         logger.exception("Upkeep failed")

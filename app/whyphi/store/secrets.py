@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from sqlalchemy import insert, select
+from sqlalchemy import Connection, delete, insert, select
 
 from whyphi.store import tables
 from whyphi.store.database import Database
@@ -16,13 +16,20 @@ from whyphi.store.database import Database
 def stored_secret(database: Database, name: str) -> bytes:
     """32 bytes that every replica shares."""
     with database.write() as connection:
-        value: bytes | None = connection.scalar(
-            select(tables.secrets.c.value).where(tables.secrets.c.name == name)
-        )
+        value = read_shared(connection, name)
         if value is None:
-            value = secrets.token_bytes(32)
-            connection.execute(insert(tables.secrets).values(name=name, value=value))
+            write_shared(connection, name, value := secrets.token_bytes(32))
     return value
+
+
+def read_shared(connection: Connection, name: str) -> bytes | None:
+    value: bytes | None = connection.scalar(select(tables.secrets.c.value).filter_by(name=name))
+    return value
+
+
+def write_shared(connection: Connection, name: str, value: bytes) -> None:
+    connection.execute(delete(tables.secrets).filter_by(name=name))
+    connection.execute(insert(tables.secrets).values(name=name, value=value))
 
 
 def file_secret(path: Path, generate: Callable[[], str]) -> str:
