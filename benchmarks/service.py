@@ -1,25 +1,28 @@
 """The service, with keys and committed records, beside peers that have neither. Needs wrk.
 
-python -m benchmarks.service [rows] [batches] [interfaces]
+python -m benchmarks.service [rows] [batches] [interfaces] [console]
 """
 
 import json
 import os
 import pickle
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
+from functools import partial
+from itertools import cycle
 from pathlib import Path
 
+import httpx
 import numpy as np
 import orjson
 
 import whyphi
-from benchmarks.serving import KEY, load, running, whyphi_server
+from benchmarks.serving import KEY, heading, line, load, running, timed, whyphi_server
 from benchmarks.tree_cases import TUNED, UNTUNED
 from benchmarks.tree_peers import Task, Timing, measure
+from benchmarks.tree_referee import dispute
+from tests.support.console import follow_link
 
 _SECONDS = 3
 _BATCH = 10_000
@@ -39,10 +42,12 @@ def _task(label, fitted, size, count):
     return Task(fitted.model, fitted.background(size), rows, (count,), case.scale, case.target)
 
 
-def _agreement(ours, theirs):
-    """The share of rows on which the values agree, to the peers' float32 precision."""
-    gaps = np.abs(np.asarray(ours)[: len(theirs)] - theirs).max(axis=1)
-    return f"{np.mean(gaps <= 1e-4 * np.abs(ours).max()):.1%}"
+def _agreement(task, ours, theirs):
+    """Exits if the model's own `predict` shows whyphi's values to be wrong."""
+    sentence, is_wrong = dispute(task, np.asarray(ours), np.asarray(theirs)) or ("agrees", False)
+    if is_wrong:
+        sys.exit(f"The peer {sentence}.")
+    return sentence
 
 
 def _loaded(client, bodies):
@@ -51,8 +56,8 @@ def _loaded(client, bodies):
 
 
 def rows(server, folder):
-    print("| Model | Background | Median ms, 1 connection | Ratio | Requests a second, 16 | Ratio | Rows that agree |")  # fmt: skip  # noqa: E501
-    print("|---|--:|---|--:|---|--:|--:|")
+    load_columns = "Median ms, 1 connection", "Ratio", "Requests a second, 16", "Ratio"
+    heading("Model", "Background", *load_columns, "The peer")
     for label, sizes in (("xgboost", (100, 1000)), ("pipeline", (100,))):
         fitted = (TUNED | UNTUNED)[label].fit()
         for size in sizes:
@@ -72,31 +77,20 @@ def rows(server, folder):
                 f"| {label} | {size:,} | {alone.median_ms:.2f}; {peer} {their_alone.median_ms:.2f} "
                 f"| **{their_alone.median_ms / alone.median_ms:.1f}x** "
                 f"| {crowded.per_second:,.0f}; {their_rate:,.0f} "
-                f"| **{crowded.per_second / their_rate:.1f}x** | {_agreement(phi, their_phi)} |",
+                f"| **{crowded.per_second / their_rate:.1f}x** | {_agreement(task, phi, their_phi)} |",
                 flush=True,
             )
 
 
-def _timed(work, repeats):
-    """The median seconds, and the last result."""
-    seconds = []
-    for _ in range(repeats):
-        started = time.perf_counter()
-        result = work()
-        seconds.append(time.perf_counter() - started)
-    return statistics.median(seconds), result
-
-
 def _post_batch(server, name, table, repeats):
     body = orjson.dumps({"model": name, "rows": table.to_dict("records")})
-    seconds, response = _timed(lambda: server.post("/explain/batch", content=body), repeats)
+    seconds, response = timed(lambda: server.post("/explain/batch", content=body), repeats)
     assert response.status_code == 200, response.text[:500]
     return seconds, [list(result["phi"].values()) for result in response.json()["results"]]
 
 
 def batches(server, folder):
-    print("| Model | Background | /explain/batch, s | Fastest peer's library call, s | Ratio | Rows that agree |")  # fmt: skip  # noqa: E501
-    print("|---|--:|--:|---|--:|--:|")
+    heading("Model", "Background", "/explain/batch, s", "Peer's call, s", "Ratio", "The peer")
     for label, case in TUNED.items():
         fitted = case.fit()
         for size in case.backgrounds:
@@ -115,7 +109,7 @@ def batches(server, folder):
                 peer, theirs, over = "woodelf", _PATIENCE, "over "
             print(
                 f"| {label} | {size:,} | {seconds:.2f} | {peer} {over}{theirs:.2f} "
-                f"| **{over}{theirs / seconds:.1f}x** | {_agreement(phi, best.phi)} |",
+                f"| **{over}{theirs / seconds:.1f}x** | {_agreement(task, phi, best.phi)} |",
                 flush=True,
             )
 
@@ -123,7 +117,7 @@ def batches(server, folder):
 def interfaces(server, folder):
     """One model through each way in, to show what each adds."""
     fitted = TUNED["xgboost"].fit()
-    seconds, name = _timed(lambda: _register(server, "interfaces", fitted, 100), 3)
+    seconds, name = timed(lambda: _register(server, "interfaces", fitted, 100), 3)
     table = fitted.rows(_BATCH)
     row = table.iloc[0].to_dict()
     table.to_csv(folder / "rows.csv", index=False)
@@ -138,30 +132,62 @@ def interfaces(server, folder):
     body = {"model": name, "row": row}
     times = {
         "Library": (
-            _timed(lambda: explainer.explain(row), 500)[0],
-            _timed(lambda: explainer.explain(table), 3)[0],
+            timed(lambda: explainer.explain(row), 500)[0],
+            timed(lambda: explainer.explain(table), 3)[0],
         ),
         "HTTP, from httpx": (
-            _timed(lambda: server.post("/explain", json=body).raise_for_status(), 500)[0],
+            timed(lambda: server.post("/explain", json=body).raise_for_status(), 500)[0],
             _post_batch(server, name, table, 3)[0],
         ),
         "Client": (
-            _timed(lambda: client.explain(name, row), 500)[0],
-            _timed(lambda: client.explain_batch(name, table).to_frame(), 3)[0],
+            timed(lambda: client.explain(name, row), 500)[0],
+            timed(lambda: client.explain_batch(name, table).to_frame(), 3)[0],
         ),
         "Command line": (
-            _timed(lambda: command(json.dumps(row)), 3)[0],
-            _timed(lambda: command(folder / "rows.csv", "--output", folder / "out.csv"), 3)[0],
+            timed(lambda: command(json.dumps(row)), 3)[0],
+            timed(lambda: command(folder / "rows.csv", "--output", folder / "out.csv"), 3)[0],
         ),
     }
-    print("| Interface | One row, ms | 10,000 rows, s |\n|---|--:|--:|")
+    heading("Interface", "One row, ms", "10,000 rows, s")
     for interface, (one, many) in times.items():
-        print(f"| {interface} | {1000 * one:.3g} | {many:.2f} |")
+        line(interface, f"{1000 * one:.3g}", f"{many:.2f}")
     print(f"\nRegistering it through the client: {seconds:.2f} s.")
 
 
+def console(server, folder):
+    """The server's time for each page and picture, with a different record each time."""
+    fitted = TUNED["xgboost"].fit()
+    name = _register(server, "console", fitted, 100)
+    client = whyphi.Client(str(server.base_url), KEY)
+    decisions = [f"decision-{number}" for number in range(21)]
+    batch = client.explain_batch(name, fitted.rows(len(decisions)), decision_id=decisions)
+    records = [f"/console/explanations/{result.id}" for result in batch.results]
+    version = f"/console/models/{name}/1"
+    pages = {
+        "Home": ["/"],
+        "From a decision's id to its page": [f"/?q={decision}" for decision in decisions],
+        "Its waterfall": [f"{record}/waterfall.svg" for record in records],
+        "Its report": [f"{record}/report" for record in records],
+        "The list of records": ["/console/records"],
+        "A model's page": [version],
+        "Its importance": [f"{version}/bars.svg"],
+        "Its beeswarm": [f"{version}/beeswarm.svg"],
+    }
+    heading("Console", "First, ms", "Then, ms")
+    with httpx.Client(base_url=server.base_url, follow_redirects=True, trust_env=False) as browser:
+        follow_link(browser, client.sign_in_link().url).raise_for_status()
+
+        def visit(paths):
+            response = browser.get(next(paths)).raise_for_status()
+            assert "sign-in" not in response.url.path
+
+        for label, paths in pages.items():
+            next_page = partial(visit, cycle(paths))
+            line(label, *(f"{1000 * timed(next_page, repeats)[0]:.0f}" for repeats in (1, 20)))
+
+
 def main():
-    parts = {part.__name__: part for part in (rows, batches, interfaces)}
+    parts = {part.__name__: part for part in (rows, batches, interfaces, console)}
     with tempfile.TemporaryDirectory() as folder, whyphi_server(Path(folder, "data")) as server:
         for name in sys.argv[1:] or parts:
             parts[name](server, Path(folder))

@@ -1,18 +1,22 @@
-"""Starts servers for the benchmarks, and puts them under load with wrk."""
+"""Starts servers for the benchmarks, puts them under load with wrk, and measures them."""
 
 import json
 import os
 import re
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import httpx
+import psutil
 
 KEY = "benchmark"
 
@@ -38,9 +42,61 @@ class Load(NamedTuple):
     per_second: float
 
 
+@dataclass
+class Megabytes:
+    server: float = 0
+    largest_child: float = 0
+    total: float = 0
+
+
+def timed(work, repeats=1):
+    """The median seconds, and the last result."""
+    seconds = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        result = work()
+        seconds.append(time.perf_counter() - started)
+    return statistics.median(seconds), result
+
+
+def heading(*columns):
+    print("|", " | ".join(columns), "|\n|" + "---|" * len(columns), flush=True)
+
+
+def line(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+@contextmanager
+def peak_megabytes(server):
+    """The most resident memory that a server and its children have during the block."""
+    peak, stop = Megabytes(), threading.Event()
+
+    def look():
+        with suppress(psutil.NoSuchProcess):
+            family = [server.process, *server.process.children(recursive=True)]
+            own, *children = (each.memory_info().rss / 2**20 for each in family)
+            peak.server = max(peak.server, own)
+            peak.largest_child = max([peak.largest_child, *children])
+            peak.total = max(peak.total, own + sum(children))
+
+    def watch():
+        while not stop.wait(0.1):
+            look()
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield peak
+    finally:
+        stop.set()
+        watcher.join()
+    look()
+
+
 @contextmanager
 def running(arguments, environment, ready_path):
-    """A client of `python -m ARGUMENTS --port PORT`."""
+    """A client of `python -m ARGUMENTS --port PORT`, which is its `process`."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -61,14 +117,16 @@ def running(arguments, environment, ready_path):
                     log.seek(0)
                     raise RuntimeError(log.read().decode())
                 time.sleep(0.05)
+            client.process = psutil.Process(process.pid)
             yield client
         finally:
             process.terminate()
 
 
-def whyphi_server(data_dir):
+def whyphi_server(data_dir, **settings):
     """With every default: keys, validation, durable records, sealing, logs and metrics."""
-    environment = {"WHYPHI_ADMIN_KEY": KEY, "WHYPHI_DATA_DIR": str(data_dir)}
+    settings |= {"admin_key": KEY, "data_dir": data_dir}
+    environment = {f"WHYPHI_{name.upper()}": str(value) for name, value in settings.items()}
     return running(["whyphi", "serve"], environment, "/readyz")
 
 
