@@ -73,12 +73,14 @@ def rows(server, folder):
             alone, crowded, phi = _loaded(server, bodies)
             peer, (their_alone, _, their_phi) = min(results.items(), key=lambda item: item[1][0])
             their_rate = max(result[1].per_second for result in results.values())
-            print(
-                f"| {label} | {size:,} | {alone.median_ms:.2f}; {peer} {their_alone.median_ms:.2f} "
-                f"| **{their_alone.median_ms / alone.median_ms:.1f}x** "
-                f"| {crowded.per_second:,.0f}; {their_rate:,.0f} "
-                f"| **{crowded.per_second / their_rate:.1f}x** | {_agreement(task, phi, their_phi)} |",
-                flush=True,
+            line(
+                label,
+                f"{size:,}",
+                f"{alone.median_ms:.2f}; {peer} {their_alone.median_ms:.2f}",
+                f"**{their_alone.median_ms / alone.median_ms:.1f}x**",
+                f"{crowded.per_second:,.0f}; {their_rate:,.0f}",
+                f"**{crowded.per_second / their_rate:.1f}x**",
+                _agreement(task, phi, their_phi),
             )
 
 
@@ -107,10 +109,13 @@ def batches(server, folder):
             theirs, over = best.seconds_per_row * _BATCH, ""
             if theirs > _PATIENCE and "no answer" in str(timings["woodelf"]):
                 peer, theirs, over = "woodelf", _PATIENCE, "over "
-            print(
-                f"| {label} | {size:,} | {seconds:.2f} | {peer} {over}{theirs:.2f} "
-                f"| **{over}{theirs / seconds:.1f}x** | {_agreement(task, phi, best.phi)} |",
-                flush=True,
+            line(
+                label,
+                f"{size:,}",
+                f"{seconds:.2f}",
+                f"{peer} {over}{theirs:.2f}",
+                f"**{over}{theirs / seconds:.1f}x**",
+                _agreement(task, phi, best.phi),
             )
 
 
