@@ -2,17 +2,19 @@
 
     python -m benchmarks.jobs [--features 20] [--background 100]
     python -m benchmarks.jobs --batch 1000000
+    python -m benchmarks.jobs --json 200000
 
 The job's model is a forest that the server can only call, since its pipeline starts with a step of
 its owner's. The same forest is also registered bare, so `tree` gives the true values.
 """
 
 import argparse
+import json
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -21,8 +23,10 @@ import skops.io
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.pipeline import make_pipeline
 
-from tests.jobs.support import ASYNC, Opaque, finish, look, start
-from tests.support.server import Server, ok
+from benchmarks.opaque import Opaque
+from benchmarks.serving import KEY, running
+
+ASYNC = {"Prefer": "respond-async"}
 
 
 def made_up(rows, features, seed):
@@ -36,25 +40,55 @@ def serving(options, workers):
     forest = RandomForestRegressor(10, max_depth=6, max_features=0.3, random_state=0)
     forest.fit(table, table.x0 * table.x1 + np.sin(table).sum(axis=1))
     models = {"forest": forest, "black-box": make_pipeline(Opaque().fit(table), forest)}
-    trusted = f"{Opaque.__module__}.{Opaque.__name__}"
-    with (
-        tempfile.TemporaryDirectory() as directory,
-        Server(Path(directory, "data"), job_workers=workers, trusted_types=trusted) as server,
-    ):
-        for name, model in models.items():
-            ok(server.register(name, skops.io.dumps(model), table[: options.background]), 201)
-        yield server
+    with tempfile.TemporaryDirectory() as directory:
+        environment = {
+            "WHYPHI_ADMIN_KEY": KEY,
+            "WHYPHI_DATA_DIR": directory,
+            "WHYPHI_JOB_WORKERS": str(workers),
+            "WHYPHI_TRUSTED_TYPES": f"{Opaque.__module__}.{Opaque.__name__}",
+        }
+        with running(["whyphi", "serve"], environment, "/readyz") as server:
+            background = table[: options.background].to_csv(index=False)
+            for name, model in models.items():
+                spec = json.dumps({"name": name, "background": {"description": "Made up"}})
+                files = {"model": skops.io.dumps(model), "background": background}
+                post(server, "/models", files=files, data={"spec": spec})
+            yield server
 
 
-def explain_p99(server, row, seconds):
+def post(server, path, **request):
+    return server.post(path, **request).raise_for_status().json()
+
+
+def explain(server, row):
+    return post(server, "/explain", json={"model": "forest", "row": row})
+
+
+def start(server, body):
+    path = "/explain/batch" if "rows" in body else "/explain"
+    return post(server, path, json=body, headers=ASYNC)
+
+
+def finish(server, job):
+    while job["status"] in ("queued", "running"):
+        job = server.get(f"/jobs/{job['id']}?wait=60").raise_for_status().json()
+    assert job["status"] == "succeeded", job
+    return job
+
+
+def explain_times(server, row, seconds):
     """In milliseconds, from one connection that asks a hundred times a second."""
     times, deadline = [], time.monotonic() + seconds
     while time.monotonic() < deadline:
         began = time.perf_counter()
-        server.explain("forest", row)
-        times.append(time.perf_counter() - began)
+        explain(server, row)
+        times.append(1000 * (time.perf_counter() - began))
         time.sleep(0.01)
-    return 1000 * np.quantile(times, 0.99)
+    return times
+
+
+def explain_p99(server, row, seconds):
+    return np.quantile(explain_times(server, row, seconds), 0.99)
 
 
 def exact_job(options):
@@ -65,9 +99,9 @@ def exact_job(options):
         with serving(options, workers) as server:
             warm_up(server, body)
             began = time.perf_counter()
-            result = finish(server.http, start(server.http, body), seconds=3600)["result"]
+            result = finish(server, start(server, body))["result"]
             seconds[workers], values[workers] = time.perf_counter() - began, result["phi"]
-            truth = server.explain("forest", row)["phi"]
+            truth = explain(server, row)["phi"]
             gap = max(abs(result["phi"][name] - truth[name]) for name in truth)
             print(
                 f"{workers} worker(s): {result['explainer']['evaluations']:,} evaluations in "
@@ -84,22 +118,23 @@ def warm_up(server, body):
     """Leaves every worker started, with the model loaded."""
     for _ in range(2):
         rows = made_up(8, len(body["row"]), seed=2).values.tolist()
-        finish(server.http, start(server.http, {"model": body["model"], "rows": rows}))
+        finish(server, start(server, {"model": body["model"], "rows": rows}))
 
 
 def latency(server, body, seconds):
     explain_p99(server, body["row"], 1)
     idle = explain_p99(server, body["row"], seconds)
-    job = start(server.http, body)
+    job = start(server, body)
     busy = explain_p99(server, body["row"], seconds)
-    assert look(server.http, job)["status"] == "running"
+    assert server.get(f"/jobs/{job['id']}").json()["status"] == "running"
     print(f"/explain p99: {idle:.2f} ms idle, {busy:.2f} ms during the job ({busy / idle:.2f}x)")
 
 
 @contextmanager
-def peak_memory(server):
+def peak_memory():
     """Prints the most resident memory of the server, and of any one of its children."""
-    parent, stop, peaks = psutil.Process(server.process.pid), threading.Event(), [0, 0]
+    [parent] = [child for child in psutil.Process().children() if "serve" in child.cmdline()]
+    stop, peaks = threading.Event(), [0, 0]
 
     def watch():
         while not stop.wait(0.1):
@@ -122,15 +157,15 @@ def batch_job(options):
         table = made_up(options.batch, options.features, seed=1)
         table.assign(case=table.index).to_csv(file, index=False)
         file.seek(0)
-        with peak_memory(server):
+        with peak_memory():
             marks = [time.perf_counter()]
             path = "/explain/batch?model=forest&decision_id_column=case"
-            job = ok(server.http.post(path, content=file, headers=ASYNC), 202)
+            job = post(server, path, content=file, headers=ASYNC)
             marks.append(time.perf_counter())
-            finish(server.http, job, seconds=3600)
+            finish(server, job)
             marks.append(time.perf_counter())
             path = f"/jobs/{job['id']}/result"
-            with server.http.stream("GET", path, headers={"Accept": "text/csv"}) as response:
+            with server.stream("GET", path, headers={"Accept": "text/csv"}) as response:
                 rows = sum(piece.count(b"\n") for piece in response.iter_bytes()) - 1
             marks.append(time.perf_counter())
             upload, run, download = np.diff(marks)
@@ -139,10 +174,41 @@ def batch_job(options):
             )
 
 
+def json_batches(options):
+    """/explain while JSON batches arrive one after another. Any that becomes a job is cancelled."""
+    table = made_up(options.json, options.features, seed=1)
+    body = f'{{"model": "forest", "rows": {table.to_json(orient="records")}}}'.encode()
+    row, stop = table.iloc[0].to_dict(), threading.Event()
+
+    def send():
+        while not stop.is_set():
+            # Not parsed here, where it would hold up the timing.
+            if (
+                job := server.post("/explain/batch", content=body)
+                .raise_for_status()
+                .headers.get("location")
+            ):
+                server.delete(job)
+
+    with serving(options, workers=1) as server, ThreadPoolExecutor() as pool, peak_memory():
+        explain_times(server, row, 1)
+        idle, sending = explain_p99(server, row, 5), pool.submit(send)
+        try:
+            times = explain_times(server, row, 20)
+        finally:
+            stop.set()
+        sending.result()
+    print(
+        f"/explain p99: {idle:.1f} ms idle, {np.quantile(times, 0.99):.1f} ms beside batches of "
+        f"{len(body) / 2**20:.0f} MB; the longest took {max(times):.0f} ms"
+    )
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--features", type=int, default=20)
     parser.add_argument("--background", type=int, default=100)
     parser.add_argument("--batch", type=int, metavar="ROWS", help="time a batch job instead")
+    parser.add_argument("--json", type=int, metavar="ROWS", help="or /explain beside JSON batches")
     arguments = parser.parse_args()
-    (batch_job if arguments.batch else exact_job)(arguments)
+    (batch_job if arguments.batch else json_batches if arguments.json else exact_job)(arguments)

@@ -22,25 +22,18 @@ FEATURES = [f"f{index}" for index in range(12)]
 CRASHING, RAISING = 666.0, 777.0
 
 
-class Opaque(TransformerMixin, BaseEstimator):
-    """Changes nothing, but makes a black box of its pipeline."""
-
-    def fit(self, rows, target=None):
-        self.is_fitted_ = True
-        return self
-
-    def transform(self, rows):
-        return rows
-
-
-class Toll(Opaque):
-    """Also takes its time, and tallies the rows that it sees.
+class Toll(TransformerMixin, BaseEstimator):
+    """Makes a black box of its pipeline, takes its time, and tallies the rows that it sees.
 
     Among many rows, one whose first value is `CRASHING` ends the process; `RAISING` raises.
     """
 
     def __init__(self, tally=""):
         self.tally = tally
+
+    def fit(self, rows, target=None):
+        self.is_fitted_ = True
+        return self
 
     def transform(self, rows):
         if len(rows) > 1000:
