@@ -103,7 +103,7 @@ def test_a_hold_blocks_every_way_of_erasing(server):
 
 def record(subject, model="credit", padding=0):
     answer = {"decision_id": None, "subject_id": subject, "derived_from": None}
-    content = {"answer": answer, "padding": f"<{subject}>" * padding}
+    content = {"answer": answer, "request": {}, "padding": f"<{subject}>" * padding}
     record_id = ids.row_id(ids.new_id(), 0)
     hashes = {"subject_hash": HASHER.subject(subject)}
     return Record(record_id, "explanation", "admin", model, 1, "tree/1", *salted(content), **hashes)

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from tests.support.examples import APPLICANT
-from whyphi.api import bodies, protocol
+from whyphi.api import bodies, json_reading, protocol
 from whyphi.schemas.signature import MAX_FEATURES
 from whyphi.service.settings import MB, Settings
 from whyphi.tables import files, table
@@ -30,7 +30,7 @@ def test_the_limits_are_those_of_the_code():
         f"of a batch | {default.max_json_mb} MB",
         f"other JSON body | {bodies.MAX_JSON_BYTES // MB} MB",
         f"file of rows | {default.max_upload_mb} MB",
-        f"in a JSON body | {bodies.MAX_JSON_CONTAINERS:,} ",
+        f"in a JSON body | {json_reading.MAX_CONTAINERS:,} ",
         f"within a body | {bodies.MAX_PAUSE_SECONDS} s",
         f"Rows of a batch | {default.max_inline_rows:,} ",
         f"Features of a model | {MAX_FEATURES:,} ",

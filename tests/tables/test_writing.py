@@ -14,9 +14,9 @@ CHUNKS = [
 ]
 
 
-def written(format, chunks):
+def written(format, chunks, specimen=None):
     file = io.BytesIO()
-    with TableWriter(file, format) as writer:
+    with TableWriter(file, format, specimen or chunks[0]) as writer:
         for chunk in chunks:
             writer.write(chunk)
     return file.getvalue()
@@ -43,8 +43,9 @@ def test_json_lines_keep_each_values_type():
     ]
 
 
-def test_parquet_takes_its_types_from_all_the_chunks():
-    assert pq.read_table(io.BytesIO(written("parquet", CHUNKS))).to_pydict() == {
+def test_parquet_takes_its_types_from_the_specimen():
+    specimen = {"phi": [0.0], "error": [None], "value": [0.0], "class": [1, "bad"]}
+    assert pq.read_table(io.BytesIO(written("parquet", CHUNKS, specimen))).to_pydict() == {
         "phi": [-0.1, None, 1 / 3],
         "error": [None, None, 'a, "b"\nc'],
         "value": [1, 2, 2.5],

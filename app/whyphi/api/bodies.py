@@ -1,38 +1,24 @@
 """Reading request bodies, within limits."""
 
 import asyncio
-import json
 from hashlib import sha256
 from tempfile import SpooledTemporaryFile
 from typing import Any, BinaryIO, cast
 
-import orjson
 from fastapi import Request
 from python_multipart.exceptions import FormParserError
 from starlette.types import Message
 
 from whyphi.api.guard import service_of
+from whyphi.api.json_reading import PIECE_BYTES, LongList, Text, read_json
 from whyphi.api.room import BodyKind, Room
 from whyphi.schemas.errors import InvalidInput, TooLarge, did_you_mean, invalid_field
 from whyphi.schemas.validation import Schema, validate
 from whyphi.service.settings import MB
-from whyphi.tables.json_files import unique_keys
-
-__all__ = [
-    "MAX_JSON_BYTES",
-    "MB",
-    "file_body",
-    "json_body",
-    "limited",
-    "multipart_body",
-    "parse_json",
-]
 
 MAX_JSON_BYTES = 8 * MB
-MAX_JSON_CONTAINERS = 2_000_000
 MAX_PAUSE_SECONDS = 30
 
-# A larger body is parsed off the event loop.
 _SMALL_BYTES = 64 * 1024
 
 
@@ -72,45 +58,44 @@ async def _promptly(request: Request) -> Message:
         raise InvalidInput(f"The body stopped arriving for {MAX_PAUSE_SECONDS} s.") from None
 
 
-async def json_body(
-    request: Request, schema: type[Schema], limit: int = MAX_JSON_BYTES
-) -> tuple[Schema, bytes]:
+async def json_body(request: Request, schema: type[Schema]) -> tuple[Schema, bytes]:
     """The checked body, and its bytes in a form that is the same however it was laid out."""
-    data = await limited(request, limit).body()
-    if len(data) <= _SMALL_BYTES:
+    return await _json_body(request, schema, MAX_JSON_BYTES, None)
+
+
+async def batch_body(request: Request, schema: type[Schema], rows: str) -> tuple[Schema, bytes]:
+    """The same, for a larger body whose key `rows` has most of it."""
+    return await _json_body(request, schema, service_of(request).settings.max_json_mb * MB, rows)
+
+
+async def _json_body(
+    request: Request, schema: type[Schema], limit: int, rows: str | None
+) -> tuple[Schema, bytes]:
+    data = bytearray()
+    async for piece in limited(request, limit).stream():
+        data += piece
+    if len(data) <= PIECE_BYTES:
         return parse_json(data, schema)
     lane = service_of(request).lanes["light" if len(data) <= MB else "batch"]
-    return await lane.run(parse_json, data, schema)
+    return await lane.run(parse_json, data, schema, rows=rows)
 
 
-def parse_json(data: bytes, schema: type[Schema], field: str = "body") -> tuple[Schema, bytes]:
-    # Two bytes of JSON can become a list or a dict of a hundred.
-    if (
-        len(data) > MAX_JSON_CONTAINERS
-        and data.count(b"[") + data.count(b"{") > MAX_JSON_CONTAINERS
-    ):
-        raise TooLarge(f"The JSON has over {MAX_JSON_CONTAINERS:,} lists and objects. Send a file.")
+def parse_json(
+    data: Text, schema: type[Schema], field: str = "body", *, rows: str | None = None
+) -> tuple[Schema, bytes]:
     try:
-        content = orjson.loads(data)
-        canonical = orjson.dumps(_wrapped(content), option=orjson.OPT_SORT_KEYS)
-    except orjson.JSONDecodeError as error:
-        hint = " A missing value is written null." if b"NaN" in data else ""
-        message = f"This is not valid JSON: {error}.{hint}"
-        raise invalid_field(field, message, code="invalid_json") from None
-    except orjson.JSONEncodeError:
-        raise invalid_field(field, "The JSON is nested too deeply.", code="invalid_json") from None
-    # orjson silently keeps the last of two equal keys, but then a colon goes missing.
-    if data.count(b":") != canonical.count(b":") or b"\\u003" in data:
-        try:
-            json.loads(data, object_pairs_hook=unique_keys)
-        except InvalidInput as error:
-            raise invalid_field(field, f"In the JSON, {error}.", code="invalid_json") from None
-    return validate(schema, content), canonical
+        content, canonical = read_json(data, rows)
+    except InvalidInput as error:
+        raise invalid_field(field, error.detail, code="invalid_json") from None
+    return validate_batch(schema, content, rows) if rows else validate(schema, content), canonical
 
 
-def _wrapped(content: Any) -> Any:
-    """orjson writes 255 levels at most. This leaves room for those that a record adds."""
-    return [[[[[content]]]]]
+def validate_batch(schema: type[Schema], content: Any, rows: str) -> Schema:
+    """A schema only counts the rows, so a `LongList` of them is left as it is."""
+    given = content.get(rows) if isinstance(content, dict) else None
+    if not isinstance(given, LongList):
+        return validate(schema, content)
+    return validate(schema, {**content, rows: [None] * len(given)}).model_copy(update={rows: given})
 
 
 async def file_body(request: Request, limit: int) -> tuple[BinaryIO, bytes]:

@@ -1,9 +1,10 @@
 """A batch's answer, written from its rows a piece at a time, whether fresh or read back."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from io import BytesIO
 from tempfile import SpooledTemporaryFile
-from typing import Any, BinaryIO, Literal, cast
+from typing import Any, Literal
 
 import numpy as np
 import orjson
@@ -12,6 +13,7 @@ from sqlalchemy import select
 from whyphi.audit.erasure import ERASED_ROW
 from whyphi.audit.issuing import Heading, Issued
 from whyphi.audit.recorder import RECORDS_PER_COMMIT
+from whyphi.audit.records import answer_text
 from whyphi.explain.importance import Importance
 from whyphi.schemas.base import Label
 from whyphi.schemas.explanations import Attribution
@@ -22,52 +24,68 @@ from whyphi.store.tables import records
 from whyphi.tables.spelling import spell
 from whyphi.tables.writing import Format, TableWriter
 
-BatchFormat = Literal["json"] | Format
+BatchFormat = Literal["json", "kserve"] | Format
 
-_SPOOL_BYTES = 8 * 2**20
+_SPOOL_BYTES = 2**20
 _ATTRIBUTION_KEYS = tuple(Attribution.model_fields)
 _ERASED = {"error": ERASED_ROW.problem().model_dump()}
 
 
 def render_batch(
-    heading: Heading, pieces: Iterable[list[Issued]], format: BatchFormat
+    heading: Heading,
+    pieces: Iterable[list[Issued]],
+    format: BatchFormat,
+    targets: Sequence[Label] = (),
 ) -> Iterator[bytes]:
-    """Each piece leaves as soon as it is read, except in Parquet, which is written at the end."""
+    """Rows leave as they are read. Parquet needs the model's `targets`, to know their type."""
     tally = _Tally(heading)
-    if format == "json":
-        separator = b'{"results":['
-        for piece in pieces:
-            tally.add(piece)
-            yield separator + orjson.dumps(list(map(_result, piece)))[1:-1]
-            separator = b","
-        yield b"]," + orjson.dumps(tally.labels())[1:]
+    if format not in ("json", "kserve"):
+        yield from _as_table(tally, pieces, format, targets)
         return
-    with SpooledTemporaryFile(_SPOOL_BYTES) as spool:
-        file = cast(BinaryIO, spool)
-        with TableWriter(file, format) as writer:
+    opening = b'{"results":[' if format == "json" else b'{"explanations":['
+    with SpooledTemporaryFile(_SPOOL_BYTES) as predictions:
+        for place, piece in enumerate(pieces):
+            tally.add(piece)
+            yield (b"," if place else opening) + orjson.dumps(list(map(_result, piece)))[1:-1]
+            if format == "kserve":
+                predictions.write(b"," if place else b'],"predictions":[')
+                predictions.write(orjson.dumps([each.get("prediction") for each in piece])[1:-1])
+        predictions.seek(0)
+        yield from iter(lambda: predictions.read(_SPOOL_BYTES), b"")
+    yield b"]," + orjson.dumps(tally.labels())[1:]
+
+
+def _as_table(
+    tally: "_Tally", pieces: Iterable[list[Issued]], format: Format, targets: Sequence[Label]
+) -> Iterator[bytes]:
+    labels, players = tally.labels(), tally.heading.players
+    numbers = dict.fromkeys(players, 0.0)
+    specimen = {
+        **dict.fromkeys(("prediction", "probability", "base_value"), 0.0),
+        **{"exact": True, "converged": True, "evaluations": 0, "seed": 0},
+        **{"phi": numbers, "sampling_error": numbers},
+    }
+    columns = flatten(labels, [specimen], players) | {"target": list(targets)}
+    with BytesIO() as file:
+        with TableWriter(file, format, columns) as writer:
             for piece in pieces:
-                writer.write(flatten(tally.labels(), list(map(_result, piece)), heading.players))
-                yield from _drain(file)
-        yield from _drain(file)
-
-
-def _drain(file: BinaryIO) -> Iterator[bytes]:
-    file.seek(0)
-    yield from iter(lambda: file.read(_SPOOL_BYTES), b"")
-    file.seek(0)
-    file.truncate()
+                writer.write(flatten(labels, list(map(_result, piece)), players))
+                yield file.getvalue()
+                file.seek(0)
+                file.truncate()
+        yield file.getvalue()
 
 
 def read_pieces(database: Database, batch_id: str, rows: int) -> Iterator[list[Issued]]:
+    """The same pieces as a fresh answer has, so that importance is summed to the same last bit."""
     for start in range(0, rows, RECORDS_PER_COMMIT):
         last = min(start + RECORDS_PER_COMMIT, rows) - 1
         within = records.c.id.between(row_id(batch_id, start), row_id(batch_id, last))
         with database.read() as connection:
-            payloads = connection.scalars(select(records.c.payload).where(within).order_by("id"))
-            piece = [
-                orjson.loads(payload)["answer"] if payload else _ERASED for payload in payloads
-            ]
-        yield piece
+            payloads = connection.scalars(
+                select(records.c.payload).where(within).order_by("id")
+            ).all()
+        yield [orjson.loads(answer_text(payload)) if payload else _ERASED for payload in payloads]
 
 
 def _result(issued: Issued) -> dict[str, Any]:
@@ -84,7 +102,7 @@ class _Tally:
     """Gathers the `BatchLabels` that depend on the rows."""
 
     def __init__(self, heading: Heading) -> None:
-        self._heading = heading
+        self.heading = heading
         self._importance: dict[Label | None, Importance] = {}
         self._exact = self._converged = True
         self._evaluations = 0
@@ -98,14 +116,14 @@ class _Tally:
                 self._converged &= issued["explainer"]["converged"]
                 self._evaluations += issued["explainer"]["evaluations"]
         for target, rows in by_target.items():
-            importance = self._importance.setdefault(target, Importance(self._heading.players))
+            importance = self._importance.setdefault(target, Importance(self.heading.players))
             importance.add(np.array([list(row["phi"].values()) for row in rows]))
             for row in rows:
                 if row["sampling_error"] is not None:
                     importance.add_error(np.array(list(row["sampling_error"].values())))
 
     def labels(self) -> dict[str, Any]:
-        heading = self._heading
+        heading = self.heading
         means = {target: each.mean() for target, each in self._importance.items()}
         errors = {target: each.standard_error() for target, each in self._importance.items()}
         target = next(iter(means)) if len(means) == 1 else None

@@ -142,6 +142,7 @@ class Issuer:
         else:
             name = answer["explainer"]["type"]
             method = f"{name}/{RECIPES[name].version}"
+        # `answer_text` and verification rely on the order of these keys, and of the ids above.
         content = {
             "answer": issued,
             "request": {**heading.request, **asked},

@@ -69,6 +69,12 @@ def salted(content: dict[str, Any]) -> tuple[bytes, bytes, bytes]:
     return hash_payload(salt, payload), salt, payload
 
 
+def answer_text(payload: bytes) -> bytes:
+    """The JSON of a row's answer, which is the first key of its payload and under half of it."""
+    # No feature's value is an object, and a quote inside a string is escaped.
+    return payload[len(b'{"answer":') : payload.index(b',"request":{')]
+
+
 def hash_payload(salt: bytes, payload: bytes) -> bytes:
     return sha256(salt + payload).digest()
 

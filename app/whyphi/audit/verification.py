@@ -1,13 +1,13 @@
 """Walks the records and the seals side by side, and says where they part."""
 
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 from sqlalchemy import Column, Select, select
 
 from whyphi.audit.erasure import ERASURE_ACT
-from whyphi.audit.records import ENVELOPE, ERASABLE, IdHasher, hash_envelope, hash_payload
+from whyphi.audit.records import IdHasher, answer_text, hash_envelope, hash_payload
 from whyphi.audit.sealer import last_seal
 from whyphi.audit.seals import NO_SEAL, Mark, Seal
 from whyphi.audit.search import ROW_KINDS, StoredRow
@@ -16,6 +16,24 @@ from whyphi.store.database import Database
 from whyphi.store.tables import records, seals
 
 MAX_FINDINGS = 100
+
+
+class _Row(NamedTuple):
+    """Its fields are read much faster than those of SQLAlchemy's row. The envelope's come first."""
+
+    id: str
+    kind: str
+    caller: str
+    model: str | None
+    version: int | None
+    method: str | None
+    payload_hash: bytes
+    position: int
+    salt: Any
+    payload: Any
+    decision_hash: bytes | None
+    subject_hash: bytes | None
+    derived_from: str | None
 
 
 def verify_chain(
@@ -28,8 +46,9 @@ def verify_chain(
     with database.read() as connection:
         head = last_seal(connection)
     walk = _Walk(hasher, {*public_keys}, checkpoints)
-    columns = select(*records.c[ENVELOPE], *records.c[ERASABLE], records.c.position)
-    rows = _in_pages(database, columns, records.c.position, 1000)
+    rows = map(
+        _Row._make, _in_pages(database, select(*records.c[_Row._fields]), records.c.position, 1000)
+    )
     row = next(rows, None)
     sealed = select(seals).where(seals.c.number <= (head.number if head else 0))
     for seal in map(Seal._make, _in_pages(database, sealed, seals.c.number, 100)):
@@ -89,7 +108,7 @@ class _Walk:
             detail = "The chain up to this seal is not the one that the checkpoint was taken of."
             self._found("rewritten", detail, seal=seal.number)
 
-    def sealed_record(self, row: StoredRow) -> None:
+    def sealed_record(self, row: _Row) -> None:
         assert self._last is not None
         actual = hash_envelope(row)
         if self._expected.get(row.position) == actual:
@@ -103,7 +122,7 @@ class _Walk:
         for position, expected in self._expected.items():
             self._vacancies[position] = expected, self._last.number
 
-    def unsealed_record(self, row: StoredRow) -> None:
+    def unsealed_record(self, row: _Row) -> None:
         self._unsealed += 1
         self._check_contents(row)
 
@@ -143,7 +162,7 @@ class _Walk:
         for position, (_, seal) in self._vacancies.items():
             self._found("removed", "A sealed record is gone.", position=position, seal=seal)
 
-    def _check_contents(self, row: StoredRow) -> None:
+    def _check_contents(self, row: _Row) -> None:
         self._records += 1
         where = {"record_id": row.id, "position": row.position}
         if row.payload is None:
@@ -154,16 +173,17 @@ class _Walk:
         elif not self._is_indexed_rightly(row):
             self._found("hidden_from_search", "Its index entries don't fit its payload.", **where)
 
-    def _is_indexed_rightly(self, row: StoredRow) -> bool:
+    def _is_indexed_rightly(self, row: _Row) -> bool:
         """Also takes note of erasures. An act always follows the records that it erased."""
         try:
-            content = orjson.loads(row.payload)
-            if row.kind == "act" and content["action"] == ERASURE_ACT:
-                for position in content["details"]["positions"]:
-                    self._blank.pop(position, None)
             if row.kind not in ROW_KINDS:
+                content = orjson.loads(row.payload)
+                if row.kind == "act" and content["action"] == ERASURE_ACT:
+                    for position in content["details"]["positions"]:
+                        self._blank.pop(position, None)
                 return True
-            answer = content["answer"]
+            text = answer_text(row.payload)  # it ends with the caller's ids
+            answer = orjson.loads(b"{" + text[text.rindex(b'"decision_id":') :])
             return (row.decision_hash, row.subject_hash, row.derived_from) == (
                 self._hasher.decision(answer["decision_id"]),
                 self._hasher.subject(answer["subject_id"]),
@@ -177,7 +197,7 @@ class _Walk:
             self._findings.append(Finding(kind=kind, detail=detail, **where))
 
 
-def _is_intact(row: StoredRow) -> bool:
+def _is_intact(row: _Row) -> bool:
     # An edit by hand in SQLite can leave text where bytes were.
     are_bytes = isinstance(row.salt, bytes) and isinstance(row.payload, bytes)
     return are_bytes and hash_payload(row.salt, row.payload) == row.payload_hash

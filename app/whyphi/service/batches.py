@@ -14,6 +14,7 @@ from whyphi.audit.recorder import RECORDS_PER_COMMIT, AlreadyRecorded
 from whyphi.explain.answers import Answer
 from whyphi.jobs.pieces import ROWS_PER_PIECE
 from whyphi.jobs.views import rows_recorded
+from whyphi.registry.reading import find_version, read_model
 from whyphi.schemas.errors import NotFound
 from whyphi.schemas.explanations import BatchRequest
 from whyphi.schemas.jobs import Job
@@ -99,7 +100,7 @@ def _answer(
     answers = case.inquiry.answer(chunk.parsed, chunk.expected(), threads=CORES)
     heading = case.heading(caller, is_batch=True)
     pieces = _record(service, caller, heading, case.inline_background(), chunk, answers, repeat)
-    return b"".join(render_batch(heading, pieces, format))
+    return b"".join(render_batch(heading, pieces, format, case.inquiry.engine.signature.targets))
 
 
 def _submit(
@@ -161,5 +162,8 @@ def _reread(service: Service, row: search.StoredRow, format: BatchFormat) -> Bod
     if not heading.is_batch:
         raise NotFound(f"{row.id} is not a batch.")
     rows = rows_recorded(service.database, row.id) or content["rows"]
-    rendered = render_batch(heading, read_pieces(service.database, row.id, rows), format)
+    with service.database.read() as connection:
+        version = find_version(read_model(connection, row.model), str(row.version))
+    pieces = read_pieces(service.database, row.id, rows)
+    rendered = render_batch(heading, pieces, format, version.classes or version.outputs or ())
     return rendered if rows > service.settings.max_inline_rows else b"".join(rendered)

@@ -216,6 +216,8 @@ def _forbid_writing(connection: Any, _: object) -> None:
 def _configure_sqlite(connection: Any, _: object) -> None:
     for setting in ("synchronous = FULL", "fullfsync = ON", "secure_delete = ON"):
         connection.execute(f"PRAGMA {setting}")
+    # A batch's commit changes more pages than the cache holds, and would write them repeatedly.
+    connection.execute("PRAGMA cache_spill = 4000")
     connection.execute(f"PRAGMA journal_size_limit = {64 * 2**20}")
 
 

@@ -1,6 +1,5 @@
 """Results written as CSV, JSON Lines or Parquet, a chunk at a time."""
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any, BinaryIO, Literal, Self
 
@@ -18,34 +17,37 @@ Format = Literal["csv", "jsonl", "parquet"]
 Chunk = Mapping[str, Sequence[Any] | NDArray[Any]]
 
 _FORMULA_START = r"^(\s*[=+\-@]|[\t\r])"
-_SPOOL_BYTES = 8_000_000
+# Parquet's writer keeps a description of every group of rows until the end, so they are large.
+_GROUP_BYTES = 8_000_000
 
 
 class TableWriter:
-    """Writes chunks that all have the same columns. None and NaN are gaps. `file` stays open."""
+    """Writes chunks that all have the same columns. None and NaN are gaps. `file` stays open.
 
-    def __init__(self, file: BinaryIO, format: Format) -> None:
+    `specimen` is not written. It gives the columns, and their types, which Parquet states first.
+    """
+
+    def __init__(self, file: BinaryIO, format: Format, specimen: Chunk) -> None:
         self._file = file
         self._format = format
-        self._names: list[str] | None = None
-        # A Parquet file states its types first, but a column may hold only gaps until the last
-        # chunk. So chunks wait in a temporary file until every type is known.
-        self._spool = tempfile.SpooledTemporaryFile(_SPOOL_BYTES)  # noqa: SIM115
-        self._sizes: list[int] = []
-        self._types: dict[str, set[pa.DataType]] = {}
+        self._names = list(specimen)
+        self._is_first = True
+        self._group: list[pa.Table] = []
+        self._parquet: Any = None
+        if format == "parquet":
+            types = [_as_arrow(column).type for column in specimen.values()]
+            types = [pa.string() if pa.types.is_null(each) else each for each in types]
+            self._parquet = pq.ParquetWriter(file, pa.schema(zip(self._names, types, strict=True)))
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        with self._spool:
-            if kind is None and self._format == "parquet":
-                self._finish_parquet()
+    def __exit__(self, *_: object) -> None:
+        if self._parquet is not None:
+            with self._parquet:
+                self._write_group()
 
     def write(self, chunk: Chunk) -> None:
-        is_first = self._names is None
-        if self._names is None:
-            self._names = list(chunk)
         if chunk.keys() != set(self._names):
             raise ValueError(f"The columns were {self._names}, and are now {list(chunk)}.")
         columns = [chunk[name] for name in self._names]
@@ -54,10 +56,14 @@ class TableWriter:
         elif self._format == "csv":
             names = _as_text(pa.array(self._names, pa.string())).to_pylist()
             table = pa.table([_as_text(_as_arrow(column)) for column in columns], names=names)
-            options = pyarrow.csv.WriteOptions(include_header=is_first)
+            options = pyarrow.csv.WriteOptions(include_header=self._is_first)
             pyarrow.csv.write_csv(table, self._file, options)
+            self._is_first = False
         else:
-            self._hold(pa.table([_as_arrow(column) for column in columns], names=self._names))
+            table = pa.table([_as_arrow(column) for column in columns], names=self._names)
+            self._group.append(table.cast(self._parquet.schema, safe=False))
+            if sum(each.get_total_buffer_size() for each in self._group) >= _GROUP_BYTES:
+                self._write_group()
 
     def _write_lines(self, names: list[str], columns: list[Any]) -> None:
         lists = [each.tolist() if isinstance(each, np.ndarray) else each for each in columns]
@@ -67,21 +73,10 @@ class TableWriter:
             for row in zip(*lists, strict=True)
         )
 
-    def _hold(self, table: pa.Table) -> None:
-        for field in table.schema:
-            self._types.setdefault(field.name, set()).add(field.type)
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, table.schema) as stream:
-            stream.write_table(table)
-        self._sizes.append(self._spool.write(sink.getvalue()))
-
-    def _finish_parquet(self) -> None:
-        schema = pa.schema({name: _common_type(types) for name, types in self._types.items()})
-        self._spool.seek(0)
-        with pq.ParquetWriter(self._file, schema) as writer:
-            for size in self._sizes:
-                table = pa.ipc.open_stream(self._spool.read(size)).read_all()
-                writer.write_table(table.cast(schema, safe=False))
+    def _write_group(self) -> None:
+        if self._group:
+            self._parquet.write_table(pa.concat_tables(self._group))
+            self._group = []
 
 
 def _as_arrow(column: Any) -> pa.Array:
@@ -106,12 +101,3 @@ def _as_text(array: pa.Array) -> pa.Array:
     if not pa.types.is_string(array.type):
         return array
     return pc.replace_substring_regex(array, _FORMULA_START, r"'\1", max_replacements=1)
-
-
-def _common_type(types: set[pa.DataType]) -> pa.DataType:
-    types = types - {pa.null()}
-    if len(types) == 1:
-        return types.pop()
-    if types and all(pa.types.is_integer(each) or pa.types.is_floating(each) for each in types):
-        return pa.float64()
-    return pa.string()

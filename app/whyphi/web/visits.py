@@ -13,7 +13,7 @@ from starlette.responses import HTMLResponse, RedirectResponse
 from starlette.responses import Response as Response
 from starlette.routing import Route
 
-from whyphi.api.bodies import MB, limited
+from whyphi.api.bodies import limited
 from whyphi.api.guard import service_of
 from whyphi.schemas.errors import Forbidden, NotFound, TooLarge, Unauthorized, WhyphiError
 from whyphi.schemas.keys import Ability, Caller
@@ -21,6 +21,7 @@ from whyphi.schemas.signature import MAX_FEATURES
 from whyphi.schemas.validation import Schema, validate
 from whyphi.service.core import Service, require
 from whyphi.service.sessions import signed_in
+from whyphi.service.settings import MB
 from whyphi.web.headers import PAGE_POLICY, origin_of, secured
 from whyphi.web.templating import link, templates
 

@@ -2,7 +2,7 @@ from functools import partial
 
 from fastapi import Request, Response
 
-from whyphi.api.bodies import MB, file_body, json_body
+from whyphi.api.bodies import batch_body, file_body, json_body
 from whyphi.api.guard import allow, context, new_router
 from whyphi.api.openapi import json_request
 from whyphi.api.responses import MEDIA_TYPES, accepted_format, body_response, json_response
@@ -20,6 +20,7 @@ from whyphi.schemas.validation import validate
 from whyphi.service import batches, explaining
 from whyphi.service.batch_rows import FileBatch
 from whyphi.service.repeats import Repeat
+from whyphi.service.settings import MB
 
 router = new_router("Explain")
 
@@ -48,7 +49,7 @@ async def explain(request: Request) -> Response:
     if request.scope["query_string"]:
         raise invalid_field("query", "Options go in the JSON body.")
     body, canonical = await json_body(request, ExplainRequest)
-    repeat = _repeat(request, "/explain", canonical)
+    repeat = await repeat_of(request, canonical)
     answer = await explaining.explain(
         *context(request), body, repeat, prefer_job=prefers_job(request)
     )
@@ -76,14 +77,14 @@ async def explain_batch(request: Request) -> Response:
     explain = partial(batches.explain_batch, service, caller, prefer_job=prefers_job(request))
     sent_as = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if not request.query_params and MEDIA_TYPES.get(sent_as, "json") == "json":
-        body, canonical = await json_body(request, BatchRequest, service.settings.max_json_mb * MB)
-        repeat = _repeat(request, "/explain/batch", canonical)
+        body, canonical = await batch_body(request, BatchRequest, "rows")
+        repeat = await repeat_of(request, canonical)
         answer = await explain(body, format, repeat)
     else:
         query = validate(FileBatchQuery, dict(request.query_params))
         file, digest = await file_body(request, service.settings.max_upload_mb * MB)
         with file:
-            repeat = _repeat(request, "/explain/batch", digest + query.model_dump_json().encode())
+            repeat = await repeat_of(request, digest + query.model_dump_json().encode())
             answer = await explain(FileBatch(query, file), format, repeat)
     return accepted(answer) if isinstance(answer, Job) else body_response(answer, media_type)
 
@@ -100,7 +101,10 @@ async def get_batch(request: Request, id: str) -> Response:
     return body_response(await batches.get_batch(*context(request), id, format), media_type)
 
 
-def _repeat(request: Request, route: str, content: bytes) -> Repeat | None:
+async def repeat_of(request: Request, content: bytes) -> Repeat | None:
     key = request.headers.get("idempotency-key")
+    if not key:
+        return None
     service, caller = context(request)
-    return Repeat.of(service.hasher, caller, route, key, content) if key else None
+    hashed = partial(Repeat.of, service.hasher, caller, request.scope["path"], key, content)
+    return hashed() if len(content) <= MB else await service.lanes["light"].run(hashed)

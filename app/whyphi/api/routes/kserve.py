@@ -2,21 +2,19 @@
 
 from typing import Any
 
-import orjson
 from fastapi import Request, Response
 from pydantic import Field, create_model
 
-from whyphi.api.bodies import MB, json_body
+from whyphi.api.bodies import batch_body, validate_batch
 from whyphi.api.guard import allow, context, new_router
 from whyphi.api.openapi import json_request
-from whyphi.api.responses import json_response
+from whyphi.api.responses import body_response
+from whyphi.api.routes.explain import repeat_of
 from whyphi.api.routes.jobs import ACCEPTED, accepted
 from whyphi.schemas import base
 from whyphi.schemas.explanations import BatchLabels, BatchRequest, RowFailure, RowResult
 from whyphi.schemas.jobs import Job
-from whyphi.schemas.validation import validate
 from whyphi.service import batches
-from whyphi.service.repeats import Repeat
 
 router = new_router("KServe")
 
@@ -47,20 +45,14 @@ class KServeExplanation(BatchLabels):
 async def explain_instances(request: Request, name: base.Name) -> Response:
     """Explain `instances` as one batch, each recorded under its own id."""
     service, caller = context(request)
-    body, canonical = await json_body(request, KServeRequest, service.settings.max_json_mb * MB)
+    body, canonical = await batch_body(request, KServeRequest, "instances")
     given = {key: getattr(body, key) for key in body.model_fields_set}
-    rows = given.pop("instances")
-    batch = validate(BatchRequest, {**given, "model": name, "rows": rows})
-    key = request.headers.get("idempotency-key")
-    repeat = Repeat.of(service.hasher, caller, request.url.path, key, canonical) if key else None
-    answer = await batches.explain_batch(service, caller, batch, "json", repeat)
-    if isinstance(answer, Job):
-        return accepted(answer)
-    return await service.lanes["light"].run(_in_kserve_terms, answer)
-
-
-def _in_kserve_terms(answer: batches.Body) -> Response:
-    labels = orjson.loads(answer if isinstance(answer, bytes) else b"".join(answer))
-    results = labels.pop("results")
-    predictions = [result.get("prediction") for result in results]
-    return json_response({"predictions": predictions, "explanations": results, **labels})
+    given["rows"] = given.pop("instances")
+    batch = await service.lanes["light"].run(
+        validate_batch, BatchRequest, {**given, "model": name}, "rows"
+    )
+    repeat = await repeat_of(request, canonical)
+    answer = await batches.explain_batch(service, caller, batch, "kserve", repeat)
+    return (
+        accepted(answer) if isinstance(answer, Job) else body_response(answer, "application/json")
+    )

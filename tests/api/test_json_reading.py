@@ -1,0 +1,75 @@
+"""Read in pieces, a body gives what it gives whole."""
+
+import json
+import random
+
+import pytest
+
+from whyphi.api import json_reading
+from whyphi.api.json_reading import LongList, read_json
+from whyphi.schemas.errors import InvalidInput
+
+CHARACTERS = ['"', "\\", ",", ":", "[", "]", "{", "}", " ", "a", "é", "\n"]
+
+
+def made_up(rng, depth):
+    def text():
+        return "".join(rng.choices(CHARACTERS, k=rng.randrange(9)))
+
+    kind, size = rng.randrange(5 if depth else 3), rng.randrange(7)
+    if kind == 3:
+        return [made_up(rng, depth - 1) for _ in range(size)]
+    if kind == 4:
+        return {text(): made_up(rng, depth - 1) for _ in range(size)}
+    return [text(), rng.random(), None][kind]
+
+
+def outcome(data, monkeypatch, piece):
+    monkeypatch.setattr(json_reading, "PIECE_BYTES", piece)
+    try:
+        return read_json(data)
+    except InvalidInput:
+        return None
+
+
+def test_pieces_agree_with_the_whole_on_good_and_damaged_bodies(monkeypatch):
+    rng, refused = random.Random(0), 0
+    for _ in range(300):
+        content = {"rows": [made_up(rng, 2) for _ in range(5)], "other": made_up(rng, 3)}
+        data = json.dumps(content, indent=rng.choice([None, 2]), ensure_ascii=False).encode()
+        piece = rng.choice([7, 16, 50, 200])
+        assert outcome(data, monkeypatch, piece) == (content, outcome(data, monkeypatch, 10**6)[1])
+        at = rng.randrange(len(data))
+        damaged = data[:at] + rng.choice(["", *CHARACTERS]).encode() + data[at + rng.randrange(2) :]
+        whole = outcome(damaged, monkeypatch, 10**6)
+        assert outcome(bytearray(damaged), monkeypatch, piece) == whole
+        refused += whole is None
+    assert 50 < refused < 250
+
+
+@pytest.mark.parametrize(
+    ("data", "told"),
+    [
+        (b'{"a": 1, "rows": [1, 2, 3, 4, 5, 6], "a": 2}', "repeats the key"),
+        (b'{"rows": [1, 2, 3, 4, 5, 6, {"a": 1, "a": 2}]}', "repeats the key"),
+        (b'{"rows": [1, 2, 3, 4, 5, 6, NaN]}', "written null"),
+        (b'{"rows": [1, 2, 3, 4, 5, 6, 7, 8,]}', "lacks a value"),
+        (b'{"rows": [1, 2, 3, 4, 5, 6, 7, 8', "expected '}'"),
+        (b"[" * 300 + b"]" * 300, "too deeply"),
+    ],
+)
+def test_a_fault_in_any_piece_is_named(monkeypatch, data, told):
+    monkeypatch.setattr(json_reading, "PIECE_BYTES", 16)
+    with pytest.raises(InvalidInput, match=told):
+        read_json(data)
+
+
+def test_a_long_list_is_sliced_like_any_other(monkeypatch):
+    monkeypatch.setattr(json_reading, "PIECE_BYTES", 64)
+    monkeypatch.setattr(json_reading, "_KEPT_BYTES", 200)
+    rows = [{"b": number, "a": "x" * (100 if number == 70 else 1)} for number in range(100)]
+    long = read_json(json.dumps({"rows": rows}).encode(), "rows")[0]["rows"]
+    assert isinstance(long, LongList)
+    assert (list(long), long[-1]) == (rows, rows[-1])
+    for start in range(0, 110, 7):
+        assert long[start : start + 13] == rows[start : start + 13]
