@@ -21,6 +21,8 @@ from whyphi.tables.rows import Rows
 COUPLING_LINKS = ("softmax", "one_vs_rest")  # in which each target depends on every score
 
 _CELLS_PER_BLOCK = 1 << 20
+# Enough to repay a call to a local model, yet few enough that its own arrays stay in the cache.
+_ROWS_PER_CALL = 1 << 14
 _ROWS_COMPARED = 128
 _ONE_SIDED: dict[LinkKind, LinkKind] = {"margin": "identity", "logistic": "sigmoid"}
 
@@ -64,6 +66,9 @@ class GameSolver(RowSolver):
         self._read = columns_read(setting.scorer.head, setting.references.rows.shape[1])
         self._outputs, width = _prepare_outputs(setting)
         self._step = max(_CELLS_PER_BLOCK // max(width, setting.references.n_players), 1)
+        if isinstance(setting.scorer.head, BlackBox) and not setting.scorer.head.is_remote:
+            self._step = min(self._step, _ROWS_PER_CALL)
+            _keep_freed_memory()
 
     def solve(self, row: Rows, prediction: float, budget: Budget) -> Solution:
         return self._solve(self.game(row, prediction), budget)
@@ -84,6 +89,15 @@ class GameSolver(RowSolver):
         differs = np.zeros((len(rows), n_players), np.bool_)
         mark_differences(own[None], rows, self._read, player_of_column, differs)
         return Game(evaluate, differs, weights, prediction, self._setting.reference_outputs)
+
+
+def _keep_freed_memory() -> None:
+    """Let each call to a model reuse the memory of the last, where the allocator is glibc's.
+
+    It returns freed memory to the system once that is twice the largest array yet freed, counting
+    those up to 32 MB (mallopt(3)). Faulting it in again took a quarter of a small network's time.
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 def _prepare_outputs(setting: Setting) -> tuple[Outputs, int]:

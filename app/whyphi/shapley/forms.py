@@ -8,6 +8,7 @@ from scipy.spatial.distance import cdist
 from scipy.special import expit
 
 from whyphi.shapley.arrays import Floats
+from whyphi.shapley.compiled import compiled
 
 Activation = Literal["identity", "relu", "tanh", "logistic"]
 
@@ -27,6 +28,15 @@ class Layer(NamedTuple):
     bias: Floats  # (outputs,)
     activation: Activation
 
+    # The activation in two steps, so that a kernel can rectify the sums as it makes them.
+
+    @property
+    def floor(self) -> float:
+        return 0.0 if self.activation == "relu" else -np.inf
+
+    def bend(self, floored: Floats) -> Floats:
+        return floored if self.activation == "relu" else activate(self.activation, floored)
+
 
 class Network(NamedTuple):
     """A dense network, up to but not including its output link."""
@@ -39,9 +49,9 @@ class Network(NamedTuple):
 
     def _block_scores(self, rows: Floats) -> Floats:
         for layer in self.layers:
-            rows = rows @ layer.weights
-            rows += layer.bias
-            activate(layer.activation, rows)
+            rows = np.ascontiguousarray(rows @ layer.weights, np.float64)
+            _shift(rows, layer.bias.astype(np.float64), layer.floor)
+            layer.bend(rows)
         return rows
 
 
@@ -70,6 +80,14 @@ def activate(activation: Activation, values: Floats) -> Floats:
     elif activation == "logistic":
         expit(values, out=values)
     return values
+
+
+@compiled(_nrt=False)
+def _shift(sums: Floats, bias: Floats, floor: float) -> None:
+    for row in range(len(sums)):
+        for unit in range(len(bias)):
+            value = sums[row, unit] + bias[unit]
+            sums[row, unit] = floor if value < floor else value
 
 
 def _in_blocks(scores: Callable[[Floats], Floats], rows: Floats, width: int) -> Floats:

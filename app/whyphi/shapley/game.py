@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from whyphi.shapley.arrays import Flags, Floats, Integers
+from whyphi.shapley.compiled import compiled
 
 
 class References(NamedTuple):
@@ -47,3 +48,13 @@ class Solution(NamedTuple):
     standard_error: Floats | None = None
     evaluations: int = 0
     converged: bool = True  # false if a tolerance was asked for and not reached
+
+
+@compiled(_nrt=False)
+def list_players(differs: Flags, players: Integers) -> int:
+    """Put those that differ at the front of `players`, and return their count."""
+    size = 0
+    for player in range(len(differs)):
+        players[size] = player
+        size += differs[player]
+    return size

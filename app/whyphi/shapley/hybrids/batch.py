@@ -52,13 +52,14 @@ def mix(hybrids: Hybrids) -> Floats:
     """The hybrid rows themselves, (n, columns)."""
     row, background, player_of_column, references, coalitions = hybrids
     mixed = np.empty((len(references), len(row)))
-    held = np.empty(len(row), np.bool_)
+    # Looking a cell up in its two sources is faster than a branch that can't be foreseen.
+    sources, current = np.empty((len(row), 2)), -1
     for hybrid in range(len(references)):
-        reference = references[hybrid]
-        # Apart, so that the second loop is vectorised instead of branching on every cell.
+        if references[hybrid] != current:
+            current = references[hybrid]
+            for column in range(len(row)):
+                sources[column, 0], sources[column, 1] = background[current, column], row[column]
         for column in range(len(row)):
-            held[column] = coalitions[hybrid, player_of_column[column]]
-        for column in range(len(row)):
-            own, other = row[column], background[reference, column]
-            mixed[hybrid, column] = own if held[column] else other
+            is_held = coalitions[hybrid, np.uint64(player_of_column[column])]
+            mixed[hybrid, column] = sources[column, np.uint64(is_held)]
     return mixed

@@ -2,22 +2,24 @@
 
 Each starts with units that have one term for every player: a sum of them in a linear layer, a
 product in a similarity to a support vector. Within a run the players that differ are taken four
-at a time, and their 16 combinations tabulated. A hybrid then costs one look-up for each four.
+at a time, and their 16 combinations tabulated. A hybrid then costs one look-up for each four,
+and just one if it differs from the hybrid before it only in the first four, as when enumerating.
 """
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from whyphi.shapley.arrays import Floats, Integers
+from whyphi.shapley.arrays import Flags, Floats, Integers
 from whyphi.shapley.compiled import compiled
-from whyphi.shapley.forms import Linear, Network, RbfMachine, activate
+from whyphi.shapley.forms import Linear, Network, RbfMachine
 from whyphi.shapley.hybrids.batch import Hybrids, end_of_run
 
 _GROUP = 4  # players
 # Blocks that stay in the processor's cache, yet are long enough to repay their tables.
-_HYBRIDS_PER_BLOCK = 512
+_HYBRIDS_PER_BLOCK = 1024
 _UNITS_PER_BLOCK = 128
 
 
@@ -28,6 +30,7 @@ class Units(NamedTuple):
     start: Floats  # (units,); the first term or factor
     is_product: bool = False
     gamma: float = 0.0
+    floor: float = -np.inf  # a smaller sum is raised to it
 
 
 def prepare(head: Linear | Network | RbfMachine, wanted: Integers) -> Callable[[Hybrids], Floats]:
@@ -42,12 +45,13 @@ def prepare(head: Linear | Network | RbfMachine, wanted: Integers) -> Callable[[
 
 def _prepare_network(network: Network, wanted: Integers) -> Callable[[Hybrids], Floats]:
     first, rest = network.layers[0], Network(network.layers[1:])
-    units = Units(np.require(first.weights, np.float64, ["C", "W"]), first.bias.copy())
+    weights = np.require(first.weights, np.float64, ["C", "W"])
+    units = Units(weights, first.bias.copy(), floor=first.floor)
 
     def scores(hybrids: Hybrids) -> Floats:
-        return rest.scores(activate(first.activation, _evaluate(units, hybrids)))[:, wanted]
+        return rest.scores(first.bend(_evaluate(units, hybrids)))[:, wanted]
 
-    return _in_blocks(scores, _HYBRIDS_PER_BLOCK)
+    return _in_blocks(scores, 2 * _HYBRIDS_PER_BLOCK)
 
 
 def _prepare_machine(machine: RbfMachine, wanted: Integers) -> Callable[[Hybrids], Floats]:
@@ -57,7 +61,7 @@ def _prepare_machine(machine: RbfMachine, wanted: Integers) -> Callable[[Hybrids
             total += _evaluate(units, hybrids) @ machine.coefficients[block, wanted]
         return total
 
-    return _in_blocks(scores, 2 * _HYBRIDS_PER_BLOCK)
+    return _in_blocks(scores, _HYBRIDS_PER_BLOCK)
 
 
 def similarities(machine: RbfMachine) -> Iterator[tuple[slice, Units]]:
@@ -83,34 +87,57 @@ def _evaluate(units: Units, hybrids: Hybrids) -> Floats:
     n_players, width = coalitions.shape[1], len(units.start)
     results = np.empty((len(references), width))
     tables = np.empty((((n_players + _GROUP - 1) // _GROUP) << _GROUP, width))
-    own = player_terms(units, hybrids.row, player_of_column, n_players)
+    own, rest = player_terms(units, hybrids.row, player_of_column, n_players), np.empty(width)
     start = 0
     while start < len(references):
         stop = end_of_run(references, start)
         other = player_terms(units, background[references[start]], player_of_column, n_players)
         players = _tabulate(units, own, other, tables)
-        for hybrid in range(start, stop):
-            for first in range(0, max(len(players), 1), _GROUP):
-                entry = first // _GROUP << _GROUP
-                for place in range(min(_GROUP, len(players) - first)):
-                    entry += int(coalitions[hybrid, players[first + place]]) << place
-                if first == 0:
-                    for unit in range(width):
-                        results[hybrid, unit] = tables[entry, unit]
-                elif units.is_product:
-                    for unit in range(width):
-                        results[hybrid, unit] *= tables[entry, unit]
-                else:
-                    for unit in range(width):
-                        results[hybrid, unit] += tables[entry, unit]
+        entries = _entries(players, coalitions[start:stop])
+        _look_up(units, tables, entries, rest, results[start:stop])
         start = stop
     return results
 
 
 @compiled()
+def _entries(players: Integers, coalitions: Flags) -> NDArray[np.uint8]:
+    """Each hybrid's place in each table, (tables, n)."""
+    entries = np.zeros((max((len(players) + _GROUP - 1) // _GROUP, 1), len(coalitions)), np.uint8)
+    for position in range(len(players)):
+        table, place = np.uint64(position // _GROUP), position % _GROUP
+        player = np.uint64(players[position])
+        for hybrid in range(len(coalitions)):
+            entries[table, hybrid] |= np.uint8(coalitions[hybrid, player]) << place
+    return entries
+
+
+@compiled(_nrt=False)
+def _look_up(
+    units: Units, tables: Floats, entries: NDArray[np.uint8], rest: Floats, results: Floats
+) -> None:
+    """`rest` is room to join a hybrid's entries in all tables but the first."""
+    floor, is_product = units.floor, units.is_product
+    for hybrid in range(len(results)):
+        is_new = hybrid == 0
+        for table in range(1, len(entries)):
+            is_new |= entries[table, hybrid] != entries[table, max(hybrid - 1, 0)]
+        if is_new:
+            for unit in range(len(rest)):
+                rest[unit] = 1.0 if is_product else 0.0
+            for table in range(1, len(entries)):
+                entry = np.uint64((table << _GROUP) + entries[table, hybrid])
+                for unit in range(len(rest)):
+                    rest[unit] = _join(rest[unit], tables[entry, unit], is_product)
+        entry = np.uint64(entries[0, hybrid])
+        for unit in range(len(rest)):
+            value = _join(rest[unit], tables[entry, unit], is_product)
+            results[hybrid, unit] = floor if value < floor else value
+
+
+@compiled()
 def player_terms(units: Units, row: Floats, player_of_column: Integers, n_players: int) -> Floats:
     """Each player's term in each unit, (players, units)."""
-    weights, start, is_product, gamma = units
+    weights, start, is_product, gamma, _ = units
     terms = np.zeros((n_players, len(start)))
     for column, player in enumerate(player_of_column):
         value = row[column]
