@@ -39,6 +39,7 @@ class Trial(NamedTuple):
 TRIALS = [
     Trial("kernel", 1, 800),
     Trial("kernel", 1, 3_000),
+    Trial("kernel", 100, 4_000),
     Trial("kernel", 100, 10_000),
     Trial("kernel", 10_000, 10_000),
     Trial("kernel", 100, 40_000, 0.02),

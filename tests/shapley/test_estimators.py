@@ -111,6 +111,8 @@ def test_is_exact_just_when_the_budget_covers_every_hybrid(name):
         ("kernel", 9, 1, 450),
         ("kernel", 10, 20, 1300),
         ("kernel", 8, 500, 2000),
+        ("kernel", 12, 100, 4200),  # too few draws to stratify by size
+        ("kernel", 11, 100, 3800),
         ("permutation", 10, 1, 400),
         ("permutation", 10, 20, 1300),
         ("permutation", 8, 500, 2000),
@@ -132,6 +134,7 @@ def test_the_mean_of_many_estimates_is_the_truth(name, n_players, n_references, 
             for name in ("kernel", "permutation")
             for rest in [(11, 1, 600, None), (10, 100, 7000, None), (10, 100, 40_000, 0.01)]
         ],
+        ("kernel", 10, 100, 3500, None),
         ("kernel", 6, 10_000, 4000, None),
         ("permutation", 6, 10_000, 2000, None),
         ("sampling", 8, 100, 7000, None),
@@ -277,7 +280,8 @@ def test_wide_and_long_runs_are_right_in_bounded_memory(name, n_players, n_refer
 
 
 @pytest.mark.parametrize(
-    ("n_players", "n_references", "cap"), [(11, 1, 800), (11, 50, 15_000), (8, 2000, 7000)]
+    ("n_players", "n_references", "cap"),
+    [(11, 1, 800), (11, 50, 15_000), (9, 100, 3300), (8, 2000, 7000)],
 )
 def test_the_best_estimator_has_the_smallest_error(n_players, n_references, cap):
     question = Question(n_players, n_references, levels=1000)

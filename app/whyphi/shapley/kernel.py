@@ -5,12 +5,14 @@ and so get more of the budget, and which players matter, and so enter the surrog
 are drawn (`strata`) and the values estimated (`surrogate`).
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from whyphi.shapley.allocation import share
 from whyphi.shapley.arrays import Flags, Floats, Integers
+from whyphi.shapley.compiled import compiled
 from whyphi.shapley.estimation import Estimator, Sample, all_hybrids, calls, evaluate_pairs
 from whyphi.shapley.game import Game
 from whyphi.shapley.spread import Spread
@@ -27,25 +29,24 @@ class _Ends(NamedTuple):
 
     first: Floats
     last: Floats
+    totals: Floats  # (references,), what they all add together
 
     def of(self, rows: Integers | slice) -> "_Ends":
-        return _Ends(self.first[rows], self.last[rows])
+        return _Ends(self.first[rows], self.last[rows], self.totals[rows])
 
 
 def _sample(
     game: Game, references: Integers, allowances: Integers, generator: np.random.Generator
 ) -> Sample:
-    ends = _evaluate_ends(game, references)
-    spent = 2 * int(game.differs[references].sum())
-    ignored, probes = _find_ignored(game, references, ends, int(allowances.sum()), generator)
-    if ignored.any():
+    sizes, allowance = game.differs[references].sum(axis=1), int(allowances.sum())
+    ends, spent = _evaluate_ends(game, references, sizes), 2 * int(sizes.sum())
+    roughness, peaks = _survey(ends)
+    ignored, probes = _find_ignored(game, references, peaks, allowance, generator)
+    if probes:
         game = game._replace(differs=game.differs & ~ignored)
-    spent += probes
-
-    sizes = game.differs[references].sum(axis=1)
-    most = np.maximum(all_hybrids(sizes) / 2 - sizes, 0)
-    claims = allowances * _roughness(game, references, ends)
-    n_draws = share((int(allowances.sum()) - spent) // 2, claims, np.minimum(sizes, most), most)
+        sizes, spent = game.differs[references].sum(axis=1), spent + probes
+    bounds = _bounds_on_draws().take(sizes, axis=1)
+    n_draws = share((allowance - spent) // 2, allowances * roughness, *bounds)
 
     if n_draws.max() <= _MAX_DRAWS_PER_RUN:
         values, variance, fourth_powers = _run_all(game, references, ends, n_draws, generator)
@@ -60,35 +61,75 @@ def _sample(
     return Sample(values, Spread(variance, fourth_powers), spent + 2 * int(n_draws.sum()))
 
 
-def _evaluate_ends(game: Game, references: Integers) -> _Ends:
-    n_players = game.differs.shape[1]
-    first, last = np.zeros((2, len(references), n_players))
-    all_rows, all_players = np.nonzero(game.differs[references])
-    for call in calls(np.full(len(all_rows), 2), n_players):
-        rows, players = all_rows[call], all_players[call]
-        singles = np.zeros((len(rows), n_players), np.bool_)
-        singles[np.arange(len(rows)), players] = True
-        alone, without = evaluate_pairs(game, references[rows], singles)
-        first[rows, players] = alone - game.reference_outputs[references[rows]]
-        last[rows, players] = game.prediction - without
-    return _Ends(first, last)
+@cache
+def _bounds_on_draws() -> Floats:
+    """The fewest and the most, by the players that differ: (2, players + 1)."""
+    sizes = np.arange(MAX_PLAYERS + 1)
+    most = np.maximum(all_hybrids(sizes) / 2 - sizes, 0)
+    return np.stack([np.minimum(np.maximum(sizes // 4, 2), most), most])
+
+
+def _evaluate_ends(game: Game, references: Integers, sizes: Integers) -> _Ends:
+    differs, origins = game.differs[references], game.reference_outputs[references]
+    first, last = np.zeros((2, *differs.shape))
+    for call in calls(2 * sizes, differs.shape[1]):
+        owners, cells = references[call].repeat(sizes[call]), differs[call]
+        alone, without = evaluate_pairs(game, owners, _singles(cells, len(owners)))
+        first[call][cells] = alone - game.reference_outputs[owners]
+        last[call][cells] = game.prediction - without
+    return _Ends(first, last, game.prediction - origins)
+
+
+@compiled()
+def _singles(differs: Flags, count: int) -> Flags:
+    """A coalition (count, players) for each player that differs from each row."""
+    coalitions, filled = np.zeros((count, differs.shape[1]), np.bool_), 0
+    for row in range(len(differs)):
+        for player in range(differs.shape[1]):
+            if differs[row, player]:
+                coalitions[filled, player] = True
+                filled += 1
+    return coalitions
+
+
+@compiled()
+def _survey(ends: _Ends) -> tuple[Floats, Floats]:
+    """Each row's claim on the budget, by how far it is from additive, and each player's peak."""
+    n_rows, n_players = ends.first.shape
+    claims, peaks, mean = np.empty(n_rows), np.zeros(n_players), 0.0
+    for row in range(n_rows):
+        squares, shortfall = 0.0, ends.totals[row]
+        for player in range(n_players):
+            first, last = ends.first[row, player], ends.last[row, player]
+            squares += (first - last) * (first - last)
+            shortfall -= (first + last) / 2
+            peaks[player] = max(peaks[player], abs(first), abs(last))
+        claims[row] = np.sqrt(squares + shortfall * shortfall)
+        mean += claims[row] / n_rows
+    for row in range(n_rows):
+        # The ends see only part of a row's interactions, so they are heeded only in part.
+        claims[row] = ((claims[row] / mean if mean else 0.0) + 0.1) ** 0.7
+    return claims, peaks
 
 
 def _find_ignored(
-    game: Game, references: Integers, ends: _Ends, allowance: int, generator: np.random.Generator
+    game: Game, references: Integers, peaks: Floats, allowance: int, generator: np.random.Generator
 ) -> tuple[Flags, int]:
     """The players that the model seems never to read, and the evaluations spent to check that.
 
     A regression would give them noise in place of 0. They did nothing at either end for any row,
     and taking them all out of random coalitions changes no output.
     """
-    differs, origins = game.differs[references], game.reference_outputs[references]
+    origins = game.reference_outputs[references]
     rounding = 1e-14 * max(abs(game.prediction), np.abs(origins).max())
-    silent: Flags = differs.any(axis=0) & (np.abs(ends).max(axis=(0, 1)) <= rounding)
+    silent: Flags = peaks <= rounding
+    if silent.any():
+        differs = game.differs[references]
+        silent &= differs.any(axis=0)
     if not silent.any():
         return silent, 0
     unexplained = (origins != game.prediction) & ~(differs & ~silent).any(axis=1)
-    spare = allowance - 4 * int(differs.sum())
+    spare = allowance - 3 * int(differs.sum())
     count = min(max(allowance // 32, _FEWEST_PROBES), _MOST_PROBES)
     if unexplained.any() or 4 * count > spare:
         return np.zeros_like(silent), 0
@@ -100,59 +141,34 @@ def _find_ignored(
     return silent & (np.abs(outputs[::2] - outputs[1::2]) <= rounding).all(), 2 * count
 
 
-def _roughness(game: Game, references: Integers, ends: _Ends) -> Floats:
-    """Each row's claim on the budget, by how far from additive its ends show it to be."""
-    totals = game.prediction - game.reference_outputs[references]
-    shortfall = totals - (ends.first + ends.last).sum(axis=1) / 2
-    distance = np.sqrt(((ends.first - ends.last) ** 2).sum(axis=1) + shortfall**2)
-    # The ends see only part of a row's interactions, so they are heeded only in part.
-    return np.asarray((distance / (distance.mean() or 1) + 0.1) ** 0.7)
-
-
 def _run_all(
     game: Game, references: Integers, ends: _Ends, n_draws: Integers, generator: np.random.Generator
 ) -> Floats:
     """One run for each reference: see `solve_runs`."""
-    results = np.empty((3, *ends.first.shape))
-    n_players = game.differs.shape[1]
+    n_players, results = game.differs.shape[1], []
     for call in calls(2 * (n_draws + n_players), n_players):
-        runs = _plan(game, references[call], ends.of(call), n_draws[call])
-        coalitions = draw_pairs(runs.ranked, runs.sizes, runs.n_draws, generator)
+        runs = Runs(game.differs[references[call]], *ends.of(call), n_draws[call])
+        coalitions = draw_pairs(runs.differs, runs.n_draws, generator)
         inside, outside = evaluate_pairs(game, references[call].repeat(runs.n_draws), coalitions)
-        results[:, call] = solve_runs(runs, coalitions, inside - outside)
-    return results
+        results.append(solve_runs(runs, coalitions, inside - outside))
+    return np.concatenate(results, axis=1)
 
 
-def _plan(game: Game, references: Integers, ends: _Ends, n_draws: Integers) -> Runs:
-    """Rank the players, by how much they matter at the ends."""
-    differs = game.differs[references]
-    strength = (_unit(np.abs(ends.first) + np.abs(ends.last)) + 0.02) * differs
-    ranked = np.argsort(-strength, axis=1, kind="stable")
-    cells = ranked + np.arange(0, ranked.size, ranked.shape[1])[:, None]
-    strength, first, last = (part.take(cells) for part in (strength, *ends))
-    # A smooth function of a sum, such as a probability, bends along the players' own effects.
-    directions = 2 * _unit(np.stack([first, last, first + last], axis=1))
-    totals = game.prediction - game.reference_outputs[references]
-    singles = first + last - totals[:, None]
-    parts = ranked, differs.sum(axis=1), n_draws, totals, singles, directions, strength
-    return Runs._make(np.ascontiguousarray(part) for part in parts)
-
-
-def _unit(vectors: Floats) -> Floats:
-    lengths = np.sqrt(np.einsum("...p,...p", vectors, vectors))[..., None]
-    return np.asarray(vectors / np.where(lengths > 0, lengths, 1))
+def _safe_cost(sizes: Integers) -> Floats:
+    """Two for each player's ends, and more pairs than the regression has terms."""
+    return np.floor(sizes.astype(np.float64) * (5 + sizes / 64))
 
 
 def _least_cost(sizes: Integers) -> Floats:
-    """Two for each player's ends, and enough pairs for the regression to pay for itself."""
-    return np.floor(sizes.astype(np.float64) * (5 + sizes / 64))
+    """The ends, and about the fewest pairs with which the error is below `permutation`'s."""
+    return np.minimum(np.floor(sizes * (3 + sizes / 25)), _safe_cost(sizes))
 
 
 ESTIMATOR = Estimator(
     max_players=MAX_PLAYERS,
     bare_cost=_least_cost,
     least_cost=_least_cost,
-    safe_cost=_least_cost,
+    safe_cost=_safe_cost,
     fewest_per_player=40,
     sample=_sample,
 )

@@ -1,98 +1,70 @@
 """The surrogate's weighted ridge regression, with each pair left out in turn."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from whyphi.shapley.arrays import Floats
 from whyphi.shapley.compiled import compiled
+from whyphi.shapley.matrices import add_product, add_row, dot, invert, padded_zeros
 from whyphi.shapley.strata import Strata
+from whyphi.shapley.terms import Design
 
 _RIDGE = 15.0  # on the terms of third order, divided by the number of pairs
 
 
-@compiled(fastmath={"reassoc", "contract"})
-def fit_without_each(
-    terms: Floats, targets: Floats, strata: Strata, n_first_order: int
-) -> tuple[Floats, Floats]:
-    """Regress targets (pairs,) on terms (terms, pairs), of which the first-order ones lead.
+class Fits(NamedTuple):
+    """Left at 0 for the single players, of which none is left to chance."""
 
-    Returns each pair's residual under the fit without it, and each stratum's mean of those fits
-    (strata, terms). They all follow from the one full fit, by Sherman and Morrison's formula.
-    """
-    n_terms, n_pairs = terms.shape
-    roots, scaled_targets = np.empty(n_pairs), np.empty(n_pairs)
-    pair = 0
-    for stratum in range(len(strata.drawn)):
-        root = np.sqrt(strata.weight[stratum] / strata.drawn[stratum])
-        for _ in range(strata.drawn[stratum]):
-            roots[pair], scaled_targets[pair] = root, root * targets[pair]
-            pair += 1
-    scaled = np.empty((n_terms, n_pairs))
-    for term in range(n_terms):
-        for pair in range(n_pairs):
-            scaled[term, pair] = roots[pair] * terms[term, pair]
-
-    gram = scaled @ scaled.T
-    for term in range(n_first_order, n_terms):
-        gram[term, term] += _RIDGE / n_pairs
-    # The first-order terms sum to zero, so pin the sum of their coefficients.
-    for term in range(n_first_order):
-        for other in range(n_first_order):
-            gram[term, other] += 1 / n_first_order
-    whitening = _inverse_root(gram)
-    basis = whitening @ scaled  # in which the regression is a projection
-    fit = basis @ scaled_targets
-
-    misses, leverage = scaled_targets, np.zeros(n_pairs)
-    for term in range(n_terms):
-        coefficient = fit[term]
-        for pair in range(n_pairs):
-            misses[pair] -= coefficient * basis[term, pair]
-            leverage[pair] += basis[term, pair] * basis[term, pair]
-    residuals = np.empty(n_pairs)
-    for pair in range(n_pairs):
-        misses[pair] /= max(1 - leverage[pair], 1e-9)
-        residuals[pair] = misses[pair] / roots[pair]
-
-    fits = np.empty((len(strata.drawn), n_terms))
-    _average_fits(basis, misses, fit, strata, fits)
-    return residuals, fits @ whitening
+    residuals: Floats  # (pairs,), each under the fit without that pair
+    coefficients: Floats  # (strata, terms), padded; each stratum's mean of those fits
 
 
-@compiled(_nrt=False, fastmath={"reassoc", "contract"})
-def _average_fits(basis: Floats, misses: Floats, fit: Floats, strata: Strata, fits: Floats) -> None:
-    stop = 0
+@compiled()
+def fit_without_each(design: Design, strata: Strata) -> Fits:
+    """All the fits follow from the one full fit, by Sherman and Morrison's formula."""
+    terms, size = design.terms, strata.drawn[0]
+    (n_pairs, width), n_terms = terms.shape, size + len(design.loads)
+    fits = Fits(np.zeros(n_pairs), padded_zeros(len(strata.drawn), width))
+    if n_pairs > size:
+        system = padded_zeros(n_terms, width)
+        _solve(terms, strata, padded_zeros(n_pairs, width), system)
+        _leave_out(terms, strata, system, padded_zeros(n_pairs - size, width), fits)
+    return fits
+
+
+@compiled(_nrt=False)
+def _solve(terms: Floats, strata: Strata, weighted: Floats, system: Floats) -> None:
+    """Leave in `system` the inverse of the normal equations' matrix, and then the fit."""
+    size, stop = strata.drawn[0], 0
     for stratum in range(len(strata.drawn)):
         start, stop = stop, stop + strata.drawn[stratum]
-        theirs, share = misses[start:stop], 1 / (stop - start)
-        for term in range(len(fit)):
-            fits[stratum, term] = fit[term] - share * dot(theirs, basis[term][start:])
+        weight = strata.weight[stratum] / strata.drawn[stratum]
+        for pair in range(start, stop):
+            add_row(weighted, pair, weight, terms, pair)
+    for term in range(size, len(system)):
+        system[term, term] = _RIDGE / len(terms)
+    # The first-order terms sum to zero, so pin the sum of their coefficients.
+    for term in range(size):
+        for other in range(size):
+            system[term, other] = 1 / size
+    add_product(system, weighted.T, terms)
+    invert(system)
 
 
-@compiled(fastmath={"reassoc", "contract"})
-def _inverse_root(gram: Floats) -> Floats:
-    """The inverse of the Cholesky factor. At these sizes LAPACK's calls cost several times more."""
-    count = len(gram)
-    inverse = np.zeros((count, count))
-    for row in range(count):
-        pivot = gram[row, row]
-        for earlier in range(row):
-            factor = 0.0
-            for column in range(earlier + 1):
-                factor += inverse[earlier, column] * gram[row, column]
-            pivot -= factor * factor
-            for column in range(earlier + 1):
-                inverse[row, column] -= factor * inverse[earlier, column]
-        inverse[row, row] = 1
-        scale = 1 / np.sqrt(pivot)
-        for column in range(row + 1):
-            inverse[row, column] *= scale
-    return inverse
-
-
-@compiled(_nrt=False, forceinline=True, fastmath={"reassoc", "contract"})
-def dot(first: Floats, second: Floats) -> float:
-    """For vectors so short that a call to BLAS would be most of the cost."""
-    total = 0.0
-    for index in range(len(first)):
-        total += first[index] * second[index]
-    return total
+@compiled(_nrt=False)
+def _leave_out(terms: Floats, strata: Strata, system: Floats, pulls: Floats, fits: Fits) -> None:
+    """`pulls` is room for how each drawn pair moves the fit, and then for its fitted value."""
+    size, n_terms = strata.drawn[0], len(system)
+    add_product(pulls, terms[size:], system)
+    stop = size
+    for stratum in range(1, len(strata.drawn)):
+        drawn = strata.drawn[stratum]
+        start, stop, weight = stop, stop + drawn, strata.weight[stratum] / drawn
+        for pair in range(start, stop):
+            contrast, fitted = terms[pair, n_terms], pulls[pair - size, n_terms]
+            leverage = weight * dot(pulls[pair - size, :n_terms], terms[pair])
+            residual = fits.residuals[pair] = (contrast - fitted) / max(1 - leverage, 1e-9)
+            add_row(fits.coefficients, stratum, -weight * residual / drawn, pulls, pair - size)
+        for term in range(n_terms):
+            fits.coefficients[stratum, term] += system[term, n_terms]
