@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +10,7 @@ from tests.support.forests import predict, random_forest, random_rows, random_tr
 from tests.support.oracle import brute_force
 from whyphi.models.trees import Tree, build_forest
 from whyphi.schemas.errors import ModelRefused
+from whyphi.shapley import tree as tree_method
 from whyphi.shapley.game import References
 from whyphi.shapley.tree import PreparedForest
 
@@ -41,12 +43,7 @@ def expected(forest, references, row):
 def strategies(prepared):
     found = set()
     for stand in prepared.stands:
-        kept = 0 if stand.patterns is None else len(stand.patterns.trees)
-        used = {
-            "tables": stand.tables is not None,
-            "patterns": kept,
-            "walk": kept < len(stand.deep),
-        }
+        used = {"tables": stand.tables, "patterns": stand.patterns, "walk": stand.rest}
         found |= {name for name, is_used in used.items() if is_used}
     return frozenset(found)
 
@@ -77,8 +74,7 @@ def test_every_budget_is_kept_and_matches_brute_force():
         )
         rows = random_rows(rng, 60, 8)
         right = [expected(forest, references, row)[:, 0] for row in rows[:3]]
-        floor = PreparedForest(forest, 0, 1.0, references, 0).nbytes
-        for budget in [floor, *(floor + 4 ** np.arange(5, 13))]:
+        for budget in [0, *4 ** np.arange(4, 13)]:
             prepared = PreparedForest(forest, 0, 1.0, references, budget)
             assert prepared.nbytes <= budget
             seen.add(strategies(prepared))
@@ -200,6 +196,66 @@ def test_a_large_background_with_many_category_sets_equals_its_weighted_distinct
     np.testing.assert_allclose(prepared.shapley_values(rows)[0], right[:, 0], atol=1e-9)
 
 
+def with_odd_splits(rng, tree):
+    """Some thresholds become NaN, and the others nearly all differ."""
+    threshold = tree.threshold + rng.normal(size=len(tree.left))
+    return tree._replace(threshold=np.where(rng.random(len(threshold)) < 0.05, np.nan, threshold))
+
+
+@pytest.mark.parametrize("budget", [0, 2**17, AMPLE])
+@pytest.mark.parametrize("working_bytes", [0, 2**13, 2**16])
+def test_work_that_is_cut_into_parts_matches_brute_force(working_bytes, budget, monkeypatch):
+    """With less and less memory, a batch goes by trees, by references, and then by the walk."""
+    monkeypatch.setattr(tree_method.stand, "WORKING_BYTES", working_bytes)
+    monkeypatch.setattr(tree_method, "_MAX_STAND_NODES", 600)
+    rng = np.random.default_rng(0)
+    trees = [with_odd_splits(rng, random_tree(rng, 70, depth)) for depth in (3, 9, 9, 2, 9, 9)]
+    forest, rows = build_forest(trees, 0), random_rows(rng, 300, 70)
+    count = 600 if working_bytes else 9  # 600 of these rows are more than the walk takes at once
+    references = references_of(
+        random_rows(rng, count, 70), rng.dirichlet(np.ones(count)), np.arange(70) % 5
+    )
+    prepared = PreparedForest(forest, 0, 1.0, references, budget)
+    assert len(prepared.stands) > 1
+    assert prepared.nbytes <= budget
+    right = expected(forest, references, rows[-1])[:, 0]
+    for some in (rows[-1:], rows):
+        np.testing.assert_allclose(prepared.shapley_values(some)[-1], right, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("budget", [0, 2**20])
+def test_what_is_really_kept_fits_the_budget(budget):
+    rng = np.random.default_rng(0)
+    forest, references = random_forest(rng, 12, 30, 11), references_of(random_rows(rng, 200, 12))
+    assert PreparedForest(forest, 0, 1.0, references, AMPLE).nbytes > 2**21
+    tracemalloc.start()
+    try:
+        prepared = PreparedForest(forest, 0, 1.0, references, budget)
+        snapshot = tracemalloc.take_snapshot()
+    finally:
+        tracemalloc.stop()
+    assert budget // 2 <= prepared.nbytes <= budget
+    arrays = snapshot.filter_traces([tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)])
+    kept = sum(trace.size for trace in arrays.traces)
+    assert prepared.nbytes <= kept <= prepared.nbytes + 64 * len(forest.roots)
+
+
+def test_long_paths_through_sets_of_categories_equal_those_through_thresholds():
+    rng = np.random.default_rng(0)
+    plain = [chain(rng.normal(size=length)) for length in (40, 5, 36)]
+    sets = [
+        tree._replace(
+            left_categories={node: [0, 9 * node + 2] for node in range(0, len(tree.left) - 1, 4)}
+        )
+        for tree in plain
+    ]
+    table = (rng.random((120, 39)) < 0.95).astype(float)
+    references, rows = references_of(table[:100].copy()), table[100:]
+    phi, right = (explain(build_forest(trees, 0), references, rows) for trees in (sets, plain))
+    assert right[:, 33:].any()
+    np.testing.assert_allclose(phi, right, rtol=0, atol=1e-12)
+
+
 def test_nodes_with_two_parents_are_refused():
     tree = chain([1, 2, 3])
     forest = build_forest([tree._replace(left=tree.right)], 0)
@@ -207,10 +263,11 @@ def test_nodes_with_two_parents_are_refused():
         explain(forest, references_of(np.eye(2)), np.eye(2))
 
 
-@pytest.mark.parametrize("n_rows", [0, 1, 3, 255, 256, 600])
+@pytest.mark.parametrize("n_rows", [0, 1, 3, 127, 128, 600, 1025])
 def test_scores_match_a_plain_descent(n_rows):
     rng = np.random.default_rng(n_rows)
     trees = [random_tree(rng, 5, 3, width=2, first_output=tree % 2) for tree in range(300)]
+    trees += [with_odd_splits(rng, random_tree(rng, 5, 11, width=2)) for _ in range(10)]
     forest, rows = build_forest(trees, [1, 2, 3]), random_rows(rng, n_rows, 5)
     np.testing.assert_array_equal(forest.scores(rows), predict(forest, rows))
 
@@ -218,10 +275,11 @@ def test_scores_match_a_plain_descent(n_rows):
 def test_the_warm_up_compiles_every_strategy():
     """In a process of its own, where no other test has compiled anything."""
     script = """
+from whyphi.shapley import forest
 from whyphi.shapley.tree import groups, layout, patterns, splits, tables, walk, warm_up
 warm_up.warm_up()
-for kernel in (groups._fill, layout._arrange, patterns._add_row, patterns._add_batch,
-        splits._rank, tables._look_up, tables._look_up_each, walk._add_trees):
+for kernel in (forest._add_leaves, groups._fill, layout._arrange, patterns._add_row,
+        patterns._add_batch, splits._rank, tables._look_up, tables._look_up_each, walk._add_trees):
     assert len(kernel.signatures) == 1, kernel
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -5,12 +5,17 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from whyphi.shapley import simd
 from whyphi.shapley.arrays import Flags, Floats, Indices
 from whyphi.shapley.compiled import compiled
 
 LEAF = -1
 
-_PAIRS = 256
+_PAIRS = 1024
+_MIN_SWEPT_ROWS = 128  # fewer don't repay a visit to every node
+_MAX_SWEPT_NODES = 255  # so that a byte tells them apart
+_HASH_BITS = 11
+_SLOTS = 2**_HASH_BITS
 
 
 class Forest(NamedTuple):
@@ -35,20 +40,29 @@ class Forest(NamedTuple):
 
     def scores(self, rows: Floats) -> Floats:
         """(n, columns) to (n, scores)."""
-        if not (rows.flags.c_contiguous and rows.flags.writeable):
-            rows = rows.copy()
         scores = self.offset[None].repeat(len(rows), axis=0)
-        _add_leaves(self, rows, _Pairs(*np.empty((4, _PAIRS), np.uint32)), scores)
+        integers = np.empty((6, _SLOTS), np.uint32)
+        outcomes = np.empty((_SLOTS + 1, min(len(rows), _PAIRS)), np.uint8)
+        for first in range(0, len(rows), _PAIRS):
+            block = slice(first, first + _PAIRS)
+            _add_leaves(self, rows[block].T.copy(), integers, outcomes, scores[block])
         return scores
 
 
 @compiled(inline="always")
-def goes_left(forest: Forest, node: int, value: float) -> bool:
+def has_categories(forest: Forest, node: int | np.uint32) -> bool:
+    """Most forests have none, and are spared a read from memory."""
+    starts = forest.category_start
+    return len(forest.category_words) > 0 and bool(starts[node] != starts[node + 1])
+
+
+@compiled(inline="always")
+def goes_left(forest: Forest, node: int | np.uint32, value: float) -> bool:
     if np.isnan(value):
         return bool(forest.missing_left[node])
-    start, stop = forest.category_start[node], forest.category_start[node + 1]
-    if start == stop:
+    if not has_categories(forest, node):
         return bool(value <= forest.threshold[node])
+    start, stop = forest.category_start[node], forest.category_start[node + 1]
     if value < 0 or value >= 32 * (stop - start):
         return False
     code = int(value)
@@ -64,33 +78,110 @@ class _Pairs(NamedTuple):
     flags: NDArray[np.uint32]
 
 
-@compiled(_nrt=False)
-def _add_leaves(forest: Forest, rows: Floats, pairs: _Pairs, scores: Floats) -> None:
-    """Takes many pairs down a level at a time, so that no step waits for the one before."""
-    for first_row in range(0, len(rows), _PAIRS):
-        block = rows[first_row : first_row + _PAIRS]
-        trees_at_once = _PAIRS // len(block)
-        for first_tree in range(0, len(forest.roots), trees_at_once):
-            roots = forest.roots[first_tree : first_tree + trees_at_once]
-            n_active = np.int64(0)
-            for tree in range(len(roots)):
-                for row in range(len(block)):
-                    pair = tree * len(block) + row
-                    pairs.node[pair], pairs.row[pair] = roots[tree], row
-                    pairs.active[n_active] = pair
-                    n_active += forest.left[roots[tree]] != LEAF
-            while n_active:
-                n_active = _descend(forest, block, pairs, n_active)
-            for tree in range(len(roots)):
-                leaves = pairs.node[tree * len(block) :]
-                for slot in range(forest.value.shape[1]):
-                    totals = scores[first_row:, forest.first_output[first_tree + tree] + slot]
-                    for row in range(len(block)):
-                        totals[row] += forest.value[leaves[row], slot]
+class _Sweep(NamedTuple):
+    """Trees repeat each other's splits, so the outcomes are remembered, in slots found by hash."""
+
+    queue: NDArray[np.uint32]  # the top nodes of a tree, level by level
+    position: NDArray[np.uint8]  # of each row, in the queue
+    node_in_slot: NDArray[np.uint32]
+    goes_left: NDArray[np.uint8]  # (slots, rows)
 
 
 @compiled(_nrt=False)
-def _descend(forest: Forest, rows: Floats, pairs: _Pairs, n_active: np.int64) -> np.int64:
+def _add_leaves(
+    forest: Forest,
+    columns: Floats,
+    integers: NDArray[np.uint32],
+    outcomes: NDArray[np.uint8],
+    scores: Floats,
+) -> None:
+    """Takes many pairs down a level at a time, so that no step waits for the one before.
+
+    Working memory comes as plain arrays, since passing named tuples would slow a single row.
+    """
+    pairs, n_rows = _Pairs(integers[0], integers[1], integers[2], integers[3]), len(scores)
+    sweep = _Sweep(integers[4], outcomes[_SLOTS], integers[5], outcomes)
+    is_swept, trees_at_once = n_rows >= _MIN_SWEPT_ROWS, _PAIRS // n_rows
+    for slot in range(_SLOTS if is_swept else 0):
+        sweep.node_in_slot[slot] = len(forest.left)
+    for first_tree in range(0, len(forest.roots), trees_at_once):
+        roots = forest.roots[first_tree : first_tree + trees_at_once]
+        n_active = np.int64(0)
+        for tree in range(len(roots)):
+            nodes = pairs.node[tree * n_rows : (tree + 1) * n_rows]
+            if not is_swept:
+                for row in range(n_rows):
+                    nodes[row] = roots[tree]
+            elif _sweep(forest, roots[tree], columns, sweep, nodes):
+                continue
+            for row in range(n_rows):
+                pair = np.uint64(tree * n_rows + row)
+                pairs.row[pair], pairs.active[n_active] = row, pair
+                n_active += forest.left[nodes[row]] != LEAF
+        while n_active:
+            n_active = _descend(forest, columns, pairs, n_active)
+        for tree in range(len(roots)):
+            leaves = pairs.node[tree * n_rows :]
+            for slot in range(forest.value.shape[1]):
+                totals = scores[:, forest.first_output[first_tree + tree] + slot]
+                for row in range(n_rows):
+                    totals[row] += forest.value[leaves[row], slot]
+
+
+@compiled(_nrt=False)
+def _sweep(
+    forest: Forest, root: np.int32, columns: Floats, sweep: _Sweep, nodes: NDArray[np.uint32]
+) -> bool:
+    """Set `nodes` to where the rows leave the top of a tree, and say whether those are all leaves.
+
+    Every row meets every node, but the processor takes dozens of rows in one instruction.
+    """
+    queue, position = sweep.queue, sweep.position
+    for row in range(len(nodes)):
+        position[row] = 0
+    queue[0], done, length = root, 0, 1
+    while done < length:
+        node = queue[done]
+        if forest.left[node] != LEAF:
+            if length == _MAX_SWEPT_NODES:
+                break
+            is_left = sweep.goes_left[_test_rows(forest, node, columns, sweep)]
+            here, to_right = np.uint8(done), np.uint8(length - done)
+            for row in range(len(nodes)):
+                position[row] += np.uint8(to_right + is_left[row]) * np.uint8(position[row] == here)
+            queue[length], queue[length + 1] = forest.right[node], forest.left[node]
+            length += 2
+        done += 1
+    for row in range(len(nodes)):
+        nodes[row] = queue[position[row]]
+    return done == length
+
+
+@compiled(_nrt=False, forceinline=True)
+def _test_rows(forest: Forest, node: np.uint32, columns: Floats, sweep: _Sweep) -> np.uint64:
+    """Return the slot that says which rows go left at a node, after filling it if need be."""
+    column, threshold, missing_left = split = _split(forest, node)
+    key = np.float64(threshold).view(np.uint64) + np.uint64(2 * column + missing_left)
+    slot = simd.hash_bits(key ^ key >> np.uint64(32), _HASH_BITS)
+    known, is_left, values = sweep.node_in_slot[slot], sweep.goes_left[slot], columns[column]
+    if has_categories(forest, node):
+        sweep.node_in_slot[slot] = len(forest.left)
+        for row in range(len(values)):
+            is_left[row] = goes_left(forest, node, values[row])
+    elif known == len(forest.left) or _split(forest, known) != split:
+        sweep.node_in_slot[slot] = node
+        for row in range(len(values)):
+            is_left[row] = (values[row] <= threshold) | (missing_left & np.isnan(values[row]))
+    return slot
+
+
+@compiled(inline="always")
+def _split(forest: Forest, node: np.uint32) -> tuple[int, float, bool]:
+    return forest.column[node], forest.threshold[node], forest.missing_left[node]
+
+
+@compiled(_nrt=False)
+def _descend(forest: Forest, columns: Floats, pairs: _Pairs, n_active: np.int64) -> np.int64:
     """Move the active pairs to a child each, and return how many stay active.
 
     In one loop, the compiler would make branches that the processor guesses wrong half the time.
@@ -99,7 +190,7 @@ def _descend(forest: Forest, rows: Floats, pairs: _Pairs, n_active: np.int64) ->
     has_categories = len(forest.category_words) > 0
     for position in range(n_active):
         node = pairs.node[active[position]]
-        value = rows[pairs.row[active[position]], np.uint32(forest.column[node])]
+        value = columns[np.uint32(forest.column[node]), pairs.row[active[position]]]
         flags[position] = value <= forest.threshold[node]
         if has_categories or np.isnan(value):
             flags[position] = goes_left(forest, node, value)

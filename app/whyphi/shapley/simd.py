@@ -6,16 +6,30 @@ These are LLVM's portable vector operations, so they compile on any processor. N
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
+from numpy.typing import DTypeLike, NDArray
 
 LANES = 8  # the floats in one vector
 WORD = 64  # the integers compared at once, each giving one bit
 
+_CACHE_LINE = 64
 _FLOATS = ir.VectorType(ir.DoubleType(), LANES)
 _INTEGERS = ir.VectorType(ir.IntType(32), WORD)
+
+
+def matrix(n_rows: int, n_columns: int, dtype: DTypeLike = np.float64) -> NDArray[Any]:
+    """Zeros in which a whole word can be read from any position.
+
+    Rows that can hold a vector start on a cache line, if their length allows.
+    """
+    size = n_rows * n_columns
+    memory = np.zeros(size + 2 * WORD, dtype)
+    start = -memory.ctypes.data % _CACHE_LINE // memory.itemsize if n_columns >= LANES else 0
+    return memory[start : start + size].reshape(n_rows, n_columns)
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -26,20 +40,27 @@ _vector = _VectorType("whyphi.vector")
 register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
 
 
+def _generator(emit: Callable[..., Any], arguments: Any) -> Callable[..., Any]:
+    """What numba calls to generate code: `emit`, given a pointer for each array."""
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        pointers_for_arrays = (
+            context.make_array(kind)(context, builder, value).data
+            if isinstance(kind, types.Array)
+            else value
+            for kind, value in zip(arguments, values, strict=True)
+        )
+        return emit(builder, *pointers_for_arrays)
+
+    return generate
+
+
 def _operation(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], Any]:
     """Make a kernel function from one that takes LLVM's builder and arguments of these types."""
     signature = result(*arguments)
 
     def decorate(emit: Callable[..., Any]) -> Any:
-        def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-            pointers_for_arrays = (
-                context.make_array(kind)(context, builder, value).data
-                if isinstance(kind, types.Array)
-                else value
-                for kind, value in zip(arguments, values, strict=True)
-            )
-            return emit(builder, *pointers_for_arrays)
-
+        generate = _generator(emit, arguments)
         # numba counts the parameters of the function that it is given.
         by_count = [
             lambda typing: (signature, generate),
@@ -86,12 +107,26 @@ def first_bits(builder: Any, count: Any) -> Any:
     return builder.select(is_partial, partial, count.type(-1))
 
 
-@_operation(types.uint64, types.int32[::1], types.int64, types.int32)
-def at_most(builder: Any, array: Any, start: Any, limit: Any) -> Any:
-    """Bit i is set if array[start + i] <= limit."""
-    values = builder.load(_address(builder, array, start, _INTEGERS), align=4)
-    flags = builder.icmp_signed("<=", values, _repeat(builder, limit, _INTEGERS))
-    return builder.bitcast(flags, ir.IntType(WORD))
+@_operation(types.uint64, types.uint64, types.uint64)
+def hash_bits(builder: Any, key: Any, count: Any) -> Any:
+    """A hash of `count` bits: the top of the key times the golden ratio."""
+    product = builder.mul(key, key.type(0x9E3779B97F4A7C15))
+    return builder.lshr(product, builder.sub(count.type(WORD), count))
+
+
+def _comparison(operator: str) -> Any:
+    """Makes a function that sets bit i if `array[start + i] operator limit`, never for a NaN."""
+
+    def emit(builder: Any, array: Any, start: Any, limit: Any) -> Any:
+        floats = ir.VectorType(ir.DoubleType(), WORD)
+        values = builder.load(_address(builder, array, start, floats), align=8)
+        flags = builder.fcmp_ordered(operator, values, _repeat(builder, limit, floats))
+        return builder.bitcast(flags, ir.IntType(WORD))
+
+    return _operation(types.uint64, types.float64[::1], types.int64, types.float64)(emit)
+
+
+at_most, above = _comparison("<="), _comparison(">")
 
 
 @_operation(types.uint64, types.uint32[::1], types.int64, types.uint32)
@@ -102,9 +137,14 @@ def disjoint(builder: Any, array: Any, start: Any, mask: Any) -> Any:
     return builder.bitcast(builder.icmp_unsigned("==", shared, _INTEGERS(None)), ir.IntType(WORD))
 
 
-@_operation(types.void, types.float64[::1], types.int64)
-def prefetch(builder: Any, array: Any, index: Any) -> None:
-    """Ask for array[index] to be cached. Harmless past the array's end."""
+@intrinsic
+def prefetch(typing: Any, array: Any, index: Any) -> Any:
+    """Ask for array.flat[index] to be cached. Harmless past the array's end."""
+    signature = types.void(array, types.int64)
+    return signature, _generator(_prefetch, signature.args)
+
+
+def _prefetch(builder: Any, array: Any, index: Any) -> None:
     address, flag = _address(builder, array, index, ir.IntType(8)), ir.IntType(32)
     kind = ir.FunctionType(ir.VoidType(), [address.type, flag, flag, flag])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
@@ -114,6 +154,10 @@ def prefetch(builder: Any, array: Any, index: Any) -> None:
 @_operation(_vector)
 def zeros(builder: Any) -> Any:
     return _FLOATS(None)
+
+
+def _add(builder: Any, address: Any, vector: Any) -> None:
+    builder.store(builder.fadd(builder.load(address, align=8), vector), address, align=8)
 
 
 def _row(builder: Any, vectors: Any, index: Any) -> Any:
@@ -133,8 +177,40 @@ def clear(builder: Any, vectors: Any, index: Any) -> None:
 
 @_operation(types.void, types.float64[:, ::1], types.int64, _vector)
 def add_to(builder: Any, vectors: Any, index: Any, vector: Any) -> None:
-    row = _row(builder, vectors, index)
-    builder.store(builder.fadd(builder.load(row, align=8), vector), row, align=8)
+    _add(builder, _row(builder, vectors, index), vector)
+
+
+@_operation(types.UniTuple(_vector, 2), types.float64[::1], types.uint32[::1], types.int64)
+def gather_pairs(builder: Any, array: Any, indices: Any, start: Any) -> Any:
+    """array[i], and array[i + 1], for the LANES indices i from `start` on."""
+
+    def pair(lane: int) -> Any:
+        index = builder.load(builder.gep(indices, [builder.add(start, start.type(lane))]))
+        kind = ir.VectorType(ir.DoubleType(), 2)
+        return builder.load(
+            _address(builder, array, builder.zext(index, start.type), kind), align=8
+        )
+
+    def pick(first: Any, second: Any, lanes: list[int]) -> Any:
+        order = ir.VectorType(ir.IntType(32), len(lanes))(lanes)
+        return builder.shuffle_vector(first, second, order)
+
+    def join(pairs: list[Any]) -> Any:
+        if len(pairs) == 1:
+            return pairs[0]
+        half = len(pairs) // 2
+        return pick(join(pairs[:half]), join(pairs[half:]), list(range(2 * len(pairs))))
+
+    # In this order, one interleaving instruction gives each result.
+    even, odd = (join([pair(lane) for lane in range(first, LANES, 2)]) for first in (0, 1))
+    lanes = [lane - lane % 2 + lane % 2 * LANES for lane in range(LANES)]
+    return cgutils.pack_array(builder, [pick(even, odd, [at + k for at in lanes]) for k in (0, 1)])
+
+
+@_operation(types.void, types.float64[:, ::1], types.int64, _vector)
+def add_at(builder: Any, array: Any, start: Any, vector: Any) -> None:
+    """array.flat[start : start + LANES] += vector."""
+    _add(builder, _address(builder, array, start, _FLOATS), vector)
 
 
 @_operation(_vector, _vector, types.float64, _vector)

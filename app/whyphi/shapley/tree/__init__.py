@@ -1,70 +1,104 @@
 """Interventional TreeSHAP: exact Shapley values of a forest against a background.
 
 `leaf` has the formula. Three strategies apply it: `tables` for shallow trees, `patterns` for deep
-ones, and `walk` for whatever those two leave. `stand` chooses between them.
+ones, and `walk`, which keeps nothing, for whatever those two leave. `stand` chooses between them.
 """
 
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from whyphi.schemas.errors import ModelRefused
+from whyphi.shapley import simd
 from whyphi.shapley.arrays import Floats, Integers
-from whyphi.shapley.forest import Forest
+from whyphi.shapley.forest import LEAF, Forest
 from whyphi.shapley.game import References
-from whyphi.shapley.tree.layout import lay_out
-from whyphi.shapley.tree.stand import WORKING_BYTES, Stand
+from whyphi.shapley.tree import tables
+from whyphi.shapley.tree.layout import Layout, Problem, lay_out
+from whyphi.shapley.tree.stand import MAX_BLOCK_ROWS, WORKING_BYTES, Stand
 
-_MAX_BLOCK_ROWS = 2**14
+_MAX_STAND_NODES = 2**19  # which bounds the memory that preparing takes
 _MIN_ROWS_PER_THREAD = 128
 
 
 class PreparedForest:
     """Explains `factor` times one score of a forest. Safe to use from several threads.
 
-    What it keeps fits `memory_budget`, unless the trees' own layout (48 bytes a node) does not.
+    What it keeps fits `memory_budget`, apart from a few numbers for each tree.
     """
 
     def __init__(
         self, forest: Forest, score: int, factor: float, references: References, memory_budget: int
     ) -> None:
-        def divide(trees: Integers, budget: int) -> list[Stand]:
-            layout, splits = lay_out(forest, trees, score, factor, references)
-            # Every set of categories is a family, so ranks can outgrow the background many times.
-            too_many = splits.rank_bytes(len(references.rows)) > max(
-                WORKING_BYTES, references.rows.nbytes
-            )
-            if too_many and len(trees) > 1:
-                halves = np.array_split(trees, 2)
-                return [stand for half in halves for stand in divide(half, budget // 2)]
-            return [Stand(forest, layout, splits, references, budget)]
-
-        outputs = score - forest.first_output
+        _check_links(forest)
+        references = references._replace(
+            rows=np.require(references.rows, np.float64, ["C", "W"]),
+            weights=np.require(references.weights, np.float64, ["C", "W"]),
+            player_of_column=np.require(references.player_of_column, np.int64, ["C", "W"]),
+        )
+        problem = Problem(forest, score, references)
+        outputs, sizes = problem.outputs(np.arange(len(forest.roots))), problem.tree_sizes()
         trees = np.flatnonzero((outputs >= 0) & (outputs < forest.value.shape[1]))
-        self.stands = divide(trees, memory_budget)
-        self.nbytes = sum(stand.nbytes for stand in self.stands)
-        self._n_players = references.n_players
-        bytes_per_row = 8 * self._n_players + max(s.splits.rank_bytes(1) for s in self.stands)
-        self._block_rows = min(_MAX_BLOCK_ROWS, WORKING_BYTES // (bytes_per_row + 1) + 1)
+        self.stands: list[Stand] = []
+        self.nbytes, nodes_left, rank_bytes = 0, int(sizes[trees].sum()), 0
+        for layout in _divide(problem, trees):
+            nodes = int(sizes[layout.trees].sum())
+            share = (memory_budget - self.nbytes) * nodes // nodes_left
+            self.stands.append(Stand(problem, layout, share))
+            self.nbytes, nodes_left = self.nbytes + self.stands[-1].nbytes, nodes_left - nodes
+            rank_bytes = max(rank_bytes, layout.splits.rank_bytes(1))
+        self._factor, self._n_players = factor, references.n_players
+        # Rows share more of the work of a deep tree in larger blocks.
+        most = MAX_BLOCK_ROWS if any(stand.deep for stand in self.stands) else tables.ROWS_PER_PASS
+        self._block_rows = min(most, WORKING_BYTES // (8 * self._n_players + rank_bytes + 1) + 1)
 
     def shapley_values(self, rows: Floats, threads: int = 1) -> Floats:
         """(n, columns) to (n, players)."""
-        rows = np.require(rows, np.float64, ["C", "W"])
+        if not (rows.flags.c_contiguous and rows.flags.writeable):
+            rows = rows.copy()
         phi = np.empty((len(rows), self._n_players))
+        if len(rows) < simd.LANES:
+            self._solve(rows, phi)
+            return phi
+        # As few blocks as keep the threads busy, of about equal size and in whole vectors.
         threads = max(1, min(threads, len(rows) // _MIN_ROWS_PER_THREAD))
-        # Rows share more work in larger blocks, so there are as few as keep the threads busy.
         n_blocks = threads * -(-len(rows) // (threads * self._block_rows))
-
-        def solve(block: int) -> None:
-            span = slice(block * len(rows) // n_blocks, (block + 1) * len(rows) // n_blocks)
-            by_player = np.zeros((self._n_players, span.stop - span.start))
-            for stand in self.stands:
-                stand.add_values(rows[span], by_player)
-            phi[span] = by_player.T
-
+        size = 2 * simd.LANES * -(-len(rows) // (2 * simd.LANES * n_blocks))
+        cuts = range(size, len(rows), size)
+        blocks = np.split(rows, cuts), np.split(phi, cuts)
         if threads == 1:
-            for block in range(n_blocks):
-                solve(block)
+            list(map(self._solve, *blocks))
         else:
             with ThreadPoolExecutor(threads) as pool:
-                list(pool.map(solve, range(n_blocks)))
+                list(pool.map(self._solve, *blocks))
         return phi
+
+    def _solve(self, rows: Floats, phi: Floats) -> None:
+        by_player = simd.matrix(self._n_players, len(rows))
+        for stand in self.stands:
+            stand.add_values(rows, by_player)
+        # Adding 0 mends the -0.0 that a negative factor makes.
+        phi[:] = by_player.T if self._factor == 1 else by_player.T * self._factor + 0.0
+
+
+def _check_links(forest: Forest) -> None:
+    is_inner = forest.left != LEAF
+    links = np.concatenate([forest.roots, forest.left[is_inner], forest.right[is_inner]])
+    if np.bincount(links).max(initial=0) > 1:
+        raise ModelRefused("The model is not a set of trees: a node has two parents.")
+
+
+def _divide(problem: Problem, trees: Integers) -> Iterator[Layout]:
+    """Halve the trees until each part can be prepared within the working memory."""
+    if len(trees) == 1 or 0 < problem.tree_sizes()[trees].sum() <= _MAX_STAND_NODES:
+        layout, rows = lay_out(problem, trees), problem.references.rows
+        # Every set of categories is a family, so ranks can outgrow the background many times.
+        if len(trees) == 1 or layout.splits.rank_bytes(len(rows)) <= max(
+            WORKING_BYTES, rows.nbytes
+        ):
+            yield layout
+            return
+    if len(trees):
+        for half in np.array_split(trees, 2):
+            yield from _divide(problem, half)

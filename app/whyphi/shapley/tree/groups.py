@@ -48,8 +48,9 @@ class _Scratch(NamedTuple):
 
 def find_groups(layout: Layout, trees: Integers) -> Groups:
     nodes = layout.nodes
-    tree_of_node = np.repeat(np.arange(len(layout.tree_start) - 1), np.diff(layout.tree_start))
-    leaves = np.flatnonzero(np.isin(tree_of_node, trees) & (nodes["value"] != 0))
+    tree_of_node = np.repeat(np.arange(len(layout.trees)), np.diff(layout.tree_start))
+    leaves = layout.nodes_of(trees)
+    leaves = leaves[nodes["value"][leaves] != 0]
     capacity = _total_depth(layout, leaves) + layout.depth
     found = _Found(
         group_of_leaf=np.empty(len(leaves), np.int64),

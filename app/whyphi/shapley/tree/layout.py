@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from whyphi.schemas.errors import ModelRefused
 from whyphi.shapley.arrays import Floats, Indices, Integers
 from whyphi.shapley.compiled import compiled
 from whyphi.shapley.forest import LEAF, Forest
@@ -38,11 +37,43 @@ Nodes = NDArray[Any]
 MAX_LEVELS = 32
 
 
+class Problem(NamedTuple):
+    """What is explained: one score of a forest."""
+
+    forest: Forest
+    score: int
+    references: References
+
+    def outputs(self, trees: Integers) -> Integers:
+        """The column of `forest.value` that each of these trees adds to the score."""
+        return np.subtract(self.score, self.forest.first_output[trees], dtype=np.int64)
+
+    def halves(self) -> list["Problem"]:
+        """Each has half of the references, at their old weights, so the values add up."""
+        whole, middle = self.references, len(self.references.rows) // 2
+        return [
+            self._replace(
+                references=whole._replace(rows=whole.rows[half], weights=whole.weights[half])
+            )
+            for half in (slice(middle), slice(middle, None))
+        ]
+
+    def tree_sizes(self) -> Integers:
+        return np.diff(self.forest.roots, append=len(self.forest.left)).astype(np.int64)
+
+
 class Layout(NamedTuple):
     nodes: Nodes
+    trees: Integers  # their numbers in the forest
     tree_start: Integers  # (trees + 1,)
+    splits: Splits
     n_players: int
-    depth: int
+    depth: int  # of the trees as the forest has them
+
+    def nodes_of(self, trees: Integers) -> Integers:
+        is_chosen = np.zeros(len(self.trees), np.bool_)
+        is_chosen[trees] = True
+        return np.flatnonzero(np.repeat(is_chosen, np.diff(self.tree_start)))
 
     def widest(self) -> Indices:
         """The most players on one path, for each tree."""
@@ -55,16 +86,9 @@ class Layout(NamedTuple):
         return np.diff(so_far[self.tree_start])
 
 
-def lay_out(
-    forest: Forest, trees: Integers, score: int, factor: float, references: References
-) -> tuple[Layout, Splits]:
-    """Lay out `factor` times what these trees add to a score. Subtrees of zeros become leaves."""
-    is_inner = forest.left != LEAF
-    parents = np.bincount(
-        np.concatenate([forest.roots, forest.left[is_inner], forest.right[is_inner]])
-    )
-    if parents.max(initial=0) > 1:
-        raise ModelRefused("The model is not a set of trees: a node has two parents.")
+def lay_out(problem: Problem, trees: Integers) -> Layout:
+    """Subtrees of zeros become leaves."""
+    forest, _, references = problem
     n_players = int(references.n_players)
     nodes = np.zeros(len(forest.left), _NODE)
     source = np.empty(len(nodes), np.int32)
@@ -75,20 +99,20 @@ def lay_out(
         position=np.empty(len(nodes), np.int32),
         player_in_slot=np.zeros(n_players, np.int64),
     )
-    output_of_tree = (score - forest.first_output[trees]).astype(np.int64)
+    outputs, depth = problem.outputs(trees), 0
     for tree, root in enumerate(forest.roots[trees].tolist()):
-        tree_start[tree + 1] = _arrange(
-            forest, root, output_of_tree[tree], scratch, tree_start[tree], nodes, source
+        tree_start[tree + 1], levels = _arrange(
+            forest, root, outputs[tree], scratch, tree_start[tree], nodes, source
         )
+        depth = max(depth, levels)
     nodes, source = nodes[: tree_start[-1]].copy(), source[: tree_start[-1]]
-    nodes["value"] *= factor
     inner = np.flatnonzero(nodes["second"] != LEAF)
     splits, split_of_node = find_splits(forest, source[inner])
     nodes["split"][inner] = split_of_node
     nodes["family"][inner] = splits.families()[split_of_node]
     nodes["player"][inner] = references.player_of_column[forest.column[source[inner]]]
-    depth = _number_slots(nodes, scratch)
-    return Layout(nodes, tree_start, n_players, depth), splits
+    _number_slots(nodes, scratch.player_in_slot)
+    return Layout(nodes, trees, tree_start, splits, n_players, depth)
 
 
 class _Scratch(NamedTuple):
@@ -107,13 +131,15 @@ def _arrange(
     start: int,
     nodes: Nodes,
     source: Indices,
-) -> int:
-    """Write one tree from `start` on, with the forest's node for each, and return its end."""
+) -> tuple[int, int]:
+    """Write a tree from `start` on, with the forest's node for each. Return (end, depth)."""
     queue, size, position = scratch.queue, scratch.size, scratch.position
     values: Floats = forest.value
     queue[0] = root
-    done, length = 0, 1
+    done, length, depth, level_end = 0, 1, 0, 1
     while done < length:
+        if done == level_end:
+            depth, level_end = depth + 1, length
         if forest.left[queue[done]] != LEAF:
             queue[length], queue[length + 1] = forest.left[queue[done]], forest.right[queue[done]]
             length += 2
@@ -146,18 +172,14 @@ def _arrange(
         position[first], position[second] = new + 1, node.second
         nodes[new + 1].parent = nodes[node.second].parent = new
         nodes[new + 1].level, nodes[node.second].level = node.level + 1, node.level
-    return start + max(int(size[root]), 1)
+    return start + max(int(size[root]), 1), depth
 
 
 @compiled(_nrt=False)
-def _number_slots(nodes: Nodes, scratch: _Scratch) -> int:
-    """Fill in `slot`, `width` and `widest`, and return the greatest depth."""
-    player_in_slot, depths = scratch.player_in_slot, scratch.size
-    deepest = 0
+def _number_slots(nodes: Nodes, player_in_slot: Integers) -> None:
+    """Fill in `slot`, `width` and `widest`."""
     for index in range(len(nodes)):
         node = nodes[index]
-        depths[index] = 0 if node.parent == NO_PARENT else depths[node.parent] + 1
-        deepest = max(deepest, depths[index])
         if node.second != LEAF:
             while node.slot < node.width and player_in_slot[node.slot] != node.player:
                 node.slot += 1
@@ -169,4 +191,3 @@ def _number_slots(nodes: Nodes, scratch: _Scratch) -> int:
             node.widest = max(nodes[index + 1].widest, nodes[node.second].widest)
         elif node.value != 0:
             node.widest = node.width
-    return deepest

@@ -31,16 +31,8 @@ def gain_shares(max_players: int) -> Floats:
     counts = np.arange(1.0, max_players + 1)
     shares = np.zeros((max_players + 1, max_players + 1))
     shares[0, 1:] = 1 / counts
-    for b in range(1, max_players + 1):
-        shares[b, 1:] = shares[b - 1, 1:] * b / (counts + b)
+    shares[1:, 1:] = np.cumprod(counts[:, None] / (counts[:, None] + counts), axis=0) / counts
     return shares
-
-
-def aligned_vectors(count: int) -> Floats:
-    """(count, LANES) zeros, each row within one cache line."""
-    memory = np.zeros((count + 1) * LANES)
-    start = -memory.ctypes.data // memory.itemsize % LANES
-    return memory[start : start + count * LANES].reshape(count, LANES)
 
 
 class Constants(NamedTuple):
@@ -48,7 +40,7 @@ class Constants(NamedTuple):
     bits_of_byte: Floats  # (256, LANES)
 
 
-CONSTANTS = Constants(gain_shares(MAX_SLOTS), aligned_vectors(256))
+CONSTANTS = Constants(gain_shares(MAX_SLOTS), simd.matrix(256, LANES))
 CONSTANTS.bits_of_byte[:] = np.arange(256)[:, None] >> np.arange(LANES) & 1
 
 
@@ -64,8 +56,8 @@ def leaf_values(
     constants: Constants,
     histogram: Histogram,
     start: Index,
-    stop: int,
-    width: np.int32,
+    stop: Index,
+    width: np.uint8,
     own: np.uint32,
     values: Floats,
     position: Index,
@@ -124,11 +116,10 @@ def find_distinct(patterns: Masks, distinct: Distinct) -> int:
     A collision only lists a pattern twice, which costs time but changes no sum. So there is no
     probing, and no clearing between calls.
     """
-    shift = np.uint64(64) - simd.lowest_bit(len(distinct.by_hash))
-    count = 0
+    bits, count = simd.lowest_bit(len(distinct.by_hash)), 0
     for row in range(len(patterns)):
         pattern = patterns[row]
-        bucket = np.uint64(pattern) * np.uint64(0x9E3779B97F4A7C15) >> shift
+        bucket = simd.hash_bits(pattern, bits)
         position = distinct.by_hash[bucket]
         if position >= count or distinct.patterns[position] != pattern:
             position = np.uint32(count)
@@ -168,8 +159,8 @@ def distinct_values(
     constants: Constants,
     histogram: Histogram,
     start: Index,
-    stop: int,
-    width: np.int32,
+    stop: Index,
+    width: np.uint8,
     patterns: Masks,
     values: Floats,
 ) -> None:

@@ -6,7 +6,7 @@ The same goes for a batch, whose rows share the work of a leaf wherever their pa
 Values are summed by slot, a vector at a time, and handed to a player only when its slot is reused.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,23 +25,26 @@ from whyphi.shapley.tree.leaf import (
     Histogram,
     Index,
     Masks,
-    aligned_vectors,
     count_patterns,
     distinct_values,
     find_distinct,
     leaf_values,
 )
+from whyphi.shapley.tree.route import Route, branch, find_route
 
 _BYTES_PER_PATTERN = 12
 _MIN_SHARED_ROWS = 6  # fewer rows than this rarely agree, and are quicker one by one
 
 
 class Patterns(NamedTuple):
-    """Covers the leaves of `trees` that have at most MAX_SLOTS players."""
+    """Covers the leaves on the route that have at most MAX_SLOTS players."""
 
-    trees: Integers
-    start: Integers  # into the histogram, for each node of those trees in turn and for the end
-    histogram: Histogram
+    route: Route
+    histogram: Histogram  # the patterns of each step in turn
+
+    @property
+    def n_trees(self) -> int:
+        return len(self.route.tree_start) - 1
 
 
 class _Batch(NamedTuple):
@@ -56,118 +59,100 @@ class _Batch(NamedTuple):
 
 def collect(
     layout: Layout, trees: Integers, ranks: Indices, weights: Floats, max_bytes: int
-) -> Patterns:
-    """The patterns of as many of the first trees as fit in `max_bytes`."""
-    n_nodes = int(np.diff(layout.tree_start)[trees].sum())
-    most = max(max_bytes, 0) // _BYTES_PER_PATTERN - WORD
-    capacity = max(min(most, n_nodes * (len(weights) + 2)), 0)
-    room = capacity + len(weights)
-    start = np.zeros(n_nodes + 1, np.int64)
-    patterns = Patterns(trees, start, Histogram(np.zeros(room, np.uint32), np.empty(room)))
-    masks = np.empty((MAX_LEVELS, len(weights)), np.uint32)
-    n_trees, n_nodes = _collect(
-        layout, ranks, weights, masks, Distinct.for_rows(len(weights)), capacity, patterns
-    )
+) -> Patterns | None:
+    """The patterns of as many of the first trees as fit in `max_bytes`, if any do."""
+    route, values = find_route(layout, trees)
+    steps, tree_start = route
+    route_bytes = steps.itemsize * tree_start + tree_start.itemsize * np.arange(1, len(trees) + 2)
+    # By tree: the most patterns that there may be once it is in.
+    limits = (max_bytes - route_bytes[1:]) // _BYTES_PER_PATTERN - WORD
+    room = min(int(limits.max(initial=0)), len(steps) * len(weights)) + len(weights)
+    histogram = Histogram(np.zeros(room, np.uint32), np.empty(room))
+    masks = simd.matrix(MAX_LEVELS, len(weights), np.uint32)
+    distinct = Distinct.for_rows(len(weights))
+    n_trees, count = _collect(route, values, ranks, weights, masks, distinct, limits, histogram)
+    if not n_trees:
+        return None
     # In place, since a copy would double the peak.
-    patterns.histogram.patterns.resize(start[n_nodes] + WORD, refcheck=False)
-    patterns.histogram.weights.resize(start[n_nodes], refcheck=False)
-    return Patterns(trees[:n_trees], start[: n_nodes + 1].copy(), patterns.histogram)
+    histogram.patterns.resize(count + WORD, refcheck=False)
+    histogram.weights.resize(count, refcheck=False)
+    kept = Route(steps[: tree_start[n_trees]].copy(), tree_start[: n_trees + 1].copy())
+    return Patterns(kept, histogram)
 
 
-def add_values(layout: Layout, patterns: Patterns, ranks: Indices, phi: Floats) -> None:
+def add_values(patterns: Patterns, ranks: Indices, phi: Floats) -> None:
     """Add to the (players, n) `phi`."""
     count = ranks.shape[1]
     player_in_slot = np.zeros(MAX_SLOTS, np.uint32)
     if count < _MIN_SHARED_ROWS:
-        masks, totals = np.empty(MAX_LEVELS, np.uint32), aligned_vectors(MAX_VECTORS)
+        masks, totals = np.empty(MAX_LEVELS, np.uint32), simd.matrix(MAX_VECTORS, LANES)
         for row in range(count):
-            _add_row(CONSTANTS, layout, patterns, ranks, row, masks, totals, player_in_slot, phi)
+            _add_row(CONSTANTS, patterns, ranks, row, masks, totals, player_in_slot, phi)
         return
     batch = _Batch(
-        masks=np.empty((MAX_LEVELS, count), np.uint32),
+        masks=simd.matrix(MAX_LEVELS, count, np.uint32),
         distinct=Distinct.for_rows(count),
-        values=aligned_vectors(count * MAX_VECTORS),
-        totals=aligned_vectors(count * MAX_VECTORS),
+        values=simd.matrix(count * MAX_VECTORS, LANES),
+        totals=simd.matrix(count * MAX_VECTORS, LANES),
         player_in_slot=player_in_slot,
     )
-    _add_batch(CONSTANTS, layout, patterns, ranks, batch, phi)
-
-
-@compiled(_nrt=False)
-def _branch(node: Any, ranks: Indices, masks: Masks) -> None:
-    """Replace the patterns at a node by those at its second child, and its first's above them."""
-    own, above, rank = masks[node.level], masks[node.level + 1], ranks[node.family]
-    split, first_is_left = node.split, node.first_is_left
-    bit = np.uint32(1 << node.slot if node.slot < MAX_SLOTS else 0)
-    for row in range(len(own)):
-        failed = np.uint32(0) if (rank[row] <= split) == first_is_left else bit
-        above[row] = own[row] | failed
-        own[row] |= failed ^ bit
+    _add_batch(CONSTANTS, patterns, ranks, batch, phi)
 
 
 @compiled(_nrt=False)
 def _collect(
-    layout: Layout,
+    route: Route,
+    values: Floats,
     ranks: Indices,
     weights: Floats,
     masks: Masks,
     distinct: Distinct,
-    capacity: int,
-    patterns: Patterns,
+    limits: Integers,
+    histogram: Histogram,
 ) -> tuple[int, int]:
-    """Return how many trees fitted, and their number of nodes."""
-    step = 0
-    for n_trees in range(len(patterns.trees)):
-        tree, first_step = patterns.trees[n_trees], step
+    """Return how many trees fitted, and their number of patterns."""
+    stop = 0
+    for tree in range(len(limits)):
+        fitted = stop
         for row in range(len(weights)):
             masks[0, row] = 0
-        for node in layout.nodes[layout.tree_start[tree] : layout.tree_start[tree + 1]]:
-            stop = patterns.start[step]
-            if node.second != LEAF:
-                _branch(node, ranks, masks)
-            elif 0 < node.widest <= MAX_SLOTS:
-                count = find_distinct(masks[node.level], distinct)
-                stop = count_patterns(
-                    distinct, count, weights, node.value, patterns.histogram, stop
-                )
-            step += 1
-            # Each node and each tree also takes an index, which is smaller than a pattern.
-            if stop + step + n_trees >= capacity:
-                return n_trees, first_step
-            patterns.start[step] = stop
-    return len(patterns.trees), step
+        for index in range(route.tree_start[tree], route.tree_start[tree + 1]):
+            step, start = route.steps[index], np.int64(stop)
+            if step.slot != LEAF:
+                branch(step, ranks, masks)
+            elif step.width:
+                count = find_distinct(masks[step.level], distinct)
+                stop = count_patterns(distinct, count, weights, values[index], histogram, start)
+                step.n_patterns = stop - start
+            if stop > limits[tree]:
+                return tree, fitted
+    return len(limits), stop
 
 
 @compiled(_nrt=False)
 def _add_batch(
-    constants: Constants,
-    layout: Layout,
-    patterns: Patterns,
-    ranks: Indices,
-    batch: _Batch,
-    phi: Floats,
+    constants: Constants, patterns: Patterns, ranks: Indices, batch: _Batch, phi: Floats
 ) -> None:
     masks, distinct, values, totals, player_in_slot = batch
-    n_rows = ranks.shape[1]
-    step = 0
-    for tree in patterns.trees:
+    (steps, tree_start), histogram = patterns
+    n_rows, stop = ranks.shape[1], np.int64(0)
+    for tree in range(len(tree_start) - 1):
         for row in range(n_rows):
             masks[0, row] = 0
-        for node in layout.nodes[layout.tree_start[tree] : layout.tree_start[tree + 1]]:
-            start, stop = patterns.start[step], patterns.start[step + 1]
-            step += 1
-            if node.second != LEAF:
-                _branch(node, ranks, masks)
-                if node.slot < MAX_SLOTS and player_in_slot[node.slot] != node.player:
-                    _hand_over(totals, np.int64(node.slot), phi[player_in_slot[node.slot]])
-                    player_in_slot[node.slot] = node.player
-            elif start < stop:
-                own = distinct.patterns[: find_distinct(masks[node.level], distinct)]
-                distinct_values(constants, patterns.histogram, start, stop, node.width, own, values)
-                for part in range((node.width + LANES - 1) // LANES):
+        for step in steps[tree_start[tree] : tree_start[tree + 1]]:
+            if step.n_patterns:
+                start, stop = stop, stop + step.n_patterns
+                own = distinct.patterns[: find_distinct(masks[step.level], distinct)]
+                distinct_values(constants, histogram, start, stop, step.width, own, values)
+                for part in range((step.width + LANES - 1) // LANES):
                     for row in range(n_rows):
                         value = simd.load(values, MAX_VECTORS * distinct.of_row[row] + part)
                         simd.add_to(totals, part * n_rows + row, value)
+            elif step.slot != LEAF:
+                branch(step, ranks, masks)
+                if step.slot < MAX_SLOTS and player_in_slot[step.slot] != step.player:
+                    _hand_over(totals, np.int64(step.slot), phi[player_in_slot[step.slot]])
+                    player_in_slot[step.slot] = step.player
     for slot in range(MAX_SLOTS):
         _hand_over(totals, slot, phi[player_in_slot[slot]])
 
@@ -184,7 +169,6 @@ def _hand_over(totals: Floats, slot: Index, phi: Floats) -> None:
 @compiled(_nrt=False)
 def _add_row(
     constants: Constants,
-    layout: Layout,
     patterns: Patterns,
     ranks: Indices,
     row: int,
@@ -194,25 +178,22 @@ def _add_row(
     phi: Floats,
 ) -> None:
     """`_add_batch` for one row, without the cost of its loops."""
-    by_slot = totals.flat
-    step = 0
-    for tree in patterns.trees:
+    (steps, tree_start), histogram = patterns
+    by_slot, stop = totals.flat, np.int64(0)
+    for tree in range(len(tree_start) - 1):
         masks[0] = 0
-        for node in layout.nodes[layout.tree_start[tree] : layout.tree_start[tree + 1]]:
-            start, stop = patterns.start[step], patterns.start[step + 1]
-            step += 1
-            own = masks[node.level]
-            if start < stop:
-                leaf_values(
-                    constants, patterns.histogram, start, stop, node.width, own, totals, np.int64(0)
-                )
-            elif node.second != LEAF and node.slot < MAX_SLOTS:
-                fails_first = (ranks[node.family, row] <= node.split) != node.first_is_left
-                masks[node.level + 1] = own | fails_first << node.slot
-                masks[node.level] = own | (not fails_first) << node.slot
-                slot = np.uint32(node.slot)
+        for step in steps[tree_start[tree] : tree_start[tree + 1]]:
+            own = masks[step.level]
+            if step.n_patterns:
+                start, stop = stop, stop + step.n_patterns
+                leaf_values(constants, histogram, start, stop, step.width, own, totals, np.int64(0))
+            elif LEAF < step.slot < MAX_SLOTS:
+                slot = np.uint8(step.slot)
+                fails_first = (ranks[step.family, row] <= step.split) != step.first_is_left
+                masks[step.level + 1] = own | fails_first << slot
+                masks[step.level] = own | (not fails_first) << slot
                 phi[player_in_slot[slot], row] += by_slot[slot]
-                by_slot[slot], player_in_slot[slot] = 0.0, node.player
+                by_slot[slot], player_in_slot[slot] = 0.0, step.player
     for last in range(MAX_SLOTS):
         phi[player_in_slot[last], row] += by_slot[last]
         by_slot[last] = 0.0

@@ -9,14 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from whyphi.shapley import simd
 from whyphi.shapley.arrays import Floats, Indices
 from whyphi.shapley.compiled import compiled
-from whyphi.shapley.forest import Forest, goes_left
-from whyphi.shapley.simd import WORD
+from whyphi.shapley.forest import Forest, goes_left, has_categories
+
+_ROWS_PER_PASS = 64  # few, so that wide rows stay in the cache from one family to the next
 
 
 class Splits(NamedTuple):
     node: Indices  # (splits,); one of the forest's nodes that makes this split
+    threshold: Floats  # (splits,); NaN for a set of categories
     family_start: Indices  # (families + 1,)
 
     @property
@@ -31,10 +34,9 @@ class Splits(NamedTuple):
         return 4 * self.n_families * n_rows
 
     def ranks(self, forest: Forest, rows: Floats) -> Indices:
-        """(n, columns) to (families, n). A whole word can be read from any position."""
-        size = self.n_families * len(rows)
-        ranks = np.zeros(size + WORD, np.int32)[:size].reshape(self.n_families, len(rows))
-        _rank(forest, self, rows, ranks)
+        """(n, columns) to (families, n)."""
+        ranks: Indices = simd.matrix(self.n_families, len(rows), np.int32)
+        _rank(forest, self, rows, np.empty(min(len(rows), _ROWS_PER_PASS)), ranks)
         return ranks
 
 
@@ -43,7 +45,7 @@ def find_splits(forest: Forest, nodes: Indices) -> tuple[Splits, Indices]:
     category_set = _number_category_sets(forest, nodes)
     family = (category_set, forest.missing_left[nodes], forest.column[nodes])
     # No value is at most NaN, so such a threshold sorts first.
-    threshold = np.where(category_set > 0, 0.0, forest.threshold[nodes])
+    threshold = np.where(category_set > 0, np.nan, forest.threshold[nodes])
     keys = np.array([np.fmax(threshold, -np.inf), ~np.isnan(threshold), *family])
     order = np.lexsort(keys)
     changes = np.ones(keys.shape, np.bool_)
@@ -52,8 +54,8 @@ def find_splits(forest: Forest, nodes: Indices) -> tuple[Splits, Indices]:
     split_of_node = np.empty(len(nodes), np.int32)
     split_of_node[order] = np.cumsum(is_new) - 1
     starts_family = np.append(changes[2:, is_new].any(axis=0), True)
-    splits = Splits(nodes[order[is_new]], np.flatnonzero(starts_family).astype(np.int32))
-    return splits, split_of_node
+    distinct, family_start = order[is_new], np.flatnonzero(starts_family).astype(np.int32)
+    return Splits(nodes[distinct], threshold[distinct], family_start), split_of_node
 
 
 def _number_category_sets(forest: Forest, nodes: Indices) -> Indices:
@@ -68,17 +70,24 @@ def _number_category_sets(forest: Forest, nodes: Indices) -> Indices:
 
 
 @compiled(_nrt=False)
-def _rank(forest: Forest, splits: Splits, rows: Floats, ranks: Indices) -> None:
-    """A binary search in each family, all rows in step so that none waits for a comparison."""
-    for family in range(len(ranks)):
-        first = splits.family_start[family]
-        column = forest.column[splits.node[first]]
-        for row in range(len(rows)):
-            ranks[family, row] = first
-        candidates = splits.family_start[family + 1] - first + 1
-        while candidates > 1:
-            half = candidates >> 1
-            for row in range(len(rows)):
-                node = splits.node[ranks[family, row] + half - 1]
-                ranks[family, row] += half * (not goes_left(forest, node, rows[row, column]))
-            candidates -= half
+def _rank(forest: Forest, splits: Splits, rows: Floats, values: Floats, ranks: Indices) -> None:
+    """A binary search in each family, many rows in step so that none waits for a comparison."""
+    for first_row in range(0, len(rows), _ROWS_PER_PASS):
+        block = rows[first_row : first_row + _ROWS_PER_PASS]
+        for family in range(len(ranks)):
+            first, end = splits.family_start[family], splits.family_start[family + 1]
+            node, rank = splits.node[first], ranks[family][first_row:]
+            column, is_set = np.uint32(forest.column[node]), has_categories(forest, node)
+            for row in range(len(block)):
+                values[row], rank[row] = block[row, column], first
+            candidates = end - first + 1
+            while candidates > 1:
+                half = candidates >> 1
+                thresholds = splits.threshold[half - 1 :]
+                for row in range(len(block)):
+                    rank[row] += half * (not values[row] <= thresholds[np.uint32(rank[row])])
+                candidates -= half
+            # No threshold has passed these, and the whole family treats them alike.
+            for row in range(len(block)):
+                if is_set or np.isnan(values[row]):
+                    rank[row] = first if goes_left(forest, node, values[row]) else end

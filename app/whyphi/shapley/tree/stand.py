@@ -1,94 +1,100 @@
 """Some of a forest's trees (usually all), each given a strategy within a memory budget."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from whyphi.shapley.arrays import Floats, Indices, Integers
-from whyphi.shapley.forest import Forest
-from whyphi.shapley.game import References
+from whyphi.shapley.arrays import Floats, Integers
 from whyphi.shapley.tree import patterns, tables, walk
-from whyphi.shapley.tree.layout import Layout
-from whyphi.shapley.tree.leaf import MAX_SLOTS, gain_shares
-from whyphi.shapley.tree.splits import Splits
+from whyphi.shapley.tree.layout import Layout, Problem, lay_out
+from whyphi.shapley.tree.timing import Timing
+from whyphi.shapley.tree.wide import wide_leaves
 
 WORKING_BYTES = 64 * 2**20  # for each array that lives only as long as a call
+MAX_BLOCK_ROWS = 2**14
 
-# Rough times, of which only the ratios matter. A row and a reference reach about the square root
-# of a tree's leaves between them.
-_WALK_PER_LEAF, _WALK_PER_LEAF_AND_REFERENCE = 80, 14
-_PATTERNS_PER_LEAF, _PATTERNS_PER_LEAF_SHARED = 4, 45  # rows share the second, in part
-_COLLECTING_PER_LEAF_AND_REFERENCE = 6
+
+class _Part(NamedTuple):
+    """Trees of a stand that are read from the forest itself, unless patterns are quicker."""
+
+    trees: Integers
+    to_walk: walk.Trees
+    timing: Timing
 
 
 class Stand:
-    def __init__(
-        self, forest: Forest, layout: Layout, splits: Splits, references: References, budget: int
-    ) -> None:
-        self.splits = splits
-        self._forest = forest
-        self._rows = np.require(references.rows, np.float64, ["C", "W"])
-        self._weights = np.require(references.weights, np.float64, ["C", "W"])
-        ranks = splits.ranks(forest, self._rows)
-        widest, leaves = layout.widest(), layout.leaf_counts()
-        self._shares = gain_shares(int(widest.max(initial=0)))
-        self.nbytes = _size(splits) + _size(layout) + self._shares.nbytes
+    """Shallow trees get tables and deep ones patterns. Nothing is kept for any that don't fit."""
+
+    def __init__(self, problem: Problem, layout: Layout, budget: int) -> None:
+        self._problem = problem
+        forest, _, references = problem
+        ranks = layout.splits.ranks(forest, references.rows)
+        budget -= _size(layout.splits)
 
         # Most of the budget, since the patterns of trees that are shallow take little room.
-        shallow = tables.choose_trees(layout, 3 * (budget - self.nbytes) // 4)
-        self.tables = tables.build(layout, shallow, ranks, self._weights) if len(shallow) else None
-        self.nbytes += _size(self.tables)
-        self.deep = np.setdiff1d(np.flatnonzero(widest), shallow)
-        self._wide = np.flatnonzero(widest > MAX_SLOTS)
+        shallow = tables.choose_trees(layout, 3 * budget // 4)
+        self.tables = None
+        if len(shallow):
+            self.tables = tables.build(layout, shallow, ranks, references.weights)
 
-        self._layout = layout if len(self.deep) else None
-        if self._layout is None:
-            self.nbytes -= _size(layout)
-        keep_ranks = len(self.deep) and ranks.nbytes <= (budget - self.nbytes) // 2
-        self._ranks = ranks if keep_ranks else None
-        self.nbytes += _size(self._ranks)
-
-        self._leaves = int(leaves[self.deep].sum())
-        self._walk_time = float(np.sqrt(leaves[self.deep]).sum()) * (
-            _WALK_PER_LEAF + _WALK_PER_LEAF_AND_REFERENCE * len(self._weights)
-        )
+        deep = np.setdiff1d(np.flatnonzero(layout.widest()), shallow)
+        self.deep = self._part(layout, deep)
         self.patterns = None
-        if self._walk_time > self._leaves * _PATTERNS_PER_LEAF:
-            kept = patterns.collect(layout, self.deep, ranks, self._weights, budget - self.nbytes)
-            self.patterns = kept if len(kept.trees) else None
-            self.nbytes += _size(self.patterns)
+        if self.deep and self.deep.timing.repays_patterns(MAX_BLOCK_ROWS):
+            budget -= _size((self.tables, wide_leaves(forest, layout, deep)))
+            self.patterns = patterns.collect(layout, deep, ranks, references.weights, budget)
+        covered, rest = np.split(deep, [self.patterns.n_trees if self.patterns else 0])
+        self._wide = wide_leaves(forest, layout, covered)
+        self.rest = self._part(layout, rest)
+
+        self._splits = layout.splits if self.tables or self.patterns else None
+        self.nbytes = _size((self._splits, self.tables, self.patterns, self._wide))
 
     def add_values(self, rows: Floats, phi: Floats) -> None:
         """Add the values of (n, columns) rows to the (players, n) `phi`."""
-        ranks = self.splits.ranks(self._forest, rows)
-        if self.tables is not None:
+        problem, rest = self._problem, self._add_prepared(rows, phi)
+        # A large batch repays preparing the rest for this call only, as many at a time as fit.
+        while rest and rest.timing.repays_collecting(len(rows)):
+            layout = lay_out(problem, rest.trees)
+            passing = Stand(problem, layout, WORKING_BYTES)
+            if passing.nbytes:
+                rest = passing._add_prepared(rows, phi)
+            elif len(problem.references.rows) > 1:
+                # Not even one tree fits. But the values are a sum over the references.
+                for half in problem.halves():
+                    Stand(half, layout, 0).add_values(rows, phi)
+                return
+            else:
+                break
+            del passing  # before the next is made
+        if rest:
+            walk.add_values(rest.to_walk, problem.references, rows, phi)
+
+    def _add_prepared(self, rows: Floats, phi: Floats) -> _Part | None:
+        """Add the trees for which something is kept and is worth using, and return the others."""
+        kept = self.patterns if self.deep and self.deep.timing.repays_patterns(len(rows)) else None
+        if not (self._splits and (self.tables or kept)):
+            return self.deep
+        ranks = self._splits.ranks(self._problem.forest, rows)
+        if self.tables:
             tables.add_values(self.tables, ranks, phi)
-        if self._layout is not None:
-            self._add_deep_trees(self._layout, ranks, phi)
+        if not kept:
+            return self.deep
+        patterns.add_values(kept, ranks, phi)
+        if self._wide:
+            walk.add_values(self._wide, self._problem.references, rows, phi)
+        return self.rest
 
-    def _add_deep_trees(self, layout: Layout, ranks: Indices, phi: Floats) -> None:
-        count, rest = ranks.shape[1], self.deep
-        per_leaf = _PATTERNS_PER_LEAF + _PATTERNS_PER_LEAF_SHARED / count**0.5
-        saving = self._walk_time - self._leaves * per_leaf
-        if self.patterns is not None and saving > 0:
-            patterns.add_values(layout, self.patterns, ranks, phi)
-            rest = rest[len(self.patterns.trees) :]
-        if not len(rest) and not len(self._wide):
-            return
-
-        theirs = self.splits.ranks(self._forest, self._rows) if self._ranks is None else self._ranks
-        # A large batch repays collecting the patterns that were not kept, a few trees at a time.
-        if count * saving > self._leaves * len(self._weights) * _COLLECTING_PER_LEAF_AND_REFERENCE:
-            while len(rest):
-                passing = patterns.collect(layout, rest, theirs, self._weights, WORKING_BYTES)
-                if not len(passing.trees):
-                    break
-                patterns.add_values(layout, passing, ranks, phi)
-                rest = rest[len(passing.trees) :]
-
-        background = walk.Background(theirs, self._weights, self._shares)
-        wide: Integers = self._wide[self._wide < rest[0]] if len(rest) else self._wide
-        for trees, min_width in ((rest, 1), (wide, MAX_SLOTS + 1)):
-            if len(trees):
-                walk.add_values(layout, trees, min_width, background, ranks, phi)
+    def _part(self, layout: Layout, chosen: Integers) -> _Part | None:
+        if not len(chosen):
+            return None
+        (forest, _, references), trees = self._problem, layout.trees[chosen]
+        outputs, widest = self._problem.outputs(trees), int(layout.widest()[chosen].max())
+        return _Part(
+            trees,
+            walk.Trees(forest, forest.roots[trees], outputs, layout.depth, widest),
+            Timing.of(layout.leaf_counts()[chosen], len(references.rows)),
+        )
 
 
 def _size(kept: object) -> int:

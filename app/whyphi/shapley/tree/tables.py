@@ -22,7 +22,6 @@ from whyphi.shapley.tree.leaf import (
     Histogram,
     Index,
     Masks,
-    aligned_vectors,
     count_patterns,
     distinct_values,
     find_distinct,
@@ -31,8 +30,7 @@ from whyphi.shapley.tree.leaf import (
 _MAX_PLAYERS = 10  # on one path
 _MAX_BYTES_PER_LEAF = 2**14  # which also keeps a group's players far below the bits in a pattern
 _MAX_WORK = 2**27  # pairs of a leaf and a cell: a few seconds of building
-_MIN_ROWS_PER_PASS = 8  # fewer rows are quicker one by one
-_ROWS_PER_PASS = 2048  # so that the values being summed stay in the cache
+ROWS_PER_PASS = 2048  # so that the values being summed stay in the cache
 
 
 class Tables(NamedTuple):
@@ -45,7 +43,7 @@ class Tables(NamedTuple):
     player_start: Integers  # (groups + 1,)
     players: Masks
     value_start: Integers  # (groups + 1,)
-    values: Floats  # for each group, (cells, its players)
+    values: Floats  # for each group, (cells, its players); then a spare, since pairs are read
 
 
 class _Scratch(NamedTuple):
@@ -91,7 +89,7 @@ def build(layout: Layout, trees: Integers, ranks: Indices, weights: Floats) -> T
         player_start=groups.player_start,
         players=groups.players.astype(np.uint32),
         value_start=value_start,
-        values=np.zeros(value_start[-1]),
+        values=np.zeros(value_start[-1] + 1),
     )
     cells = int(groups.cells.max(initial=0))
     scratch = _Scratch(
@@ -100,7 +98,7 @@ def build(layout: Layout, trees: Integers, ranks: Indices, weights: Floats) -> T
         patterns=np.empty(cells, np.uint32),
         distinct=Distinct.for_rows(cells),
         histogram=Histogram(np.zeros(cells + WORD, np.uint32), np.empty(cells)),
-        values=aligned_vectors(cells * MAX_VECTORS),
+        values=simd.matrix(cells * MAX_VECTORS, LANES),
     )
     _fill(CONSTANTS, layout, groups, ranks, weights, scratch, tables)
     return tables
@@ -108,20 +106,21 @@ def build(layout: Layout, trees: Integers, ranks: Indices, weights: Floats) -> T
 
 def add_values(tables: Tables, ranks: Indices, phi: Floats) -> None:
     """Add to the (players, n) `phi`."""
-    count = ranks.shape[1]
-    if count < _MIN_ROWS_PER_PASS:
-        _look_up_each(tables, ranks, np.empty(len(tables.value_start) - 1, np.uint64), phi)
-    else:
-        _look_up(tables, ranks, np.empty(min(count, _ROWS_PER_PASS), np.uint32), phi)
+    in_vectors = ranks.shape[1] // LANES * LANES
+    if in_vectors:
+        _look_up(tables, ranks, in_vectors, simd.matrix(1, ROWS_PER_PASS, np.uint32)[0], phi)
+    if in_vectors < ranks.shape[1]:
+        positions = np.empty(len(tables.value_start) - 1, np.uint64)
+        _look_up_each(tables, ranks, in_vectors, positions, phi)
 
 
 @compiled(_nrt=False)
 def _look_up_each(
-    tables: Tables, ranks: Indices, positions: NDArray[np.uint64], phi: Floats
+    tables: Tables, ranks: Indices, first: int, positions: NDArray[np.uint64], phi: Floats
 ) -> None:
     """Find all of a row's cells before reading any, so that they are fetched side by side."""
     one = np.uint64(1)
-    for row in range(ranks.shape[1]):
+    for row in range(first, ranks.shape[1]):
         test = slot = np.uint64(0)
         for group in range(len(positions)):
             cell = 0
@@ -153,18 +152,26 @@ def _find_cells(tables: Tables, group: int, ranks: Indices, first: Index, cells:
 
 
 @compiled(_nrt=False)
-def _look_up(tables: Tables, ranks: Indices, scratch: Masks, phi: Floats) -> None:
-    for first in range(0, ranks.shape[1], len(scratch)):
-        cells = scratch[: ranks.shape[1] - first]
+def _look_up(tables: Tables, ranks: Indices, stop: int, scratch: Masks, phi: Floats) -> None:
+    """The rows up to `stop`, a multiple of LANES."""
+    for first in range(0, stop, len(scratch)):
+        cells = scratch[: stop - first]
         for group in range(len(tables.test_start) - 1):
             _find_cells(tables, group, ranks, first, cells)
             players = tables.players[tables.player_start[group] : tables.player_start[group + 1]]
-            width = np.uint64(len(players))
-            for slot in range(len(players)):
-                totals = phi[players[slot]][first:]
+            for row in range(len(cells)):
+                cells[row] *= len(players)
+            following = tables.value_start[group + 1]
+            for slot in range(0, len(players), 2):
                 values = tables.values[tables.value_start[group] + slot :]
-                for row in range(len(cells)):
-                    totals[row] += values[cells[row] * width]
+                is_pair = slot + 1 < len(players)
+                one, other = players[slot] * phi.shape[1], players[slot + is_pair] * phi.shape[1]
+                for row in range(0, len(cells), LANES):
+                    simd.prefetch(tables.values, following + row)
+                    of_one, of_other = simd.gather_pairs(values, cells, row)
+                    simd.add_at(phi, one + first + row, of_one)
+                    if is_pair:
+                        simd.add_at(phi, other + first + row, of_other)
 
 
 @compiled(_nrt=False)
@@ -195,7 +202,7 @@ def _fill(
             value = layout.nodes[leaf].value
             stop = count_patterns(distinct, count, cell_weights, value, histogram, start)
             own = distinct.patterns[:count]
-            distinct_values(constants, histogram, start, stop, np.int32(width), own, scratch.values)
+            distinct_values(constants, histogram, start, stop, np.uint8(width), own, scratch.values)
             for cell in range(n_cells):
                 first = MAX_VECTORS * distinct.of_row[cell]
                 for slot in range(width):

@@ -1,4 +1,4 @@
-"""The bitset walk, which needs no preparation and takes paths with any number of players.
+"""The bitset walk, which reads the forest as it is and takes paths with any number of players.
 
 One row goes down a tree together with a word of references, a bit for each. A reference drops out
 where it and the row have both failed the same player, and a subtree is skipped once none is left.
@@ -15,30 +15,43 @@ from numpy.typing import NDArray
 from whyphi.shapley import simd
 from whyphi.shapley.arrays import Flags, Floats, Indices, Integers
 from whyphi.shapley.compiled import compiled
-from whyphi.shapley.forest import LEAF
+from whyphi.shapley.forest import LEAF, Forest, goes_left, has_categories
+from whyphi.shapley.game import References
 from whyphi.shapley.simd import WORD
-from whyphi.shapley.tree.layout import Layout, Nodes
+from whyphi.shapley.tree.leaf import CONSTANTS, MAX_SLOTS, gain_shares
 
-# A node at which the row and the references part, and what to undo on leaving its current child.
+_VALUES_PER_PASS = 2**15  # of the references, so that they stay in the cache
+_FEW = 4  # references, which are quicker to compare one by one than as a word
+
+# A node at which some references leave the row. The child that the row takes is visited first.
 _FORK = np.dtype(
     [
-        ("alive", np.uint64),
-        ("go_first", np.uint64),  # the references that go to the first child
-        ("failed_before", np.uint64),
-        ("newly_failed", np.uint64),
-        ("total_before", np.float64),
-        ("node", np.int32),
-        ("children_entered", np.uint8),
-        ("row_goes_first", np.bool_),
-        ("row_newly_failed", np.bool_),
+        ("leaving", np.uint64),
+        ("total_before", np.float64),  # of their gains, and later of the row's loss
+        ("other_child", np.uint32),
+        ("player", np.uint32),
+        ("stage", np.uint8),
     ],
     align=True,
 )
+# The stages. If the row had failed the player before, the fork only parts the references.
+_REFERENCES_FAIL, _ROW_FAILS, _ROW_HAD_FAILED = range(3)
 
 
-class Background(NamedTuple):
-    ranks: Indices  # (families, references)
+class Trees(NamedTuple):
+    """Some trees of a forest."""
+
+    forest: Forest
+    roots: Indices
+    outputs: Integers  # for each, its column of `forest.value`
+    depth: int  # no path is longer
+    widest: int  # or has more players
+
+
+class _Background(NamedTuple):
+    columns: Floats  # (columns, references)
     weights: Floats  # (references,)
+    player_of_column: Integers
     shares: Floats  # `leaf.gain_shares`, for the widest path
 
 
@@ -50,51 +63,44 @@ class _State(NamedTuple):
     gains: Floats  # (WORD,)
 
 
-def add_values(
-    layout: Layout,
-    trees: Integers,
-    min_width: int,
-    background: Background,
-    ranks: Indices,
-    phi: Floats,
-) -> None:
-    """Add the leaves with at least `min_width` players to the (players, n) `phi`."""
+def add_values(trees: Trees, references: References, rows: Floats, phi: Floats) -> None:
+    """Add the values of (n, columns) rows to the (players, n) `phi`."""
     state = _State(
-        forks=np.empty(layout.depth, _FORK),
-        row_failed=np.zeros(layout.n_players, np.bool_),
-        references_failed=np.zeros(layout.n_players, np.uint64),
+        forks=np.empty(trees.depth, _FORK),
+        row_failed=np.zeros(len(phi), np.bool_),
+        references_failed=np.zeros(len(phi), np.uint64),
         failures=np.zeros(WORD, np.uint32),
         gains=np.zeros(WORD),
     )
-    _add_trees(layout, trees, min_width, background, ranks, state, phi)
+    shares = CONSTANTS.shares if trees.widest <= MAX_SLOTS else gain_shares(trees.widest)
+    per_pass = WORD * (_VALUES_PER_PASS // (WORD * rows.shape[1]) + 1)
+    for first in range(0, len(references.rows), per_pass):
+        weights = references.weights[first : first + per_pass]
+        columns = simd.matrix(rows.shape[1], len(weights))
+        columns[:] = references.rows[first : first + per_pass].T
+        background = _Background(columns, weights, references.player_of_column, shares)
+        _add_trees(trees, background, rows, state, phi)
 
 
 @compiled(_nrt=False)
 def _add_trees(
-    layout: Layout,
-    trees: Integers,
-    min_width: int,
-    background: Background,
-    ranks: Indices,
-    state: _State,
-    phi: Floats,
+    trees: Trees, background: _Background, rows: Floats, state: _State, phi: Floats
 ) -> None:
-    for tree in trees:
-        root = layout.tree_start[tree]
+    for tree in range(len(trees.roots)):
+        root, leaves = np.uint32(trees.roots[tree]), trees.forest.value[:, trees.outputs[tree]]
         for offset in range(0, len(background.weights), WORD):
-            for row in range(ranks.shape[1]):
-                _walk(layout.nodes, root, min_width, background, offset, ranks, row, state, phi)
+            for row in range(len(rows)):
+                _walk(trees.forest, root, leaves, background, offset, rows[row], state, phi[:, row])
 
 
 @compiled(_nrt=False, forceinline=True)
 def _walk(
-    nodes: Nodes,
-    index: int,
-    min_width: int,
-    background: Background,
+    forest: Forest,
+    node: np.uint32,
+    leaves: Floats,
+    background: _Background,
     offset: int,
-    ranks: Indices,
-    row: int,
+    row: Floats,
     state: _State,
     phi: Floats,
 ) -> None:
@@ -104,61 +110,87 @@ def _walk(
     alive = simd.first_bits(len(weights))
     for reference in range(min(len(weights), WORD)):
         gains[reference] = 0.0
-    loss, row_failures, depth = 0.0, np.uint64(0), 0
+    loss, row_failures, depth, one = 0.0, np.uint64(0), np.uint64(0), np.uint64(1)
     while True:
-        node = nodes[index]
-        if not alive or node.widest < min_width:
-            pass
-        elif node.second == LEAF:
-            while alive:
-                reference = simd.lowest_bit(alive)
-                alive = simd.without_lowest_bit(alive)
-                value = node.value * weights[reference]
-                gains[reference] += value * shares[row_failures, failures[reference]]
-                loss += value * shares[failures[reference], row_failures]
-        else:
-            go_left = simd.at_most(background.ranks[node.family], offset, node.split)
-            go_first = go_left if node.first_is_left else ~go_left
-            row_goes_first = (ranks[node.family, row] <= node.split) == node.first_is_left
-            if not alive & (~go_first if row_goes_first else go_first):
-                index = index + 1 if row_goes_first else node.second
+        while forest.left[node] != LEAF:
+            # The left child lies next to its parent or to its sibling.
+            _prefetch(forest, forest.right[node])
+            column = np.uint32(forest.column[node])
+            player = np.uint32(background.player_of_column[column])
+            go_left = _go_left(forest, node, background.columns[column], offset, alive)
+            # All ones or all zeros, since the processor would guess a branch wrong half the time.
+            row_left = np.uint64(0) - np.uint64(goes_left(forest, node, row[column]))
+            leaving = alive & (go_left ^ row_left) & ~references_failed[player]
+            swap = np.uint32(forest.left[node] ^ forest.right[node]) & row_left
+            node, other = np.uint32(forest.right[node] ^ swap), np.uint32(forest.left[node] ^ swap)
+            if not leaving:
+                continue
+            if row_failed[player] and leaving == alive:
+                node = other
                 continue
             fork = forks[depth]
-            fork.node, fork.alive, fork.children_entered = index, alive, 0
-            fork.go_first, fork.row_goes_first = go_first, row_goes_first
-            fork.failed_before = references_failed[node.player]
-            depth += 1
+            fork.leaving, fork.other_child, fork.player = leaving, other, player
+            depth += one
+            if row_failed[player]:
+                fork.stage = _ROW_HAD_FAILED
+                alive ^= leaving
+            else:
+                fork.stage, fork.total_before = _REFERENCES_FAIL, _recount(leaving, 1, state)
+                references_failed[player] ^= leaving
 
-        # Leave the children that are done, up to a fork that has one left.
-        while depth:
-            fork = forks[depth - 1]
-            player = nodes[fork.node].player
-            if fork.children_entered:
-                total = _recount(fork.newly_failed, -1, state)
-                if fork.row_newly_failed:
-                    total, row_failed[player] = -loss, False
-                    row_failures -= np.uint64(1)
-                phi[player, row] += total - fork.total_before
-                references_failed[player] = fork.failed_before
-            if fork.children_entered < 2:
-                break
-            depth -= 1
+        value = leaves[node]
+        while alive and value != 0:
+            reference = simd.lowest_bit(alive)
+            alive = simd.without_lowest_bit(alive)
+            weighted = value * weights[reference]
+            gains[reference] += weighted * shares[row_failures, failures[reference]]
+            loss += weighted * shares[failures[reference], row_failures]
+
+        # Close the forks that are done, and take the other child of the next.
+        while depth and forks[depth - one].stage == _ROW_FAILS:
+            depth, row_failures = depth - one, row_failures - one
+            fork = forks[depth]
+            phi[fork.player] -= loss - fork.total_before
+            row_failed[fork.player] = False
         if not depth:
             return
+        fork = forks[depth - one]
+        node, alive = fork.other_child, fork.leaving
+        if fork.stage == _ROW_HAD_FAILED:
+            depth -= one
+        else:
+            phi[fork.player] += _recount(alive, -1, state) - fork.total_before
+            references_failed[fork.player] ^= alive
+            fork.stage, fork.total_before = _ROW_FAILS, loss
+            row_failed[fork.player], row_failures = True, row_failures + one
 
-        fork = forks[depth - 1]
-        player, is_first = nodes[fork.node].player, fork.children_entered == 0
-        index = fork.node + 1 if is_first else nodes[fork.node].second
-        fork.children_entered += 1
-        references_failed[player] |= ~fork.go_first if is_first else fork.go_first
-        fork.row_newly_failed = fork.row_goes_first != is_first and not row_failed[player]
-        row_failed[player] |= fork.row_newly_failed
-        alive = fork.alive & ~references_failed[player] if row_failed[player] else fork.alive
-        fork.newly_failed = alive & references_failed[player] & ~fork.failed_before
-        fork.total_before = _recount(fork.newly_failed, 1, state)
-        if fork.row_newly_failed:
-            fork.total_before = -loss
-            row_failures += np.uint64(1)
+
+@compiled(_nrt=False, forceinline=True)
+def _prefetch(forest: Forest, node: np.int32) -> None:
+    simd.prefetch(forest.threshold, node)
+    simd.prefetch(forest.left, node)
+    simd.prefetch(forest.right, node)
+    simd.prefetch(forest.column, node)
+    simd.prefetch(forest.missing_left, node)
+    simd.prefetch(forest.value, node * forest.value.shape[1])
+
+
+@compiled(_nrt=False, forceinline=True)
+def _go_left(
+    forest: Forest, node: np.uint32, values: Floats, offset: int, wanted: np.uint64
+) -> np.uint64:
+    """Bit i says if values[offset + i] goes left, at least for the bits that are `wanted`."""
+    threshold = forest.threshold[node]
+    if simd.count_bits(wanted) > _FEW and not (has_categories(forest, node) or np.isnan(threshold)):
+        if forest.missing_left[node]:
+            return np.uint64(~simd.above(values, offset, threshold))
+        return np.uint64(simd.at_most(values, offset, threshold))
+    word = np.uint64(0)
+    while wanted:
+        bit = simd.lowest_bit(wanted)
+        wanted = simd.without_lowest_bit(wanted)
+        word |= np.uint64(goes_left(forest, node, values[np.uint64(offset) + bit])) << bit
+    return word
 
 
 @compiled(_nrt=False, inline="always")
