@@ -85,6 +85,7 @@ UNTUNED = {
     "pipeline": Case(_pipeline),
     "500-features": Case(_wide),
     "backgrounds": Case(MODELS["xgboost"], (1, 100_000), target=1),
+    "past-the-budget": Case(MODELS["lightgbm-deep"], (100_000,), (1,), peers=("shap", "shapiq")),
     "million-nodes": Case(_million_nodes, batches=(1, 1000)),
     "batches": Case(MODELS["xgboost"], batches=(1, 10, 100, 1000, 100_000), target=1),
 }

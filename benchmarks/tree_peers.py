@@ -16,6 +16,7 @@ from sklearn.pipeline import Pipeline
 ONE_ROW_AT_A_TIME = ("shap", "shapiq", "catboost")  # their time is in proportion to the rows
 TOO_SLOW = "no answer in"
 _SECONDS_PER_TIMING = 1.0
+_READY = "ready"
 
 
 class Task(NamedTuple):
@@ -153,16 +154,19 @@ def _measure(name, task, connection):
             from whyphi.shapley.tree.warm_up import warm_up
 
             warm_up()
-        connection.send("started")
+        connection.send(_READY)
         baseline, started = _peak_megabytes(), time.perf_counter()
         explain, rows = set_up(name, task)
         setup, seconds = time.perf_counter() - started, 0.0
+        connection.send(_READY)
         for size in task.batches:
+            row_by_row = name in ONE_ROW_AT_A_TIME and seconds
             if size == 1:
                 seconds, values = _time(explain, [rows[row : row + 1] for row in range(200)])
                 phi = np.concatenate(values)
-            else:
-                if name in ONE_ROW_AT_A_TIME and seconds:
+            # Beside a row that fills a whole timing, what a batch could save is nothing.
+            elif not (row_by_row and seconds > _SECONDS_PER_TIMING):
+                if row_by_row:
                     size = min(size, max(2, int(_SECONDS_PER_TIMING / seconds)))
                 seconds, (phi, *_) = _time(explain, [rows[:size]] * 5)
             connection.send(Timing(seconds, phi, setup, _peak_megabytes() - baseline))
@@ -183,11 +187,14 @@ def measure(name, task, patience):
     theirs.close()
     results, failure = {}, None
     try:
-        if (first := ours.recv()) != "started":
-            failure = first
+        # Its start and its set-up, which must not use up the patience for the first batch.
+        for seconds in (None, patience):
+            if failure is None:
+                message = ours.recv() if ours.poll(seconds) else f"no set-up in {patience:.0f} s"
+                failure = None if message == _READY else message
         for size in task.batches:
             if failure is None:
-                result = ours.recv() if ours.poll(patience) else f"{TOO_SLOW} {patience:g} s"
+                result = ours.recv() if ours.poll(patience) else f"{TOO_SLOW} {patience:.0f} s"
                 results[size], failure = result, result if isinstance(result, str) else None
         if failure is None:
             process.join(5)

@@ -1,6 +1,6 @@
 """Exact values for tree ensembles, beside the peers, on the same rows and on one thread.
 
-python -m benchmarks.trees [--untuned] [--cases ...] [--backgrounds ...] [--batches ...]
+python -m benchmarks.trees [--tuned | --untuned] [--cases ...] [--backgrounds ...] [--batches ...]
 """
 
 import argparse
@@ -12,6 +12,9 @@ from benchmarks.tree_cases import TUNED, UNTUNED
 from benchmarks.tree_peers import TOO_SLOW, Task, Timing, measure
 from benchmarks.tree_referee import dispute
 
+# A peer is stopped after this many seconds, or this many times whyphi's time if that is longer.
+_LEAST_PATIENCE, _PATIENCE_FACTOR = 30, 5
+
 _HEADER = """\
 | Case | Background | Rows | whyphi | Peers | Fastest | Ratio | Memory, MB | Set-up, s | Values |
 |---|--:|--:|--:|---|---|--:|--:|--:|---|"""
@@ -20,7 +23,8 @@ _LEGEND = """
 Times are ms per row, after set-up; for one row, the median over different rows. A peer that works
 row by row is timed on as many rows as are given in brackets. Memory (the growth of the process's
 peak) and set-up are whyphi's, then the fastest peer's. whyphi's set-up includes checking the model
-against its own `predict`. Woodelf prepares in each call, so is timed only on batches.
+against its own `predict`. Woodelf prepares in each call, so is timed only on batches. A ratio
+of "over" comes from a peer that was stopped; a longer --patience gives the figure itself.
 """
 
 
@@ -52,6 +56,8 @@ def _run(label, task, peers, patience, notes):
     """Print a line for each batch size, and return whether whyphi did all of them right."""
     in_bulk = task._replace(batches=tuple(size for size in task.batches if size > 1))
     ours = measure("whyphi", task, None)
+    totals = [size * own.seconds_per_row for size, own in ours.items() if isinstance(own, Timing)]
+    patience = patience or max(_LEAST_PATIENCE, _PATIENCE_FACTOR * max(totals, default=0))
     theirs = {
         name: measure(name, in_bulk if name == "woodelf" else task, patience) for name in peers
     }
@@ -83,8 +89,10 @@ def _run(label, task, peers, patience, notes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--untuned", action="store_true", help="the cases that were not tuned to")
-    parser.add_argument("--cases", nargs="+", choices=[*TUNED, *UNTUNED])
+    choice = parser.add_mutually_exclusive_group()
+    for name, cases in (("tuned", TUNED), ("untuned", UNTUNED)):
+        choice.add_argument(f"--{name}", dest="cases", action="store_const", const=list(cases))
+    choice.add_argument("--cases", nargs="+", choices=[*TUNED, *UNTUNED])
     parser.add_argument("--backgrounds", nargs="+", type=int)
     parser.add_argument("--batches", nargs="+", type=int, help="numbers of rows")
     parser.add_argument("--peers", nargs="*", choices=["shap", "shapiq", "woodelf", "catboost"])
@@ -95,17 +103,16 @@ def main():
 
     print(_HEADER, flush=True)
     notes, is_right = [], True
-    for label in options.cases or (UNTUNED if options.untuned else TUNED):
+    for label in options.cases or TUNED | UNTUNED:
         case = (TUNED | UNTUNED)[label]
         fitted, batches = case.fit(), tuple(sorted(options.batches or case.batches))
         rows = fitted.rows(max(*batches, 200))
         peers = case.peers if options.peers is None else options.peers
-        patience = options.patience or (120 if label in TUNED else 20)
         for size in options.backgrounds or case.backgrounds:
             task = Task(
                 fitted.model, fitted.background(size), rows, batches, case.scale, case.target
             )
-            is_right &= _run(label, task, peers, patience, notes)
+            is_right &= _run(label, task, peers, options.patience, notes)
     print(_LEGEND, *notes, sep="\n")
     return 0 if is_right else 1
 

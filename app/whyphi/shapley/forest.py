@@ -162,7 +162,7 @@ def _test_rows(forest: Forest, node: np.uint32, columns: Floats, sweep: _Sweep) 
     """Return the slot that says which rows go left at a node, after filling it if need be."""
     column, threshold, missing_left = split = _split(forest, node)
     key = np.float64(threshold).view(np.uint64) + np.uint64(2 * column + missing_left)
-    slot = simd.hash_bits(key ^ key >> np.uint64(32), _HASH_BITS)
+    slot: np.uint64 = simd.hash_bits(key ^ key >> np.uint64(32), _HASH_BITS)
     known, is_left, values = sweep.node_in_slot[slot], sweep.goes_left[slot], columns[column]
     if has_categories(forest, node):
         sweep.node_in_slot[slot] = len(forest.left)

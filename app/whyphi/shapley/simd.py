@@ -137,18 +137,20 @@ def disjoint(builder: Any, array: Any, start: Any, mask: Any) -> Any:
     return builder.bitcast(builder.icmp_unsigned("==", shared, _INTEGERS(None)), ir.IntType(WORD))
 
 
-@intrinsic
-def prefetch(typing: Any, array: Any, index: Any) -> Any:
-    """Ask for array.flat[index] to be cached. Harmless past the array's end."""
-    signature = types.void(array, types.int64)
-    return signature, _generator(_prefetch, signature.args)
-
-
 def _prefetch(builder: Any, array: Any, index: Any) -> None:
+    """Ask for array.flat[index] to be cached. Harmless past the array's end."""
     address, flag = _address(builder, array, index, ir.IntType(8)), ir.IntType(32)
     kind = ir.FunctionType(ir.VoidType(), [address.type, flag, flag, flag])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
     builder.call(function, [address, flag(0), flag(3), flag(1)])  # to read, to keep, as data
+
+
+def _for_any_array(typing: Any, array: Any, index: Any) -> Any:
+    signature = types.void(array, types.int64)
+    return signature, _generator(_prefetch, signature.args)
+
+
+prefetch = intrinsic(_for_any_array)
 
 
 @_operation(_vector)
