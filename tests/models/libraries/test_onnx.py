@@ -5,6 +5,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
+from sklearn import linear_model
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier
 from sklearn.impute import SimpleImputer
@@ -72,8 +73,12 @@ def keras(width, last):
 
 
 def exported(fitted, example, **options):
-    reason = "skl2onnx doesn't support this scikit-learn"
-    skl2onnx = pytest.importorskip("skl2onnx", reason=reason, exc_type=ImportError)
+    # skl2onnx 1.20 imports two classes that scikit-learn 1.10 has dropped, and needs neither here.
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("PassiveAggressiveClassifier", "PassiveAggressiveRegressor"):
+            if not hasattr(linear_model, name):
+                patch.setattr(linear_model, name, type(name, (), {}), raising=False)
+        import skl2onnx
     opsets = {"": 17, "ai.onnx.ml": 3}
     return quietly(skl2onnx.to_onnx, fitted, example, target_opset=opsets, **options)
 
