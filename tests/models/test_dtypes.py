@@ -3,18 +3,21 @@
 import numpy as np
 import pandas as pd
 import pytest
+from catboost import CatBoostRegressor
 from lightgbm import LGBMRegressor
 from sklearn import preprocessing as pre
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegressor
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import Ridge
+from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from xgboost import XGBRegressor
 
 import whyphi
 from tests.support.models import assert_explained, assert_matches, fit, mixed, numbers
 from tests.support.oracle import brute_force
+from whyphi.client.encoding import table_file
 from whyphi.explain.background import build_background
 from whyphi.explain.engine import Engine, Options
 from whyphi.models.building import build_model
@@ -23,6 +26,7 @@ from whyphi.models.policy import ModelPolicy
 from whyphi.schemas.errors import InvalidInput, ModelRefused
 from whyphi.schemas.specs import ModelFacts
 from whyphi.tables.files import read_table
+from whyphi.tables.parser import RowParser
 
 NARROW = {
     "float32": "float32",
@@ -129,6 +133,68 @@ def test_the_digits_of_a_file_show_float32_where_there_are_no_thresholds(decimal
     assert {feature.dtype or "float64" for feature in features} == {dtype}
 
 
+def scaled(final):
+    return lambda: make_pipeline(pre.StandardScaler(), final())
+
+
+FITS = {
+    "scaled booster": scaled(booster),
+    "scaled forest": scaled(forest),
+    "scaled neighbours": scaled(KNeighborsRegressor),
+    "bins": lambda: make_pipeline(pre.KBinsDiscretizer(5), Ridge()),
+    "xgboost": booster,
+    "lightgbm": lambda: LGBMRegressor(n_estimators=8, n_jobs=1, verbose=-1),
+    "catboost": lambda: CatBoostRegressor(20, verbose=0, allow_writing_files=False, thread_count=1),
+}
+
+
+def predictions(model, background, rows, **dtypes):
+    """What whyphi predicts, with both tables as CSV."""
+    table, rows = (read_table(each.to_csv().encode()) for each in (background, rows))
+    built = build_model(model, table, ModelFacts(dtypes=dtypes))
+    return built.scorers["raw"].predict(RowParser(built.signature.features).parse_whole(rows))[:, 0]
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "float16"])
+@pytest.mark.parametrize("make", FITS.values(), ids=FITS)
+def test_a_small_csv_background_gives_the_right_predictions_or_a_refusal(make, dtype):
+    """On rows that the background doesn't hold, too. Only narrow floats may be refused."""
+    rng = np.random.default_rng(0)
+    read = pd.DataFrame(rng.normal(20, 9, (400, 3)).round(1), columns=list("abc"))
+    frame = read.astype(dtype)
+    model = fit(make(), frame[:200], np.sin(read[:200] / 4).sum(axis=1))
+    try:
+        found = predictions(model, read[-2:], read)
+    except InvalidInput as error:
+        found = predictions(model, read[-2:], read, **{"*": dtype})
+        refusal = error.detail
+        assert dtype != "float64"
+        assert f'{{"*": "{dtype}"}}' in refusal
+    np.testing.assert_allclose(found, model.predict(frame), atol=1e-5)
+
+
+def doubled(frame):
+    return 2 * frame
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_a_model_that_shows_no_dtype_is_refused_only_if_that_matters(dtype):
+    frame, score = tied(dtype)
+    steps = pre.FunctionTransformer(doubled), pre.FunctionTransformer(np.cbrt)
+    smooth = fit(make_pipeline(*steps, Ridge()), frame, score)
+    np.testing.assert_allclose(predictions(smooth, frame, frame), smooth.predict(frame), atol=1e-5)
+    model = fit(make_pipeline(*steps, booster()), frame, score)
+    with pytest.raises(InvalidInput, match="may have been fitted on float32"):
+        predictions(model, frame, frame)
+    found = predictions(model, frame, frame, **{"*": dtype})
+    np.testing.assert_allclose(found, model.predict(frame), atol=1e-5)
+
+
+def test_the_client_sends_a_frames_floats_as_they_are():
+    frame, _ = tied({"a": "float16", "b": "float32", "c": "int8"})
+    assert read_table(table_file(frame)).dtypes == frame.dtypes.astype(str).to_dict()
+
+
 def test_float32_categories_as_a_file_writes_them():
     frame, score = tied("float32")
     steps = make_column_transformer(
@@ -214,6 +280,7 @@ def test_code_that_sees_more_than_a_row_carries_is_refused():
     [
         ({"agee": "float32"}, "Did you mean 'age'"),
         ({"age": "decimal"}, "dtypes.age"),
+        ({"*": "int64"}, "float16, float32 or float64"),
         ({"home": "int64"}, "not a number"),
         ({"home": "category"}, "needs the labels"),
     ],

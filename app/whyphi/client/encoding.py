@@ -123,7 +123,8 @@ def _arrow(column: Column) -> Any:
     import pyarrow as pa
 
     if isinstance(column, np.ndarray):
-        kind = {"f": np.float64, "i": np.int64, "u": np.uint64, "b": np.bool_}[column.dtype.kind]
+        # In its own dtype, which tells a model from a file how its numbers were rounded.
+        kind = np.float64 if column.dtype.itemsize > 8 else column.dtype.newbyteorder("=")
         return pa.array(column.astype(kind, copy=False))
     assert isinstance(column, Coded)
     distinct: Sequence[Any] = column.distinct

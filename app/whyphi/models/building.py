@@ -9,6 +9,7 @@ import numpy as np
 
 from whyphi.models.asking import Predict, as_accepted, quietly
 from whyphi.models.encoders import unchanged
+from whyphi.models.fitted_dtypes import evident_dtypes
 from whyphi.models.libraries import function, source_for
 from whyphi.models.libraries.categories import background_places
 from whyphi.models.model import BlackBox, Model, Scorer
@@ -47,7 +48,14 @@ def build_model(fitted: Any, background: Table, facts: ModelFacts = ModelFacts()
         signature = as_found(truth, signature, rows)
         if hasattr(source, "predict_given"):
             _check_as_given(source, fitted, signature, hints)
-        return Model(signature, verified_scorers(source, fitted, signature, rows))
+        model = Model(signature, verified_scorers(source, fitted, signature, rows))
+        if hasattr(source, "require_missing"):
+            source.require_missing(fitted, model, rows)
+        dtypes = evident_dtypes(fitted, model, hints, rows)
+    if not dtypes:
+        return model
+    facts = facts.model_copy(update={"dtypes": facts.dtypes | dtypes})
+    return build_model(fitted, background, facts)
 
 
 def hints_from(background: Table, facts: ModelFacts) -> Hints:
@@ -88,6 +96,10 @@ def verified_scorers(
         fast_paths = source.convert(fitted, signature)
     except NoFastPath as error:
         fast_paths, absence = {}, str(error)
+    except (WhyphiError, MemoryError):
+        raise
+    except Exception as error:  # such as a later library's attributes; its `predict` still serves
+        fast_paths, absence = {}, f"The model could not be converted ({_cause(error)})."
     prober = Prober(signature.features, rows)
     probes = {}
     scorers = {}
@@ -119,8 +131,12 @@ def refusing(what: str) -> Iterator[None]:
     except (WhyphiError, MemoryError):
         raise
     except Exception as error:
-        message = str(error).partition("Stack trace:")[0].strip().rstrip(".")[:500]
-        raise ModelRefused(f"{what} ({type(error).__name__}: {message}).") from error
+        raise ModelRefused(f"{what} ({_cause(error)}).") from error
+
+
+def _cause(error: Exception) -> str:
+    message = str(error).partition("Stack trace:")[0].strip().rstrip(".")[:500]
+    return f"{type(error).__name__}: {message}"
 
 
 _FAILS = "The model fails on the background's rows"

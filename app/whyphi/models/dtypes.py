@@ -11,20 +11,30 @@ from whyphi.models.libraries.categories import as_label, background_places, by_c
 from whyphi.models.source import Hints
 from whyphi.schemas.errors import invalid_field
 from whyphi.schemas.signature import DTYPES, Feature
-from whyphi.shapley.arrays import Floats
-from whyphi.tables.dtypes import CATEGORICALS, NARROW_FLOATS
+from whyphi.shapley.arrays import Flags, Floats
+from whyphi.tables.dtypes import CATEGORICALS, NARROW_FLOATS, is_whole
+
+EVERY_NUMBER = "*"
+"""In the spec's `dtypes`, this stands for each column of numbers that is not named."""
 
 
 def own_dtypes(names: Sequence[str], hints: Hints) -> list[str | None]:
     """For each feature the spec's dtype, or else the background's, or None if neither has one."""
-    stated = by_column("dtypes", hints.facts.dtypes, names)
+    named = dict(hints.facts.dtypes)
+    others = None if EVERY_NUMBER in names else named.pop(EVERY_NUMBER, None)
+    if others not in (None, *NARROW_FLOATS, "float64"):
+        raise invalid_field(f"dtypes.{EVERY_NUMBER}", "It is float16, float32 or float64.")
+    found: dict[int, str | None] = {}
     table = hints.background
-    found = {
-        column: dtype
-        for column, place in background_places(names, hints).items()
-        if table is not None and re.match(DTYPES, dtype := table.dtype_at(place) or "")
-    }
-    return [stated.get(column, found.get(column)) for column in range(len(names))]
+    for column, place in background_places(names, hints).items():
+        dtype = table.dtype_at(place) if table is not None else None
+        dtype = dtype if re.match(DTYPES, dtype or "") else None
+        is_number = place not in hints.text_columns and dtype not in CATEGORICALS
+        # Integers lose nothing as float64, and a user's code may want them as they are.
+        is_replaced = others and is_number and not (others == "float64" and is_whole(dtype))
+        found[column] = others if is_replaced else dtype
+    found |= by_column("dtypes", named, names)
+    return [found.get(column) for column in range(len(names))]
 
 
 def with_dtypes(features: Sequence[Feature], hints: Hints) -> list[Feature]:
@@ -85,3 +95,17 @@ def rounded(values: Floats, features: Sequence[Feature]) -> Floats:
     for step in rounding(features):
         values = step.apply(values)
     return values
+
+
+def fits_bits(values: Floats, bits: int, slack: float = 0.0) -> Flags:
+    """Whether each needs no more significant bits than these, give or take a share of itself."""
+    scaled = np.ldexp(np.frexp(values)[0], bits)
+    fits: Flags = np.abs(scaled - np.rint(scaled)) <= slack * np.abs(scaled)
+    return fits
+
+
+def is_fine(values: Floats, slack: float = 0.0) -> Flags:
+    """Whether each has a fraction, other than the halves and quarters that every dtype holds."""
+    sixteenths = 16 * values
+    is_fine: Flags = np.abs(sixteenths - np.rint(sixteenths)) > slack * np.abs(sixteenths)
+    return is_fine

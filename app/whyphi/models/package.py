@@ -75,9 +75,6 @@ def pack_file(
     if library_of(fitted) == "function":
         raise ModelRefused(f"The file holds a {type(fitted).__name__}, and not a fitted model.")
     model = build_model(fitted, background, facts)
-    if file.format == "xgboost":
-        rows = sample_of(background, model.signature)
-        library_files.module_for("xgboost").require_missing(fitted, model.signature, rows)
     return _write(fitted, model, None if _is_portable(model) else file, background)
 
 

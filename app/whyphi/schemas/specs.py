@@ -65,7 +65,9 @@ class ModelFacts(Request):
     )
     classes: list[Label] | None = Field(default=None, description="Labels, in the model's order.")
     dtypes: dict[str, Dtype] = Field(
-        default={}, description="The dtypes in which the model gets features, such as `float32`."
+        default={},
+        description="The dtypes in which the model gets features, such as `float32`. The name `*` "
+        "stands for every other column of numbers.",
     )
     missing: float | Literal["nan"] | None = Field(
         default=None, description="XGBoost's `missing`, which its files leave out."

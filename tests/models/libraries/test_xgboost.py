@@ -7,12 +7,13 @@ import pandas as pd
 import pytest
 import xgboost as xgb
 from packaging.version import Version
+from scipy import sparse
 from scipy.special import softmax
 
 import whyphi
 from tests.support import boosters
 from tests.support.boosters import as_codes, assert_explained, categorical, pick, saved
-from tests.support.models import fit, numbers, outcome, quietly
+from tests.support.models import assert_predicts, fit, numbers, outcome, quietly
 from whyphi.models.libraries import xgboost as source
 from whyphi.models.source import Hints
 from whyphi.schemas.errors import InvalidInput, ModelRefused
@@ -134,6 +135,33 @@ def test_a_wrapper_stops_at_its_best_iteration_and_a_booster_does_not():
     check(model, table)
     assert_explained(model, table, outputs(model))
     assert_explained(booster, table, {"raw": booster.inplace_predict}, file=saved(booster))
+
+
+@pytest.mark.parametrize("method", ["hist", "exact"])
+@pytest.mark.parametrize("marker", [-1, 0, 77])
+def test_a_file_or_booster_with_any_marker_is_refused_until_it_is_stated(marker, method):
+    table, score = numbers(gaps=True)
+    table = np.nan_to_num(table, nan=marker)
+    model = fit(xgb.XGBRegressor(n_estimators=20, missing=marker, tree_method=method), table, score)
+    for fitted in (model.get_booster(), source.load(saved(model))):
+        with pytest.raises(InvalidInput, match="missing: The model"):
+            whyphi.Explainer(fitted, table[:2])
+        assert_predicts(whyphi.Explainer(fitted, table[:2], missing=marker), table, model.predict)
+
+
+@pytest.mark.parametrize("method", ["hist", "exact"])
+@pytest.mark.parametrize("are_flags", [True, False])
+def test_a_model_fitted_on_a_sparse_matrix_is_refused_until_that_is_stated(are_flags, method):
+    table, score = numbers()
+    table = np.where(table > 0.8, 1.0 if are_flags else table, 0.0)
+    model = xgb.XGBRegressor(n_estimators=20, tree_method=method)
+    fit(model, sparse.csr_matrix(table), score)
+    with pytest.raises(InvalidInput, match="sparse matrix"):
+        whyphi.Explainer(model, table[:30])
+    explainer = whyphi.Explainer(model, table[:30], missing=0)
+    assert_predicts(explainer, table, lambda rows: model.predict(sparse.csr_matrix(rows)))
+    dense = fit(model, table, score)
+    assert_predicts(whyphi.Explainer(dense.get_booster(), table[:30]), table, dense.predict)
 
 
 @pytest.mark.parametrize("missing", [0.0, -999.1])

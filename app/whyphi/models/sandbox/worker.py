@@ -10,6 +10,7 @@ import numpy as np
 
 from whyphi.models.asking import quietly
 from whyphi.models.building import check_answers, refusing, sample_of
+from whyphi.models.dtypes import EVERY_NUMBER
 from whyphi.models.files import library_files
 from whyphi.models.files.archive import check_unpacked_size
 from whyphi.models.files.contents import LibraryFile
@@ -20,6 +21,7 @@ from whyphi.models.trees import build_forest
 from whyphi.schemas.errors import ModelRefused, TooLarge, WhyphiError, invalid_field
 from whyphi.schemas.signature import Signature
 from whyphi.schemas.specs import ModelFacts, ModelSpec, RemoteSpec
+from whyphi.tables.dtypes import NARROW_FLOATS
 from whyphi.tables.table import Table
 
 
@@ -92,6 +94,10 @@ def _refuse_other_facts(facts: ModelFacts, signature: Signature) -> None:
     dtypes = {feature.name: feature.dtype for feature in signature.features}
     # A dtype that the model can't notice is not kept.
     packed["dtypes"] = {name: dtypes.get(name) or dtype for name, dtype in facts.dtypes.items()}
+    if EVERY_NUMBER in facts.dtypes:
+        others = {dtype for name, dtype in dtypes.items() if name not in facts.dtypes}
+        if narrow := sorted(others & {*NARROW_FLOATS} - {facts.dtypes[EVERY_NUMBER]}, key=str):
+            packed["dtypes"] = {EVERY_NUMBER: narrow[0]}
     packed["missing"] = signature.missing
     for field, own in packed.items():
         if getattr(facts, field) not in (None, own):

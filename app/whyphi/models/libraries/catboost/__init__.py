@@ -11,6 +11,7 @@ import catboost
 import numpy as np
 import pandas as pd
 
+from whyphi.models.dtypes import rounded, rounding, with_narrow_floats
 from whyphi.models.encoders import Encoder, Lookup, Select, Steps, unchanged
 from whyphi.models.libraries import objectives
 from whyphi.models.libraries.catboost import labels
@@ -74,6 +75,7 @@ def signature(fitted: Any, hints: Hints) -> Signature:
     own = fitted.feature_names_
     is_named = own != [str(column) for column in range(len(own))]
     features = _features(fitted, feature_names(own if is_named else None, len(own), hints), hints)
+    features = with_narrow_floats(features, hints, ["float16"])
     objective = _objective(fitted)
     classes = [as_label(label) for label in fitted.classes_] if objective.is_classifier else None
     blank = Rows(-np.ones((1, len(own))), unseen=("",))
@@ -137,7 +139,7 @@ def _features(fitted: Any, names: tuple[str, ...], hints: Hints) -> tuple[Featur
 def _predict(fitted: Any, features: Sequence[Feature], rows: Rows, kind: str) -> Any:
     categorical, free_text = fitted.get_cat_feature_indices(), fitted.get_text_feature_indices()
     with np.errstate(over="ignore"):
-        data = rows.values.astype(np.float32)
+        data = rounded(rows.values, features).astype(np.float32)
     if categorical or free_text:
         columns = dict(enumerate(data.T))
         for column in (*categorical, *free_text):
@@ -168,6 +170,7 @@ def _encoder(features: tuple[Feature, ...], tables: list[LabelTable]) -> Encoder
     unlisted = [column for column in known if not known[column] <= set(keys[column])]
     keys |= {column: sorted(known[column]) for column in unlisted}
     steps = _lookups(len(features), tables, keys)
+    steps = steps._replace(steps=rounding(features) + steps.steps)
     hashed = tuple(
         labels.LabelColumn(column, listed[column], {key: at for at, key in enumerate(keys[column])})
         for column in unlisted

@@ -84,6 +84,8 @@ def _encode_known(encoder: Any, *, then_unknown: bool = False) -> Any:
     columns = (pd.Series(array, dtype=array.dtype) for array in arrays)
     plain = copy(encoder)
     plain.sparse_output = True
+    if plain.dtype in (np.float16, "float16"):  # which no sparse matrix holds
+        plain.dtype = np.float32
     plain._sklearn_output_config = {"transform": "default"}
     vars(plain).pop("feature_names_in_", None)
     return plain.transform(pd.DataFrame(dict(enumerate(columns))))

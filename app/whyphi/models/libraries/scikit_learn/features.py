@@ -11,7 +11,7 @@ from whyphi.models.libraries.categories import (
     without_spaces,
 )
 from whyphi.models.libraries.scikit_learn import structure
-from whyphi.models.libraries.scikit_learn.fitted_dtypes import as_fitted
+from whyphi.models.libraries.scikit_learn.dtypes import with_noticed_dtypes
 from whyphi.models.libraries.scikit_learn.inputs import held_values, own_names
 from whyphi.models.libraries.scikit_learn.uses import (
     ENCODERS,
@@ -41,7 +41,7 @@ def describe_features(fitted: Any, hints: Hints) -> list[Feature]:
         _feature(name, use, stated.get(column), column in text)
         for column, (name, use) in enumerate(zip(names, uses, strict=True))
     ]
-    features = as_fitted(fitted, features, uses, hints)
+    features = with_noticed_dtypes(fitted, features, uses, hints)
     _refuse_spelled_numbers(fitted, features, uses)
     return features
 

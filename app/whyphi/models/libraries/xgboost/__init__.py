@@ -13,8 +13,9 @@ from whyphi.models.libraries import objectives
 from whyphi.models.libraries.categories import coded_features, stated_categories
 from whyphi.models.libraries.objectives import Objective, per_target
 from whyphi.models.libraries.xgboost.document import Document
+from whyphi.models.libraries.xgboost.gaps import require_marker
 from whyphi.models.links import Link
-from whyphi.models.model import Head, Scorer
+from whyphi.models.model import Head, Model, Scorer
 from whyphi.models.naming import feature_names
 from whyphi.models.source import Hints
 from whyphi.models.trees import build_forest, damaged, float32_threshold
@@ -22,6 +23,7 @@ from whyphi.schemas.base import Scale
 from whyphi.schemas.errors import ModelRefused, invalid_field
 from whyphi.schemas.signature import Signature
 from whyphi.shapley.arrays import Floats
+from whyphi.shapley.forest import Forest
 from whyphi.shapley.forms import Linear
 from whyphi.tables.rows import Rows
 
@@ -47,7 +49,6 @@ _OBJECTIVES = {
 # XGBoost marks a wrapper's file with the first attribute, but leaves its `missing` out.
 _WRAPPER, _MISSING = "scikit_learn", "whyphi_missing"
 
-_USUAL_MARKERS = (-999.0, -9999.0, -99999.0, -999999.0)
 # Only tree boosters predict safely from several threads.
 _LINEAR_LOCK = threading.Lock()
 
@@ -63,7 +64,9 @@ def load(data: bytes) -> Any:
                 return booster
             is_classifier = json.loads(mark).get("_estimator_type") == "classifier"
             kind = xgboost.XGBClassifier if is_classifier else xgboost.XGBRegressor
-            wrapper = kind(missing=float(booster.attr(_MISSING) or "nan"))
+            missing = booster.attr(_MISSING)
+            wrapper: Any = kind()
+            wrapper.missing = None if missing is None else float(missing)
             booster.set_attr(**{_WRAPPER: None})
             wrapper.load_model(booster.save_raw())
             if not 0 <= _rounds(wrapper) <= booster.num_boosted_rounds():
@@ -129,19 +132,17 @@ def predict(fitted: Any, signature: Signature, rows: Rows, scale: Scale) -> Floa
     return Link("softmax").apply(outputs) if gives_labels and scale != "raw" else outputs
 
 
-def require_missing(fitted: Any, signature: Signature, rows: Rows) -> None:
-    """For a model from a file, which doesn't say whether a marker such as -999 is a number."""
-    if signature.missing is not None or _booster(fitted).attr(_MISSING) is not None:
+def require_missing(fitted: Any, model: Model, rows: Rows) -> None:
+    """Refuses a model that may take a number for a missing value, unless something names it."""
+    signature, head = model.signature, model.scorers["raw"].head
+    if signature.missing is not None or not np.isnan(_missing(fitted)):
         return
-    as_numbers = predict(fitted, signature, rows, "raw")
-    for marker in np.intersect1d(_USUAL_MARKERS, np.fmin.reduce(rows.values)).tolist():
-        marked = signature.model_copy(update={"missing": marker})
-        if (predict(fitted, marked, rows, "raw") != as_numbers).any():
-            raise invalid_field(
-                "missing",
-                f"The background holds {marker:.0f}, and an XGBoost file doesn't say whether the "
-                f'model takes that for a missing value. State {marker:.0f} if it does, or "nan".',
-            )
+
+    def under(marker: float) -> Floats:
+        return predict(fitted, signature.model_copy(update={"missing": marker}), rows, "raw")
+
+    forest = head if isinstance(head, Forest) else build_forest([], 0.0)
+    require_marker(forest, rows.values, under, is_nan=getattr(fitted, "missing", None) is not None)
 
 
 def convert(fitted: Any, signature: Signature) -> dict[Scale, Scorer]:
