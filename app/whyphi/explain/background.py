@@ -3,7 +3,7 @@
 import json
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -109,10 +109,18 @@ def build_background(
     middle = Rows(typical_row(rows.values, shares, features)[None], rows.unseen)
     typical = tuple(to_cells(middle, features)[0])
     bounds = np.array([np.fmin.reduce(rows.values), np.fmax.reduce(rows.values)])
-    if summary is not None:
-        values, shares = summarise(rows.values, shares, features, summary)
-        rows = _tidy_labels(Rows(values, rows.unseen), features)
-    return Background(rows, shares, typical, left_out, len(table), bounds)
+    whole = Background(rows, shares, typical, left_out, len(table), bounds)
+    return summarised(whole, features, summary)
+
+
+def summarised(
+    whole: Background, features: Sequence[Feature], summary: Summary | None
+) -> Background:
+    if summary is None:
+        return whole
+    values, shares = summarise(whole.rows.values, whole.weights, features, summary)
+    rows = _tidy_labels(Rows(values, whole.rows.unseen), features)
+    return replace(whole, rows=rows, weights=shares)
 
 
 def _check_size(n_rows: int, n_features: int) -> None:

@@ -20,6 +20,7 @@ from whyphi.schemas.base import Scale
 from whyphi.schemas.errors import ModelRefused, TooLarge, WhyphiError, invalid_field
 from whyphi.schemas.signature import MAX_FEATURES, Signature
 from whyphi.schemas.specs import ModelFacts
+from whyphi.shapley.arrays import Floats
 from whyphi.tables.parser import RowParser
 from whyphi.tables.rows import Rows
 from whyphi.tables.table import Table, as_table
@@ -62,7 +63,8 @@ def hints_from(background: Table, facts: ModelFacts) -> Hints:
     if not len(background) or not background.n_columns:
         raise invalid_field("background", "It is empty. Send at least one row.")
     texts = background.text_columns()
-    return Hints(facts, background.columns, background.n_columns, texts, background)
+    dtypes = [background.dtype_at(place) for place in range(background.n_columns)]
+    return Hints(facts, background.columns, background.n_columns, texts, background, dtypes)
 
 
 def sample_of(background: Table, signature: Signature) -> Rows:
@@ -72,6 +74,8 @@ def sample_of(background: Table, signature: Signature) -> Rows:
             f"The model takes {len(signature.features):,} features; the limit is {MAX_FEATURES:,}."
         )
     rows = RowParser(signature.features).parse_whole(background)
+    if background.columns is None and len(rows.values):
+        _refuse_header(signature, rows.values[0])
     size = sample_size(len(signature.features))
     if len(rows.values) <= size:
         return rows
@@ -169,6 +173,20 @@ def _check_as_given(source: Any, fitted: Any, signature: Signature, hints: Hints
             "The model answers the background itself differently from the same values read back, "
             "so it depends on something that a row doesn't carry, such as None for NaN or the "
             "Python type of a cell. Give the background's columns plain dtypes."
+        )
+
+
+def _refuse_header(signature: Signature, first_row: Floats) -> None:
+    """In a CSV file, names such as 0.5 and 1.5 pass for a row."""
+    try:
+        names = [float(feature.name) for feature in signature.features]
+    except ValueError:
+        return
+    if names == first_row.tolist():
+        raise invalid_field(
+            "background",
+            "Its first row is the model's feature names, which are numbers and were read as data. "
+            "Remove that row, or save the table as Parquet.",
         )
 
 

@@ -25,10 +25,8 @@ def own_dtypes(names: Sequence[str], hints: Hints) -> list[str | None]:
     if others not in (None, *NARROW_FLOATS, "float64"):
         raise invalid_field(f"dtypes.{EVERY_NUMBER}", "It is float16, float32 or float64.")
     found: dict[int, str | None] = {}
-    table = hints.background
     for column, place in background_places(names, hints).items():
-        dtype = table.dtype_at(place) if table is not None else None
-        dtype = dtype if re.match(DTYPES, dtype or "") else None
+        dtype = hints.dtypes[place] if re.match(DTYPES, hints.dtypes[place] or "") else None
         is_number = place not in hints.text_columns and dtype not in CATEGORICALS
         # Integers lose nothing as float64, and a user's code may want them as they are.
         is_replaced = others and is_number and not (others == "float64" and is_whole(dtype))

@@ -26,7 +26,7 @@ from whyphi.tables.dtypes import is_whole
 from whyphi.tables.rows import Rows
 
 _DIGIT_SAMPLE = 2000
-_SPLIT_SAMPLE = 100_000
+_SPLIT_SAMPLE = 20_000
 _LONG_NUMBERS = 8
 _MOST_DIGITS = 6  # float32 tells all numbers of this length apart
 # The bits in the middle of two such floats, and how far a converter may have moved a threshold.
@@ -53,7 +53,10 @@ def evident_dtypes(fitted: Any, model: Model, hints: Hints, rows: Rows) -> dict[
 
     if library != "scikit_learn" or (trees and not getattr(trees.encoder, "steps", True)):
         # The trees read the numbers themselves, so each column's thresholds show its dtype.
-        left = readings("float32", [_narrow(trees, "float32", prober)]) or [plain]
+        matters = library in ("lightgbm", "scikit_learn") and readings("float32", choices)
+        left = readings("float32", [_narrow(trees, "float32", prober)] if matters else []) or [
+            plain
+        ]
         probes = cache(partial(_probes, prober, trees))
     else:
         from whyphi.models.libraries.scikit_learn import traces

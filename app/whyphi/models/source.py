@@ -1,5 +1,6 @@
 """What each source library's module provides."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from whyphi.models.model import Scorer
@@ -19,6 +20,7 @@ class Hints(NamedTuple):
     n_columns: int | None = None  # how many it has, named or not
     text_columns: frozenset[int] = frozenset()  # the positions of those that hold text
     background: Table | None = None
+    dtypes: Sequence[str | None] = ()  # of its columns, by position, where it shows them
 
 
 class NoFastPath(Exception):

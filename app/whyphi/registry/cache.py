@@ -1,7 +1,7 @@
 """Loaded models and prepared engines, within a budget of bytes."""
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from io import BytesIO
@@ -11,7 +11,7 @@ from zipfile import ZipFile
 from cachetools import LRUCache
 
 from whyphi.explain.background import Background
-from whyphi.explain.engine import Engine, Plan
+from whyphi.explain.engine import Engine, Options, Plan
 from whyphi.models.model import Model
 from whyphi.models.package import open_package
 from whyphi.models.policy import ModelPolicy
@@ -95,6 +95,23 @@ class EngineCache:
         for scale in engine.signature.units:
             engine.prepared(scale)
         return engine
+
+    def new_engine(
+        self, model: Model, background: Background, groups: Mapping[str, Sequence[str]]
+    ) -> Engine:
+        """For a version that is being registered."""
+        return Engine(model, background, groups, memory_budget=self._memory_budget)
+
+    def keep(
+        self, version: VersionFacts, background_sha256: str, engine: Engine, package: bytes = b""
+    ) -> None:
+        """Takes in the engine that a registration built, with its `package` if that is new too."""
+        if package:
+            model = _LoadedModel(engine.model, _unpacked_size(package))
+            self._once(version.package_sha256, lambda: model)
+        key = _key(version, background_sha256)
+        loaded = self._once(key, lambda: Loaded(key, engine, self._model(version).nbytes))
+        self.prepare(loaded, loaded.engine.plan(Options()))
 
     def prepare(self, loaded: Loaded, plan: Plan) -> None:
         """Prepare a plan's solvers, and count their size."""

@@ -3,7 +3,7 @@
 from hashlib import sha256
 
 from whyphi.audit.acts import record_act
-from whyphi.explain.background import Background, build_background
+from whyphi.explain.background import Background, build_background, summarised
 from whyphi.explain.choice import fitting_methods
 from whyphi.explain.correlation import correlated_groups
 from whyphi.explain.engine import Engine, Options
@@ -13,7 +13,6 @@ from whyphi.models.sandbox import inspect_upload
 from whyphi.registry import changing
 from whyphi.registry.reading import find_live_version, find_version
 from whyphi.schemas.base import Notice
-from whyphi.schemas.errors import invalid_field
 from whyphi.schemas.keys import Caller
 from whyphi.schemas.registry import (
     ExplainerChoice,
@@ -22,7 +21,6 @@ from whyphi.schemas.registry import (
     Registration,
     VersionFacts,
 )
-from whyphi.schemas.signature import Feature
 from whyphi.schemas.specs import BackgroundSpec, ModelSpec
 from whyphi.service.core import Service, require_model, use_case
 from whyphi.service.models import read_model
@@ -37,25 +35,22 @@ def register(
 ) -> Registration:
     """Nothing is stored until everything has been checked."""
     require_model(caller, spec.name)
-    if (upload is None) == (spec.remote is None):
-        raise invalid_field("model", "Send either the part `model` or `remote` in the spec.")
-    table = read_table(background_file)
-    if spec.background.weight_column is not None:
-        table = table.without(spec.background.weight_column)
+    table, weight_column = read_table(background_file), spec.background.weight_column
     policy = service.settings.model_policy()
-    package = inspect_upload(upload, spec, table, policy)
+    inputs = table if weight_column is None else table.without(weight_column)
+    package = inspect_upload(upload, spec, inputs, policy)
     model = open_package(package, policy)
-    background = _background(background_file, spec.background, list(model.signature.features))
-    engine = Engine(model, background, spec.groups)
+    features = model.signature.features
+    whole = build_background(table, features, weight_column=weight_column)
+    # Through its stored form, so that this engine answers as one that is loaded later does.
+    stored = summarised(whole, features, spec.background.summary).to_bytes()
+    engine = service.cache.new_engine(model, Background.from_bytes(stored), spec.groups)
     if spec.reasons is not None:
         check_catalogue(spec.reasons, model.signature, engine.players.names)
     facts = _facts(spec, engine, upload or package, package)
-    whole = background
-    if spec.background.summary is not None:  # a summary hides which features move together
-        unsummarised = spec.background.model_copy(update={"summary": None})
-        whole = _background(background_file, unsummarised, facts.features)
-    suggested_groups = correlated_groups(whole, facts.features, spec.groups) or None
-    described = _store_background(service, engine, spec.background)
+    # Not from a summary, which hides which features move together.
+    suggested_groups = correlated_groups(whole, features, spec.groups) or None
+    described = _store_background(service, engine, spec.background, stored)
 
     for file in {package, upload or package}:
         put_blob(service.database, file)
@@ -78,7 +73,7 @@ def register(
         )
     registered = read_model(service, caller, spec.name)
     version = find_version(registered, str(number))
-    _warm(service, version, described)
+    service.cache.keep(version, described.sha256, engine, package)
     return Registration(
         **vars(version),
         warnings=_warnings(version, registered.aliases, whole, suggested_groups),
@@ -92,20 +87,18 @@ def add_background(
 ) -> RegisteredBackground:
     version = find_live_version(read_model(service, caller, name), wanted)
     changing.refuse_taken_name(version, spec.name)
-    engine = service.cache.engine(version, _background(file, spec, version.features))
-    described = _store_background(service, engine, spec)
+    table = read_table(file, version.features)
+    stored = build_background(
+        table, version.features, summary=spec.summary, weight_column=spec.weight_column
+    ).to_bytes()
+    engine = service.cache.engine(version, Background.from_bytes(stored))
+    described = _store_background(service, engine, spec, stored)
     with service.changing() as connection:
         changing.add_background(connection, name, version.version, described)
         details = described.model_dump(include={"name", "description", "sha256"})
         record_act(connection, caller, "background.added", name, version=version.version, **details)
-    _warm(service, version, described)
+    service.cache.keep(version, described.sha256, engine)
     return described
-
-
-def _background(file: bytes, spec: BackgroundSpec, features: list[Feature]) -> Background:
-    return build_background(
-        read_table(file, features), features, summary=spec.summary, weight_column=spec.weight_column
-    )
 
 
 def _facts(spec: ModelSpec, engine: Engine, upload: bytes, package: bytes) -> VersionFacts:
@@ -131,7 +124,7 @@ def _facts(spec: ModelSpec, engine: Engine, upload: bytes, package: bytes) -> Ve
 
 
 def _store_background(
-    service: Service, engine: Engine, spec: BackgroundSpec
+    service: Service, engine: Engine, spec: BackgroundSpec, stored: bytes
 ) -> RegisteredBackground:
     explainers = {}
     for scale, unit in engine.signature.units.items():
@@ -149,16 +142,11 @@ def _store_background(
         description=spec.description,
         rows=len(background.weights),
         summary=spec.summary,
-        sha256=put_blob(service.database, background.to_bytes()),
+        sha256=put_blob(service.database, stored),
         source_rows=background.source_rows,
         left_out_columns=background.left_out,
         explainers=explainers,
     )
-
-
-def _warm(service: Service, version: ModelVersion, background: RegisteredBackground) -> None:
-    loaded = service.cache.get(version, background.sha256)
-    service.cache.prepare(loaded, loaded.engine.plan(Options()))
 
 
 def _warnings(

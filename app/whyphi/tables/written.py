@@ -35,7 +35,8 @@ def _as_floats(texts: pa.Array) -> Floats:
 def whole_dtype(column: Written) -> str | None:
     """The dtype that pandas reads the column as, if that is int64 or bool."""
     for dtype, pattern in (("int64", r"^ *[+-]?\d+ *$"), ("bool", r"(?i)^(true|false)$")):
-        if pc.all(pc.match_substring_regex(column.texts, pattern)).as_py():
+        parts = column.texts[:8], column.texts  # a few cells settle it for most columns
+        if all(pc.all(pc.match_substring_regex(each, pattern)).as_py() for each in parts):
             return dtype
     return None
 

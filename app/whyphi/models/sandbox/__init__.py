@@ -23,7 +23,7 @@ def inspect_upload(
     the background, which comes without its weight column.
     """
     if (upload is None) == (spec.remote is None):
-        raise invalid_field("model", "Send either a model file or `remote` in the spec.")
+        raise invalid_field("model", "Send either the part `model` or `remote` in the spec.")
     library = None if upload is None else library_needed(upload)
     wanted = spec.remote and spec.remote.credential
     credentials = {name: each for name, each in policy.remote_credentials.items() if name == wanted}

@@ -94,7 +94,7 @@ def dump(fitted: Any) -> bytes:
 
 
 def signature(fitted: Any, hints: Hints) -> Signature:
-    document = Document.of(_booster(fitted))
+    document = Document.start_of(_booster(fitted))
     names = feature_names(document.feature_names, document.n_features, hints)
     labels = document.labels(names, stated_categories(names, hints))
     features = with_narrow_floats(coded_features(names, labels, hints), hints, ["float16"])

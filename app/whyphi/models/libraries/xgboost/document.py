@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Container, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import orjson
 import xgboost
 from scipy.special import logit
 
@@ -26,9 +28,20 @@ class Document(NamedTuple):
     @classmethod
     def of(cls, booster: Any) -> Self:
         with xgboost.config_context(verbosity=0):
-            # Not orjson: the document may hold NaN and Infinity.
-            document = json.loads(booster.save_raw("json"))
+            text = booster.save_raw("json")
+        try:
+            document = orjson.loads(text)
+        except orjson.JSONDecodeError:  # it holds NaN or Infinity
+            document = json.loads(text)
         return cls(document["learner"], document["version"])
+
+    @classmethod
+    def start_of(cls, booster: Any) -> Self:
+        """For all but the trees, which take most of the time. A slice would lose its categories."""
+        if "c" not in (booster.feature_types or ()):
+            with suppress(xgboost.core.XGBoostError, IndexError):  # it is linear, or has no trees
+                booster = booster[:1]
+        return cls.of(booster)
 
     @property
     def objective(self) -> str:
