@@ -6,9 +6,11 @@ import joblib
 import numpy as np
 import pytest
 import sklearn.base
+import skops.io
 from sklearn.linear_model import LinearRegression
 
 from tests.support.examples import APPLICANT, CATALOGUE, credit
+from tests.support.packages import Unruly
 from whyphi.client.uploads import registration_parts
 from whyphi.models.files.formats import format_of
 from whyphi.schemas.errors import InvalidInput, ModelRefused, NotFound
@@ -67,6 +69,11 @@ def test_pickles_and_skops_files_become_the_same_package_as_the_model(tmp_path):
     assert {path.name: model_part(path) == package for path in tmp_path.iterdir()} == dict.fromkeys(
         ("plain", "compressed", "oldest", "skops"), True
     )
+
+
+def test_a_skops_file_with_unreviewed_types_is_not_opened(tmp_path):
+    skops.io.dump(Unruly(), tmp_path / "model")
+    assert model_part(tmp_path / "model") == (tmp_path / "model").read_bytes()
 
 
 def test_a_librarys_own_file_goes_as_it_is(client, tmp_path):

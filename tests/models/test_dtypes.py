@@ -280,6 +280,7 @@ def test_code_that_sees_more_than_a_row_carries_is_refused():
     [
         ({"agee": "float32"}, "Did you mean 'age'"),
         ({"age": "decimal"}, "dtypes.age"),
+        ({"age": "datetime64[us, dateutil//zones/mine]"}, "dtypes.age"),
         ({"*": "int64"}, "float16, float32 or float64"),
         ({"home": "int64"}, "not a number"),
         ({"home": "category"}, "needs the labels"),

@@ -53,13 +53,14 @@ def _from_file(path: Path, background: Any, spec: ModelSpec) -> bytes:
     from whyphi.models.building import refusing
     from whyphi.models.files import skops
 
+    policy = ModelPolicy(max_unpacked_mb=NO_LIMIT_MB)
     with refusing(f"{path} can't be loaded"):
-        policy = ModelPolicy(trusted_types=skops.types_in(data), max_unpacked_mb=NO_LIMIT_MB)
         try:
             skops.check_version(data, policy)
+            fitted = skops.load(data, policy)
         except ModelRefused:
-            return data  # saved by another scikit-learn than this one; the server may have it
-        fitted = skops.load(data, policy)
+            # The server may have its scikit-learn, or trust its types. Here they could run code.
+            return data
     return _pack(fitted, background, spec)
 
 

@@ -10,7 +10,9 @@ MAX_FEATURES = 10_000
 
 DTYPES = (
     r"^(float(16|32|64)|Float(32|64)|(u?int|U?Int)(8|16|32|64)|bool|boolean|str|string"
-    r"|(ordered |interval )?category|datetime64\[[mun]?s(, [\w/+:-]{1,60})?\])$"
+    r"|(ordered |interval )?category"
+    # A zone by its name only: pandas opens one that is given as a path.
+    r"|datetime64\[[mun]?s(, [\w+:-]{1,30}(/[\w+-]{1,30}){0,2})?\])$"
 )
 Dtype = Annotated[str, StringConstraints(pattern=DTYPES)]
 """A numpy or pandas dtype, by its name."""

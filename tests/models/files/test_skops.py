@@ -83,6 +83,17 @@ def test_a_vectorizer_may_not_read_files():
         loaded(make_pipeline(CountVectorizer(input="filename"), LogisticRegression()))
 
 
+def test_a_step_may_not_hand_a_booster_the_name_of_a_file():
+    with pytest.raises(ModelRefused, match="calls `str`"):
+        loaded(make_pipeline(FunctionTransformer(str), LGBMClassifier()))
+
+
+def test_a_method_of_a_reviewed_type_is_not_trusted():
+    booster = XGBClassifier(n_estimators=1).fit(FRAME, LABELS).get_booster()
+    with pytest.raises(ModelRefused, match=r"doesn't trust: .*Booster\.load_model"):
+        loaded(FunctionTransformer(booster.load_model))
+
+
 @pytest.mark.parametrize(
     ("field", "value"), [("left_child", 10**9), ("right_child", 0), ("feature", 3), ("feature", -9)]
 )

@@ -30,8 +30,10 @@ def make_safe(fitted: Any) -> None:
         elif isinstance(each, KDTree | BallTree):
             _check_neighbour_tree(each)
         elif isinstance(each, BSpline):
-            BSpline(each.t, each.c, each.k)  # the constructor checks what restoring one skips
-        elif sparse.issparse(each) and each.format in ("csr", "csc"):
+            # The constructor checks the shapes. It would refuse a constant column's equal knots.
+            BSpline(np.arange(each.t.size).reshape(each.t.shape), each.c, each.k)
+        elif sparse.issparse(each):
+            require(each.format in ("csr", "csc"), "a sparse matrix is neither CSR nor CSC")
             each.check_format(full_check=True)
         if isinstance(each, BaseEstimator):
             _tame(vars(each))
@@ -43,6 +45,13 @@ def _tame(settings: dict[str, Any]) -> None:
             "The model's vectorizer takes each value for the name of a file to read. Fit it with "
             "`input='content'`."
         )
+    # A booster takes a lone string for the address of a file, and a call of `str` could make one.
+    for name, value in settings.items():
+        if isinstance(value, type) and issubclass(value, str | bytes) and name != "dtype":
+            raise ModelRefused(
+                f"A step of the model calls `{value.__name__}` on its whole input, which the next "
+                "could take for the name of a file to read. Leave that step out."
+            )
     # Threads would add up a forest's trees in another order each time.
     for name, off in (("n_jobs", 1), ("verbose", 0), ("memory", None)):
         if settings.get(name) and (name, settings[name]) != ("verbose", -1):

@@ -78,6 +78,9 @@ _REVIEWED = {
     "ObjectNode": _OBJECTS,
     "FunctionNode": _FUNCTIONS,
     "TreeNode": _names({"sklearn.tree._tree": "Tree"}),
+    "SparseMatrixNode": _names(
+        {"scipy.sparse._csr": "csr_array csr_matrix", "scipy.sparse._csc": "csc_array csc_matrix"}
+    ),
     "DTypeNode": _names({"numpy": "dtype"}),
     "DictNode": _names({"sklearn.utils._bunch": "Bunch", "collections": "OrderedDict"}),
     "TupleNode": _names({"sklearn.impute._iterative": "_ImputerTriplet"}),
