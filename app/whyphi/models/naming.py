@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from whyphi.models.source import Hints
 from whyphi.schemas.base import Label
-from whyphi.schemas.errors import invalid_field
+from whyphi.schemas.errors import ModelRefused, invalid_field
 
 
 def feature_names(own: Sequence[str] | None, count: int, hints: Hints) -> tuple[str, ...]:
@@ -20,11 +20,16 @@ def feature_names(own: Sequence[str] | None, count: int, hints: Hints) -> tuple[
             )
         names = hints.columns or [f"x{position}" for position in range(count)]
     _check("features", names, own, count)
+    if not all(name.strip() for name in names):
+        message = "One of the model's features has no name. List a name for each, in its order."
+        raise invalid_field("features", message)
     return tuple(names)
 
 
 def class_labels(own: Sequence[Label] | None, count: int, hints: Hints) -> tuple[Label, ...]:
     """A file without labels knows its classes by the numbers that it was trained on."""
+    if own is not None and len(own) == 1:
+        raise ModelRefused(f"The model knows only the class {own[0]!r}. Fit it on two or more.")
     labels: Sequence[Label] = hints.facts.classes or own or range(count)
     _check("classes", labels, own, count)
     return tuple(labels)

@@ -14,7 +14,7 @@ from whyphi.models.libraries.remote.connection import Connection, Rejected
 from whyphi.models.libraries.remote.protocols import PROTOCOLS, Cells, Remote
 from whyphi.models.model import BlackBox, Scorer
 from whyphi.models.policy import ModelPolicy
-from whyphi.models.source import Hints, NoFastPath
+from whyphi.models.source import Hints
 from whyphi.models.verification import disagrees
 from whyphi.schemas.base import Scale
 from whyphi.schemas.errors import ModelRefused, RemoteFailure, WhyphiError, invalid_field
@@ -51,10 +51,6 @@ def signature(fitted: Any, hints: Hints) -> Signature:
 
 def predict(fitted: Remote, signature: Signature, rows: Rows, scale: Scale) -> Floats:
     return np.vstack([_outputs(fitted, signature, cells) for cells in _blocks(rows, signature)])
-
-
-def convert(fitted: Remote, signature: Signature) -> dict[Scale, Scorer]:
-    raise NoFastPath(_REASON)
 
 
 def check(fitted: Remote, signature: Signature, rows: Rows) -> None:

@@ -17,7 +17,7 @@ from whyphi.models.libraries.scikit_learn.columns import (
     Pick,
     Recode,
 )
-from whyphi.models.libraries.scikit_learn.inputs import category_values, missing_value
+from whyphi.models.libraries.scikit_learn.inputs import category_values, held_values, missing_value
 from whyphi.models.libraries.scikit_learn.uses import Use, label_of
 from whyphi.models.source import NoFastPath
 from whyphi.schemas.base import Label
@@ -76,7 +76,10 @@ class _Lowering:
         feature = self._features[source]
         use = self._uses[source]
         tests = [operation.value for operation in operations if isinstance(operation, Flag)]
-        if feature.type == "text" and (len(operations), tests) != (1, [None]):
+        sees_only_gaps = (len(operations), tests) == (1, [None]) or (
+            use.vocabularies and not held_values(use)
+        )
+        if feature.type == "text" and not sees_only_gaps:
             raise NoFastPath(f"The model reads {feature.name!r} as free text.")
         known = [label_of(value) for value in category_values(feature, use)]
         gap = _PYTHON_NONE if missing_value(use) is None else None

@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+import numpy as np
+
 from whyphi.models.libraries import library_of
 from whyphi.models.libraries.categories import (
     original_names,
@@ -71,7 +73,9 @@ def _feature(name: str, use: Use, stated: list[Label] | None, holds_text: bool) 
     elif own and not (use.as_number and not any(known.is_strict for known in use.vocabularies)):
         categories, is_open = own, not use.as_number
     else:
-        is_text = use.as_text or (holds_text and not use.as_number)
+        # An encoder that saw only gaps in a column of labels has none, and still fails on floats.
+        was_text = any(np.asarray(known.values).dtype == object for known in use.vocabularies)
+        is_text = use.as_text or ((holds_text or was_text) and not use.as_number)
         return Feature(name=name, type="text" if is_text else "number")
     is_strict = any(known.is_strict for known in use.vocabularies)
     return Feature(

@@ -91,6 +91,8 @@ def splines(transformer: Any, table: Table) -> Table:
         raise NoFastPath("The SplineTransformer is sparse, or its degree is too low.")
     columns: list[Column] = []
     for column, spline in zip(table.separate(), transformer.bsplines_, strict=True):
+        if spline.t[degree] == spline.t[-1 - degree]:
+            raise NoFastPath(f"The SplineTransformer was fitted on a constant {column.name!r}.")
         if extrapolation == "error":
             column = column.then(_within(column, spline.t[degree], spline.t[-1 - degree], True))
         basis = column.then(encoders.Splines(spline.t[None], spline.c[None], degree, extrapolation))

@@ -72,8 +72,6 @@ def _classes(fitted: Any, hints: Hints) -> tuple[Label, ...]:
     if np.ndim(final.classes_[0]) or "multilabel" in getattr(binarizer, "y_type_", ""):
         raise ModelRefused("This model predicts several labels at once. Register one for each.")
     labels = [as_label(label) for label in final.classes_]
-    if len(labels) < 2:
-        raise ModelRefused(f"The model knows only the class {labels[0]!r}. Fit it on two or more.")
     return class_labels(labels, len(labels), hints)
 
 

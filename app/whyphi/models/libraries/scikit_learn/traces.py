@@ -65,11 +65,12 @@ def kept_dtype(fitted: Any) -> str | None:
     kept = np.concatenate([np.empty(0), *(each.ravel() for each in _kept(fitted))])
     kept = kept[is_fine(kept) & ~fits_bits(kept, 8)]
     is_narrow = fits_bits(kept, 24)
-    if (summed := _summed_dtype(fitted)) or len(kept) < 2:
+    if (summed := _summed_dtype(fitted)) or not len(kept):
         return summed
     if not is_narrow.any():
         return "float64"
-    if not is_narrow.all() or structure.has_user_code(fitted):  # which may cast by itself
+    # A user's code may cast by itself.
+    if len(kept) < 2 or not is_narrow.all() or structure.has_user_code(fitted):
         return None
     return "float16" if fits_bits(kept, 11).all() else "float32"
 
@@ -91,8 +92,10 @@ def _summed_dtype(fitted: Any) -> str | None:
             is_decimal = np.abs(sums - short) <= 10 * _SUM_SLACK * np.abs(sums)
             kinds = np.where(is_coarse, "float16", np.where(is_decimal, "float64", ""))
             verdicts += kinds[is_fine(sums, 1e-12)].tolist()
-    most = max(("float16", "float64"), key=verdicts.count)
-    return most if 2 * verdicts.count(most) > len(verdicts) else None
+    if 2 * verdicts.count("float16") > len(verdicts):
+        return "float16"
+    # An imputed mean spoils a column's sum, and hardly any is decimal by chance.
+    return "float64" if 100 * verdicts.count("float64") > len(verdicts) else None
 
 
 def _kept(fitted: Any) -> Iterator[Any]:
