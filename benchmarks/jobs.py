@@ -18,13 +18,12 @@ from contextlib import contextmanager
 
 import numpy as np
 import pandas as pd
-import psutil
 import skops.io
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.pipeline import make_pipeline
 
 from benchmarks.opaque import Opaque
-from benchmarks.serving import KEY, running
+from benchmarks.serving import peak_megabytes, whyphi_server
 
 ASYNC = {"Prefer": "respond-async"}
 
@@ -40,20 +39,17 @@ def serving(options, workers):
     forest = RandomForestRegressor(10, max_depth=6, max_features=0.3, random_state=0)
     forest.fit(table, table.x0 * table.x1 + np.sin(table).sum(axis=1))
     models = {"forest": forest, "black-box": make_pipeline(Opaque().fit(table), forest)}
-    with tempfile.TemporaryDirectory() as directory:
-        environment = {
-            "WHYPHI_ADMIN_KEY": KEY,
-            "WHYPHI_DATA_DIR": directory,
-            "WHYPHI_JOB_WORKERS": str(workers),
-            "WHYPHI_TRUSTED_TYPES": f"{Opaque.__module__}.{Opaque.__name__}",
-        }
-        with running(["whyphi", "serve"], environment, "/readyz") as server:
-            background = table[: options.background].to_csv(index=False)
-            for name, model in models.items():
-                spec = json.dumps({"name": name, "background": {"description": "Made up"}})
-                files = {"model": skops.io.dumps(model), "background": background}
-                post(server, "/models", files=files, data={"spec": spec})
-            yield server
+    trusted = f"{Opaque.__module__}.{Opaque.__name__}"
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        whyphi_server(directory, job_workers=workers, trusted_types=trusted) as server,
+    ):
+        background = table[: options.background].to_csv(index=False)
+        for name, model in models.items():
+            spec = json.dumps({"name": name, "background": {"description": "Made up"}})
+            files = {"model": skops.io.dumps(model), "background": background}
+            post(server, "/models", files=files, data={"spec": spec})
+        yield server
 
 
 def post(server, path, **request):
@@ -131,25 +127,14 @@ def latency(server, body, seconds):
 
 
 @contextmanager
-def peak_memory():
-    """Prints the most resident memory of the server, and of any one of its children."""
-    [parent] = [child for child in psutil.Process().children() if "serve" in child.cmdline()]
-    stop, peaks = threading.Event(), [0, 0]
-
-    def watch():
-        while not stop.wait(0.1):
-            children = [child.memory_info().rss for child in parent.children()]
-            peaks[:] = np.maximum(peaks, [parent.memory_info().rss, max(children, default=0)])
-
-    before, watcher = parent.memory_info().rss, threading.Thread(target=watch)
-    watcher.start()
-    try:
+def peak_memory(server):
+    before = server.process.memory_info().rss / 2**20
+    with peak_megabytes(server) as peak:
         yield
-    finally:
-        stop.set()
-        watcher.join()
-    server_mb, worker_mb = (peak >> 20 for peak in peaks)
-    print(f"Peak memory: server {server_mb} MB ({before >> 20} before), worker {worker_mb} MB")
+    print(
+        f"Peak memory: server {peak.server:.0f} MB ({before:.0f} before), "
+        f"worker {peak.largest_child:.0f} MB"
+    )
 
 
 def batch_job(options):
@@ -157,7 +142,7 @@ def batch_job(options):
         table = made_up(options.batch, options.features, seed=1)
         table.assign(case=table.index).to_csv(file, index=False)
         file.seek(0)
-        with peak_memory():
+        with peak_memory(server):
             marks = [time.perf_counter()]
             path = "/explain/batch?model=forest&decision_id_column=case"
             job = post(server, path, content=file, headers=ASYNC)
@@ -190,7 +175,7 @@ def json_batches(options):
             ):
                 server.delete(job)
 
-    with serving(options, workers=1) as server, ThreadPoolExecutor() as pool, peak_memory():
+    with serving(options, workers=1) as server, ThreadPoolExecutor() as pool, peak_memory(server):
         explain_times(server, row, 1)
         idle, sending = explain_p99(server, row, 5), pool.submit(send)
         try:

@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+import time
 import uuid
 from contextlib import ExitStack, contextmanager
 
@@ -23,7 +24,8 @@ from tests.jobs.support import (
     slow,
     start,
 )
-from tests.support.server import eventually, free_port, new_store, ok
+from tests.operations.support import own_postgresql
+from tests.support.server import eventually, free_port, new_store, ok, problem
 
 
 @contextmanager
@@ -61,11 +63,15 @@ def test_a_killed_worker_and_a_killed_server(pool):
     assert first[0]["phi"] == second[0]["phi"]  # to the last bit, however the blocks fell
 
 
+def check_a_crash_fails_only_its_own_job(server):
+    innocent = start(server.http, slow(background=against(50)))
+    guilty = start(server.http, slow(row=row(f0=CRASHING), background=against(50)))
+    assert finish(server.http, guilty, "failed", 600)["error"]["code"] == "worker_crashed"
+    server.check_equals_tree(finish(server.http, innocent)["result"], background=against(50))
+
+
 def test_a_block_that_always_crashes_fails_only_its_own_job(pool):
-    innocent = start(pool.http, slow(background=against(50)))
-    guilty = start(pool.http, slow(row=row(f0=CRASHING), background=against(50)))
-    assert finish(pool.http, guilty, "failed")["error"]["code"] == "worker_crashed"
-    pool.check_equals_tree(finish(pool.http, innocent)["result"], background=against(50))
+    check_a_crash_fails_only_its_own_job(pool)
 
 
 def test_a_replica_takes_over_from_one_that_is_killed(tmp_path):
@@ -83,6 +89,20 @@ def test_a_replica_takes_over_from_one_that_is_killed(tmp_path):
             kill(holder)
 
 
+@pytest.mark.soak
+def test_a_store_that_stops_in_mid_job(tmp_path):
+    with (
+        own_postgresql() as database,
+        JobServer(tmp_path / "data", database_url=database.url) as server,
+        half_done(server.register_models()),
+    ):
+        database.stop()
+        problem(server.http.get("/jobs"), 503, "store_unavailable")
+        time.sleep(2 * server.settings["job_lease_seconds"])
+        database.start()
+        eventually(lambda: server.http.get("/jobs").is_success)
+
+
 @contextmanager
 def running(log, module, *arguments):
     with log.open("ab") as output:
@@ -96,11 +116,11 @@ def running(log, module, *arguments):
 
 
 @contextmanager
-def dask_cluster(directory, port, *tls):
+def dask_cluster(directory, port, *tls, nanny=False):
     """A scheduler and a worker with two threads, on loopback."""
     log, protocol = directory / "dask.log", "tls" if tls else "tcp"
     common = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0", *tls)
-    worker = ("--nthreads", 2, "--no-nanny", "--local-directory", directory)
+    worker = ("--nthreads", 2, "--nanny" if nanny else "--no-nanny", "--local-directory", directory)
     with (
         running(log, "dask_scheduler", "--port", port, *common) as scheduler,
         running(log, "dask_worker", f"{protocol}://127.0.0.1:{port}", *worker, *common),
@@ -125,6 +145,17 @@ def test_a_job_on_dask_over_tls_outlives_the_scheduler(tmp_path):
             clusters.enter_context(dask_cluster(tmp_path, port, *tls))
         assert not server.workers()
     assert repr(row()["f0"])[:8] not in (tmp_path / "dask.log").read_text()
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(900)
+def test_a_block_that_always_crashes_on_dask_spares_the_job_on_its_worker(tmp_path):
+    port = free_port()
+    with (
+        dask_cluster(tmp_path, port, nanny=True),
+        JobServer(tmp_path / "data", dask_address=f"tcp://127.0.0.1:{port}") as server,
+    ):
+        check_a_crash_fails_only_its_own_job(server.register_models())
 
 
 @pytest.mark.soak

@@ -29,7 +29,7 @@ _BLOCKS_HELD_PER_WORKER = 4
 # A block that nobody wants may finish within this time, which spares its worker a restart.
 _GRACE_SECONDS = 0.75
 _CRASHED = WhyphiError(
-    f"The same part of this job ended its worker {_CRASHES} times. The model may crash, or run out "
+    "The same part of this job ended its worker repeatedly. The model may crash, or run out "
     "of memory, on a row or on a mixture of it and a background row.",
     code="worker_crashed",
 ).problem()
@@ -129,8 +129,8 @@ class Dispatcher:
             return  # lost through no fault of its own, so it goes again
         if isinstance(future.exception(), WorkerDied):
             logger.warning("A worker died during the job %s", run.lease.job_id)
-            block.failures += 1
-            if block.failures >= _CRASHES:
+            block.crashes += 1
+            if block.crashes >= _CRASHES:
                 run.fail(_CRASHED)
             return
         outcome = future.result()
@@ -165,6 +165,9 @@ class Dispatcher:
     def _send_one(self, run: Run, workers: int) -> bool:
         block = run.next_block(_BLOCKS_HELD_PER_WORKER * workers)
         if block is None:
+            return False
+        # Dask blames all the blocks on a worker that dies, so suspects take turns.
+        if block.crashes and any(other.crashes for _, other in self._out.values()):
             return False
         order = run.order(block, self._outfit)
         order.files = {sha256: get_blob(self._database, sha256) for sha256 in block.wanted_files}

@@ -42,7 +42,8 @@ class Block:
     ends_piece: bool = False
     is_out: bool = False
     outcome: Outcome | None = None
-    failures: int = 0
+    crashes: int = 0
+    failures: int = 0  # of a remote model
     not_before: float = 0.0
     wanted_files: list[str] = field(default_factory=list)
 
@@ -81,7 +82,9 @@ class Run:
         """A block that can be sent now. At most `window` are held until they can be absorbed."""
         unfinished = [block for block in self._window if block.outcome is None]
         # A block that failed goes again alone, so that it can't take down every worker at once.
-        if suspect := next((block for block in unfinished if block.failures), None):
+        if suspect := next(
+            (block for block in unfinished if block.crashes or block.failures), None
+        ):
             return None if suspect.is_out or time.monotonic() < suspect.not_before else suspect
         for block in unfinished:
             if self._can_go(block):
