@@ -1,5 +1,6 @@
 """Loaded models and prepared engines, within a budget of bytes."""
 
+import ctypes
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future
@@ -18,6 +19,11 @@ from whyphi.models.policy import ModelPolicy
 from whyphi.schemas.errors import ModelRefused, Unavailable
 from whyphi.schemas.registry import VersionFacts
 
+# More would keep warm models waiting for the GIL, and each takes memory outside the budget.
+_PREPARED_AT_ONCE = 2
+# glibc keeps what is freed in the pool of the thread that allocated it, until it is told otherwise.
+_give_back_memory = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
+
 
 @dataclass
 class Loaded:
@@ -28,6 +34,7 @@ class Loaded:
     model_bytes: int
     # What a row last took, for closed forms. Decides where work runs, never what it answers.
     seconds: dict[Hashable, float] = field(default_factory=dict)
+    preparing: threading.Lock = field(default_factory=threading.Lock)
 
     @property
     def nbytes(self) -> int:
@@ -60,6 +67,7 @@ class EngineCache:
         )
         self._loading: dict[Hashable, Future[Any]] = {}
         self._lock = threading.Lock()
+        self._turns = threading.Semaphore(_PREPARED_AT_ONCE)
 
     @property
     def nbytes(self) -> int:
@@ -116,9 +124,11 @@ class EngineCache:
     def prepare(self, loaded: Loaded, plan: Plan) -> None:
         """Prepare a plan's solvers, and count their size."""
         if not loaded.engine.is_ready(plan):
-            loaded.engine.prepare(plan)
+            with loaded.preparing, self._turns:
+                loaded.engine.prepare(plan)
             with self._lock:
                 self._entries[loaded.key] = loaded
+            _give_back_memory(0)
 
     def _model(self, version: VersionFacts) -> _LoadedModel:
         def load() -> _LoadedModel:
