@@ -86,6 +86,21 @@ def test_a_black_box_is_told_the_rows_unseen_labels():
     assert game.evaluate(np.zeros(2, int), np.array([[False], [True]])).tolist() == [1, 5]
 
 
+@pytest.mark.parametrize(("n_columns", "count"), [(2, 40_000), (2000, 3000)])
+def test_a_black_box_gets_neither_few_rows_at_a_time_nor_many(n_columns, count):
+    calls = []
+
+    def predict(rows):
+        calls.append(len(rows.values))
+        return rows.values[:, :1]
+
+    question = Question(BlackBox(predict, "It counts."), np.zeros((1, n_columns)))
+    game = question.game(np.ones(n_columns))
+    outputs = game.evaluate(np.zeros(count, int), np.ones((count, n_columns), bool))
+    assert outputs.tolist() == [1] * count
+    assert 1000 < max(calls) < 20_000
+
+
 def test_a_large_machine_is_scored_in_little_memory():
     rng = np.random.default_rng(0)
     rows = tied_rows(rng, 5000, 4)

@@ -21,8 +21,10 @@ from whyphi.tables.rows import Rows
 COUPLING_LINKS = ("softmax", "one_vs_rest")  # in which each target depends on every score
 
 _CELLS_PER_BLOCK = 1 << 20
-# Enough to repay a call to a local model, yet few enough that its own arrays stay in the cache.
-_ROWS_PER_CALL = 1 << 14
+# A local black box takes time for each call, and often for each column in it. These many rows repay
+# that, yet a narrow model's own arrays stay in the cache.
+_FEWEST_ROWS_PER_CALL, _MOST_ROWS_PER_CALL = 1 << 12, 1 << 14
+_MOST_CELLS_PER_CALL = 3 << 20  # see `_keep_freed_memory`
 _ROWS_COMPARED = 128
 _ONE_SIDED: dict[LinkKind, LinkKind] = {"margin": "identity", "logistic": "sigmoid"}
 
@@ -67,7 +69,8 @@ class GameSolver(RowSolver):
         self._outputs, width = _prepare_outputs(setting)
         self._step = max(_CELLS_PER_BLOCK // max(width, setting.references.n_players), 1)
         if isinstance(setting.scorer.head, BlackBox) and not setting.scorer.head.is_remote:
-            self._step = min(self._step, _ROWS_PER_CALL)
+            fewest = min(_FEWEST_ROWS_PER_CALL, _MOST_CELLS_PER_CALL // width)
+            self._step = min(max(self._step, fewest), _MOST_ROWS_PER_CALL)
             _keep_freed_memory()
 
     def solve(self, row: Rows, prediction: float, budget: Budget) -> Solution:

@@ -152,8 +152,11 @@ def _pair_up(differs: Flags, references: Integers, coalitions: Flags, both: Flag
     for pair in range(len(coalitions)):
         held, possible = coalitions[pair], differs[references[pair]]
         inside, outside = both[2 * pair], both[2 * pair + 1]
+        # Apart, so that both loops are vectorised.
         for player in range(len(held)):
-            inside[player], outside[player] = held[player], possible[player] > held[player]
+            inside[player] = held[player]
+        for player in range(len(held)):
+            outside[player] = possible[player] & ~held[player]
 
 
 def calls(evaluations: Integers, n_players: int) -> Iterable[slice]:
