@@ -256,6 +256,19 @@ def test_long_paths_through_sets_of_categories_equal_those_through_thresholds():
     np.testing.assert_allclose(phi, right, rtol=0, atol=1e-12)
 
 
+@pytest.mark.parametrize(("n_small", "used"), [(1, {"tables", "patterns"}), (1000, {"tables"})])
+def test_a_large_table_is_built_only_beside_many_small_ones(n_small, used):
+    rng = np.random.default_rng(0)
+    large = chain([0] * 10 + [1])
+    forest = build_forest([large, *(chain(rng.normal(size=5)) for _ in range(n_small))], 0)
+    table = (rng.random((21, 10)) < 0.9).astype(float)
+    references = references_of(table[1:].copy())
+    prepared = PreparedForest(forest, 0, 1.0, references, AMPLE)
+    assert strategies(prepared) == used
+    right = expected(forest, references, table[0])[:, 0]
+    np.testing.assert_allclose(prepared.shapley_values(table)[0], right, rtol=0, atol=1e-11)
+
+
 def test_nodes_with_two_parents_are_refused():
     tree = chain([1, 2, 3])
     forest = build_forest([tree._replace(left=tree.right)], 0)

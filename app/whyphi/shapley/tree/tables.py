@@ -28,8 +28,11 @@ from whyphi.shapley.tree.leaf import (
 )
 
 _MAX_PLAYERS = 10  # on one path
-_MAX_BYTES_PER_LEAF = 2**14  # which also keeps a group's players far below the bits in a pattern
-_MAX_WORK = 2**27  # pairs of a leaf and a cell: a few seconds of building
+_MAX_BYTES_PER_LEAF = 2**14
+_GROWTH = 1.25
+# Pairs of a leaf and a cell: a few seconds of building. Every player at least doubles a group's
+# cells, so this also keeps them fewer than the bits in a pattern.
+_MAX_WORK = 2**27
 ROWS_PER_PASS = 2048  # so that the values being summed stay in the cache
 
 
@@ -69,8 +72,12 @@ def choose_trees(layout: Layout, max_bytes: int) -> Integers:
     work = by_tree(groups.cells * np.diff(groups.leaf_start))
     size_per_leaf = size / leaves[trees]
     order = np.argsort(size_per_leaf, kind="stable")
+    is_worth_it = size_per_leaf <= _MAX_BYTES_PER_LEAF
+    # A few larger trees come too, if that spares every call a second strategy.
+    if len(trees) == np.count_nonzero(widest) and size.sum() <= _GROWTH * size[is_worth_it].sum():
+        is_worth_it[:] = True
     is_chosen = (
-        (size_per_leaf[order] <= _MAX_BYTES_PER_LEAF)
+        is_worth_it[order]
         & (np.cumsum(size[order]) <= max_bytes)
         & (np.cumsum(work[order]) <= _MAX_WORK)
     )

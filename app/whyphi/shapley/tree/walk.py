@@ -21,6 +21,7 @@ from whyphi.shapley.simd import WORD
 from whyphi.shapley.tree.leaf import CONSTANTS, MAX_SLOTS, gain_shares
 
 _VALUES_PER_PASS = 2**15  # of the references, so that they stay in the cache
+_NODES_AHEAD = 16
 _FEW = 4  # references, which are quicker to compare one by one than as a word
 
 # A node at which some references leave the row. The child that the row takes is visited first.
@@ -113,8 +114,9 @@ def _walk(
     loss, row_failures, depth, one = 0.0, np.uint64(0), np.uint64(0), np.uint64(1)
     while True:
         while forest.left[node] != LEAF:
-            # The left child lies next to its parent or to its sibling.
+            # The left child lies next to its sibling, or it and its subtree follow this node.
             _prefetch(forest, forest.right[node])
+            _prefetch(forest, np.int32(node + _NODES_AHEAD))
             column = np.uint32(forest.column[node])
             player = np.uint32(background.player_of_column[column])
             go_left = _go_left(forest, node, background.columns[column], offset, alive)
