@@ -61,7 +61,7 @@ class PreparedForest:
         if len(rows) < simd.LANES:
             self._solve(rows, phi)
             return phi
-        # As few blocks as keep the threads busy, of about equal size and in whole vectors.
+        # As few blocks as keep the threads busy, of about equal size and in whole cache lines.
         threads = max(1, min(threads, len(rows) // _MIN_ROWS_PER_THREAD))
         n_blocks = threads * -(-len(rows) // (threads * self._block_rows))
         size = 2 * simd.LANES * -(-len(rows) // (2 * simd.LANES * n_blocks))
@@ -94,9 +94,8 @@ def _divide(problem: Problem, trees: Integers) -> Iterator[Layout]:
     if len(trees) == 1 or 0 < problem.tree_sizes()[trees].sum() <= _MAX_STAND_NODES:
         layout, rows = lay_out(problem, trees), problem.references.rows
         # Every set of categories is a family, so ranks can outgrow the background many times.
-        if len(trees) == 1 or layout.splits.rank_bytes(len(rows)) <= max(
-            WORKING_BYTES, rows.nbytes
-        ):
+        room = max(WORKING_BYTES, rows.nbytes)
+        if len(trees) == 1 or layout.splits.rank_bytes(len(rows)) <= room:
             yield layout
             return
     if len(trees):
