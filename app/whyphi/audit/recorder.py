@@ -11,7 +11,7 @@ from typing import NamedTuple
 from sqlalchemy.exc import IntegrityError
 
 from whyphi.audit.counts import count_committed, explainer_of
-from whyphi.audit.records import Record, insert_records
+from whyphi.audit.records import Record, insertions
 from whyphi.audit.trace import current_trace
 from whyphi.schemas.errors import Overloaded, Unavailable
 from whyphi.store.database import Database
@@ -86,8 +86,7 @@ class Recorder:
     def _commit(self, group: list[_Entry]) -> None:
         records = [record for entry in group for record in entry.records]
         try:
-            with self._database.write() as connection:
-                insert_records(connection, records)
+            self._database.commit(insertions(records, is_sqlite=self._database.is_sqlite))
         except IntegrityError:
             if len(group) == 1:
                 group[0].done.set_exception(AlreadyRecorded())

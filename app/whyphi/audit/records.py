@@ -1,7 +1,7 @@
 """A record is an envelope, which never changes, and a payload, which can be erased."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from hashlib import blake2b, sha256
 from itertools import chain
@@ -85,11 +85,17 @@ def hash_envelope(envelope: Sequence[Any]) -> bytes:
 
 
 def insert_records(connection: Connection, records: Sequence[Record]) -> None:
+    for statement in insertions(records, is_sqlite=connection.dialect.name == "sqlite"):
+        connection.exec_driver_sql(*statement)
+
+
+def insertions(
+    records: Sequence[Record], *, is_sqlite: bool
+) -> Iterator[tuple[str, tuple[Any, ...]]]:
     # Many rows to a statement: SQLite's `executemany` queues for the GIL again after every row.
-    mark = "?" if connection.dialect.paramstyle == "qmark" else "%s"
     for start in range(0, len(records), _ROWS_PER_STATEMENT):
         some = records[start : start + _ROWS_PER_STATEMENT]
-        connection.exec_driver_sql(_insertion(mark, len(some)), tuple(chain.from_iterable(some)))
+        yield _insertion("?" if is_sqlite else "%s", len(some)), tuple(chain.from_iterable(some))
 
 
 @cache

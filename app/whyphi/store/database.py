@@ -10,7 +10,7 @@ import logging
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, BinaryIO, cast
@@ -91,6 +91,29 @@ class Database:
             connection.exec_driver_sql(self._begin)
             yield connection
             connection.commit()
+
+    def commit(self, statements: Iterable[tuple[str, tuple[Any, ...]]]) -> None:
+        """As `write`, for statements in the driver's own SQL. Every explanation waits for this,
+        and SQLAlchemy's layers would take longer than the statements do.
+        """
+        driver_error = self._engine.dialect.loaded_dbapi.Error
+        try:
+            with self._exclusive(), closing(self._engine.raw_connection()) as pooled:
+                connection: Any = pooled.driver_connection
+                try:
+                    connection.execute(self._begin)
+                    for statement in statements:
+                        connection.execute(*statement)
+                    connection.commit()
+                except self._engine.dialect.loaded_dbapi.OperationalError:
+                    pooled.invalidate()
+                    raise
+        except exc.TimeoutError as error:
+            raise self._failure(error) from error
+        except driver_error as error:
+            wrapped = exc.DBAPIError.instance(None, None, error, driver_error)
+            is_conflict = isinstance(wrapped, exc.IntegrityError)
+            raise (wrapped if is_conflict else self._failure(wrapped)) from error
 
     def forget_history(self) -> None:
         """Remove what SQLite's log and pages still hold of whatever was just erased."""
