@@ -4,6 +4,7 @@ Whoever can write to the store could alter records, drop their seals, and wait f
 sign them again. So the latest checkpoint is kept outside it, and only that chain is continued.
 """
 
+import fcntl
 import logging
 import os
 import threading
@@ -36,7 +37,9 @@ def last_seal(connection: Connection) -> Seal | None:
 def kept_checkpoint(data_dir: Path) -> Mark | None:
     """The latest that a server with this data directory has seen."""
     try:
-        return Mark.parse((data_dir / CHECKPOINT_FILE).read_text())
+        with (data_dir / CHECKPOINT_FILE).open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH)
+            return Mark.parse(file.read())
     except (FileNotFoundError, InvalidInput):  # a power cut can leave it empty
         return None
 
@@ -113,7 +116,10 @@ class Sealer:
         return Unavailable(detail, code="chain_broken")
 
     def _keep(self, mark: Mark) -> None:
-        draft = self._data_dir / f"{CHECKPOINT_FILE}.{os.getpid()}"
-        with suppress(OSError):  # on a full disk, the one before still stands
-            draft.write_text(f"{mark}\n")
-            draft.replace(self._data_dir / CHECKPOINT_FILE)
+        # Written over the one before, which a full disk therefore can't cost.
+        with suppress(OSError):
+            descriptor = os.open(self._data_dir / CHECKPOINT_FILE, os.O_WRONLY | os.O_CREAT, 0o644)
+            with os.fdopen(descriptor, "w") as file:
+                fcntl.flock(file, fcntl.LOCK_EX)
+                file.write(f"{mark}\n")
+                file.truncate()

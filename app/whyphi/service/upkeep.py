@@ -23,6 +23,7 @@ class Upkeep:
         self._service = service
         self._stopping = threading.Event()
         self.kernels_compiled = threading.Event()
+        self._has_history = False  # of expired records
         self._seal = service.sealer.seal_pending
         self._dispatcher = _dispatcher(service)
         duties = (
@@ -69,8 +70,10 @@ class Upkeep:
             self._dispatcher.turn()
 
     def _expire(self) -> None:
-        if expire(self._service.database, until=self._stopping):
-            self._service.database.forget_history()
+        self._has_history |= bool(expire(self._service.database, until=self._stopping))
+        if self._has_history:
+            self._service.database.forget_history()  # this fails during a backup
+            self._has_history = False
 
     def _repeat(self, duty: Callable[[], object], seconds: float) -> None:
         _attempt(duty)
