@@ -1,4 +1,5 @@
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
@@ -6,6 +7,7 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
+from tests.support.server import eventually
 from whyphi.schemas.errors import Unavailable
 from whyphi.store import ids
 from whyphi.store.blobs import get_blob, put_blob
@@ -44,6 +46,16 @@ def test_a_failed_transaction_leaves_nothing(database):
         fail_halfway()
     with database.write() as connection:
         assert connection.exec_driver_sql("SELECT number FROM generation").scalar() == 0
+
+
+def test_a_waiting_writer_goes_before_one_that_writes_again(database):
+    with ThreadPoolExecutor() as pool:
+        with database.write():
+            waiting = pool.submit(database.commit, [("UPDATE generation SET number = 7", ())])
+            eventually(database._next_turn.locked)
+        with database.write() as connection:
+            assert connection.exec_driver_sql("SELECT number FROM generation").scalar() == 7
+    waiting.result()
 
 
 def test_a_blob_comes_back_whole_or_not_at_all(database):

@@ -52,7 +52,7 @@ class StoreFailure(Unavailable):
 class Database:
     def __init__(self, data_dir: Path, url: str | None = None, *, read_only: bool = False) -> None:
         self.is_sqlite = url is None
-        self._turn = threading.Lock()
+        self._turn, self._next_turn = threading.Lock(), threading.Lock()
         self._lock_file: BinaryIO | None = None
         self._raw_file: BinaryIO | None = None
         self._next_complaint = 0.0
@@ -173,9 +173,19 @@ class Database:
             logger.error("The store failed: %s", failure.cause)
         return failure
 
+    def _take_turn(self) -> bool:
+        """With one lock, a thread that writes in a loop takes it again before another has woken."""
+        deadline = time.monotonic() + _WAIT_SECONDS
+        if not self._next_turn.acquire(timeout=_WAIT_SECONDS):
+            return False
+        try:
+            return self._turn.acquire(timeout=max(deadline - time.monotonic(), 0))
+        finally:
+            self._next_turn.release()
+
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
-        if not self._turn.acquire(timeout=_WAIT_SECONDS):
+        if not self._take_turn():
             raise Unavailable("The store is busy, so nothing was done. Try again shortly.")
         try:
             across_processes: AbstractContextManager[None] = (
