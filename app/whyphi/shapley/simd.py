@@ -115,15 +115,15 @@ def hash_bits(builder: Any, key: Any, count: Any) -> Any:
 
 
 def _comparison(operator: str) -> Any:
-    """Makes a function that sets bit i if `array[start + i] operator limit`, never for a NaN."""
+    """Makes a function that sets bit i if `array[i] operator limit`, never for a NaN."""
 
-    def emit(builder: Any, array: Any, start: Any, limit: Any) -> Any:
+    def emit(builder: Any, array: Any, limit: Any) -> Any:
         floats = ir.VectorType(ir.DoubleType(), WORD)
-        values = builder.load(_address(builder, array, start, floats), align=8)
+        values = builder.load(builder.bitcast(array, floats.as_pointer()), align=8)
         flags = builder.fcmp_ordered(operator, values, _repeat(builder, limit, floats))
         return builder.bitcast(flags, ir.IntType(WORD))
 
-    return _operation(types.uint64, types.float64[::1], types.int64, types.float64)(emit)
+    return _operation(types.uint64, types.float64[::1], types.float64)(emit)
 
 
 at_most, above = _comparison("<="), _comparison(">")

@@ -35,6 +35,7 @@ class PreparedForest:
         references = references._replace(
             rows=np.require(references.rows, np.float64, ["C", "W"]),
             weights=np.require(references.weights, np.float64, ["C", "W"]),
+            n_players=int(references.n_players),
             player_of_column=np.require(references.player_of_column, np.int64, ["C", "W"]),
         )
         problem = Problem(forest, score, references)

@@ -79,21 +79,16 @@ def leaf_values(
             loss += weight * shares[their_failures, failures]
             gain = weight * shares[failures, their_failures]
             first = simd.add_scaled(first, gain, simd.load(bits, theirs & 255))
-            second = simd.add_scaled(second, gain, simd.load(bits, theirs >> 8 & 255))
+            if width > LANES:
+                second = simd.add_scaled(second, gain, simd.load(bits, theirs >> 8 & 255))
             if width > 2 * LANES:
                 third = simd.add_scaled(third, gain, simd.load(bits, theirs >> 16 & 255))
+            if width > 3 * LANES:
                 fourth = simd.add_scaled(fourth, gain, simd.load(bits, theirs >> 24))
-    simd.add_to(values, position, simd.add_scaled(first, -loss, simd.load(bits, own & 255)))
-    simd.add_to(
-        values, position + 1, simd.add_scaled(second, -loss, simd.load(bits, own >> 8 & 255))
-    )
-    if width > 2 * LANES:
-        simd.add_to(
-            values, position + 2, simd.add_scaled(third, -loss, simd.load(bits, own >> 16 & 255))
-        )
-        simd.add_to(
-            values, position + 3, simd.add_scaled(fourth, -loss, simd.load(bits, own >> 24))
-        )
+    for part, gains in enumerate((first, second, third, fourth)):
+        if width > part * LANES:
+            lost = simd.load(bits, own >> LANES * part & 255)
+            simd.add_to(values, position + part, simd.add_scaled(gains, -loss, lost))
 
 
 class Distinct(NamedTuple):
@@ -164,9 +159,10 @@ def distinct_values(
     patterns: Masks,
     values: Floats,
 ) -> None:
-    """Set MAX_VECTORS vectors of `values` for each pattern."""
+    """Each pattern has MAX_VECTORS vectors of `values`. Set those that `width` slots take."""
     for index in range(len(patterns)):
         position = np.int64(MAX_VECTORS * index)
         for part in range(MAX_VECTORS):
-            simd.clear(values, position + part)
+            if width > part * LANES:
+                simd.clear(values, position + part)
         leaf_values(constants, histogram, start, stop, width, patterns[index], values, position)

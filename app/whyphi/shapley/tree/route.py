@@ -52,5 +52,6 @@ def branch(step: Any, ranks: Indices, masks: Masks) -> None:
     split, bit = step.split, np.uint32(1 << step.slot)
     if_right = bit if step.first_is_left else np.uint32(0)
     for row in range(len(own)):
-        failed, before = if_right ^ (bit if rank[row] <= split else np.uint32(0)), own[row]
-        above[row], own[row] = before | failed, before | failed ^ bit
+        failed = if_right ^ (bit if rank[row] <= split else np.uint32(0))
+        above[row] = own[row] | failed
+        own[row] |= failed ^ bit

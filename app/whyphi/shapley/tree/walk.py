@@ -20,7 +20,6 @@ from whyphi.shapley.game import References
 from whyphi.shapley.simd import WORD
 from whyphi.shapley.tree.leaf import CONSTANTS, MAX_SLOTS, gain_shares
 
-_VALUES_PER_PASS = 2**15  # of the references, so that they stay in the cache
 _NODES_AHEAD = 16
 _FEW = 4  # references, which are quicker to compare one by one than as a word
 
@@ -49,9 +48,11 @@ class Trees(NamedTuple):
     widest: int  # or has more players
 
 
-class _Background(NamedTuple):
-    columns: Floats  # (columns, references)
-    weights: Floats  # (references,)
+class _Word(NamedTuple):
+    """Up to WORD references."""
+
+    columns: Floats  # (columns, WORD)
+    weights: Floats
     player_of_column: Integers
     shares: Floats  # `leaf.gain_shares`, for the widest path
 
@@ -74,24 +75,30 @@ def add_values(trees: Trees, references: References, rows: Floats, phi: Floats) 
         gains=np.zeros(WORD),
     )
     shares = CONSTANTS.shares if trees.widest <= MAX_SLOTS else gain_shares(trees.widest)
-    per_pass = WORD * (_VALUES_PER_PASS // (WORD * rows.shape[1]) + 1)
-    for first in range(0, len(references.rows), per_pass):
-        weights = references.weights[first : first + per_pass]
-        columns = simd.matrix(rows.shape[1], len(weights))
-        columns[:] = references.rows[first : first + per_pass].T
-        background = _Background(columns, weights, references.player_of_column, shares)
-        _add_trees(trees, background, rows, state, phi)
+    _add_trees(trees, references, shares, simd.matrix(rows.shape[1], WORD), rows, state, phi)
 
 
 @compiled(_nrt=False)
 def _add_trees(
-    trees: Trees, background: _Background, rows: Floats, state: _State, phi: Floats
+    trees: Trees,
+    references: References,
+    shares: Floats,
+    columns: Floats,
+    rows: Floats,
+    state: _State,
+    phi: Floats,
 ) -> None:
-    for tree in range(len(trees.roots)):
-        root, leaves = np.uint32(trees.roots[tree]), trees.forest.value[:, trees.outputs[tree]]
-        for offset in range(0, len(background.weights), WORD):
+    for first in range(0, len(references.rows), WORD):
+        weights = references.weights[first : first + WORD]
+        for reference in range(len(weights)):
+            values = references.rows[first + reference]
+            for column in range(len(columns)):
+                columns[column, reference] = values[column]
+        word = _Word(columns, weights, references.player_of_column, shares)
+        for tree in range(len(trees.roots)):
+            root, leaves = np.uint32(trees.roots[tree]), trees.forest.value[:, trees.outputs[tree]]
             for row in range(len(rows)):
-                _walk(trees.forest, root, leaves, background, offset, rows[row], state, phi[:, row])
+                _walk(trees.forest, root, leaves, word, rows[row], state, phi[:, row])
 
 
 @compiled(_nrt=False, forceinline=True)
@@ -99,17 +106,16 @@ def _walk(
     forest: Forest,
     node: np.uint32,
     leaves: Floats,
-    background: _Background,
-    offset: int,
+    word: _Word,
     row: Floats,
     state: _State,
     phi: Floats,
 ) -> None:
-    """One tree, one row, and the word of references from `offset` on."""
+    """One tree, one row, and one word of references."""
     forks, row_failed, references_failed, failures, gains = state
-    weights, shares = background.weights[offset:], background.shares
+    columns, weights, player_of_column, shares = word
     alive = simd.first_bits(len(weights))
-    for reference in range(min(len(weights), WORD)):
+    for reference in range(len(weights)):
         gains[reference] = 0.0
     loss, row_failures, depth, one = 0.0, np.uint64(0), np.uint64(0), np.uint64(1)
     while True:
@@ -118,8 +124,8 @@ def _walk(
             _prefetch(forest, forest.right[node])
             _prefetch(forest, np.int32(node + _NODES_AHEAD))
             column = np.uint32(forest.column[node])
-            player = np.uint32(background.player_of_column[column])
-            go_left = _go_left(forest, node, background.columns[column], offset, alive)
+            player = np.uint32(player_of_column[column])
+            go_left = _go_left(forest, node, columns[column], alive)
             # All ones or all zeros, since the processor would guess a branch wrong half the time.
             row_left = np.uint64(0) - np.uint64(goes_left(forest, node, row[column]))
             leaving = alive & (go_left ^ row_left) & ~references_failed[player]
@@ -178,20 +184,18 @@ def _prefetch(forest: Forest, node: np.int32) -> None:
 
 
 @compiled(_nrt=False, forceinline=True)
-def _go_left(
-    forest: Forest, node: np.uint32, values: Floats, offset: int, wanted: np.uint64
-) -> np.uint64:
-    """Bit i says if values[offset + i] goes left, at least for the bits that are `wanted`."""
+def _go_left(forest: Forest, node: np.uint32, values: Floats, wanted: np.uint64) -> np.uint64:
+    """Bit i says if values[i] goes left, at least for the bits that are `wanted`."""
     threshold = forest.threshold[node]
     if simd.count_bits(wanted) > _FEW and not (has_categories(forest, node) or np.isnan(threshold)):
         if forest.missing_left[node]:
-            return np.uint64(~simd.above(values, offset, threshold))
-        return np.uint64(simd.at_most(values, offset, threshold))
+            return np.uint64(~simd.above(values, threshold))
+        return np.uint64(simd.at_most(values, threshold))
     word = np.uint64(0)
     while wanted:
         bit = simd.lowest_bit(wanted)
         wanted = simd.without_lowest_bit(wanted)
-        word |= np.uint64(goes_left(forest, node, values[np.uint64(offset) + bit])) << bit
+        word |= np.uint64(goes_left(forest, node, values[bit])) << bit
     return word
 
 
