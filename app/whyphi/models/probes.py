@@ -50,12 +50,13 @@ class Prober:
         origin = self.random.integers(len(self.background), size=shape)
         return np.take_along_axis(self.background, origin, axis=0)
 
-    def categories(self) -> Floats:
-        """Every category of every feature, at least once."""
+    def categories(self, n_encoded: int = 0) -> Floats:
+        """Every category of every feature, unless so many rows would encode to too many cells."""
         sizes = [len(feature.categories) for feature in self.features]
         if not any(sizes):
             return self.background[:0]
-        values = self.hybrids(min(max(self.count, *sizes), _MAX_CATEGORY_CELLS // len(sizes)))
+        most = max(_MAX_CATEGORY_CELLS // max(len(sizes), n_encoded), 16)
+        values = self.hybrids(min(max(self.count, *sizes), most))
         for position in np.flatnonzero(sizes):
             count = max(len(values), sizes[position])
             values[:, position] = self.random.permutation(count)[: len(values)] % sizes[position]

@@ -23,7 +23,7 @@ def probes_for(scorer: Scorer, prober: Prober) -> dict[str, Floats]:
     return {
         _BACKGROUND: prober.background,
         "mixtures of background rows": prober.hybrids(),
-        "the model's categories": prober.categories(),
+        "the model's categories": prober.categories(len(scorer.encoder.sources)),
         "values at the model's thresholds": at_thresholds,
         "missing values": prober.missing(bases),
         "unseen categories": prober.unknown(bases),

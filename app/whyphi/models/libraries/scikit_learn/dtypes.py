@@ -14,7 +14,7 @@ from whyphi.tables.dtypes import NARROW_FLOATS, is_whole
 # Rounding moves the output of these by no more than it moves their input.
 _SMOOTH = (
     *("ColumnTransformer", "FeatureUnion", "FunctionTransformer", "SimpleImputer", "PCA"),
-    *("StandardScaler", "RobustScaler", "MinMaxScaler", "MaxAbsScaler", "PowerTransformer"),
+    *(*structure.SCALERS, "PowerTransformer"),
     *("OneHotEncoder", "OrdinalEncoder", "TargetEncoder", "PolynomialFeatures"),
     *("SplineTransformer", *dense.NETWORKS, *dense.KERNEL_MACHINES),
 )

@@ -13,7 +13,6 @@ from whyphi.schemas.base import Scale
 from whyphi.shapley.forest import Forest
 
 _PLAIN: dict[Scale, Link] = {"raw": Link()}
-_AFFINE_SCALERS = ("StandardScaler", "RobustScaler", "MinMaxScaler", "MaxAbsScaler")
 
 
 def _average(ensemble: Any, parts: Sequence[Part]) -> Part:
@@ -80,7 +79,7 @@ def _transformed_target(regressor: Any, parts: Sequence[Part]) -> Part:
         return parts[0]._replace(is_before_link=True)
     if structure.is_identity(transformer) and transformer.inverse_func is None:
         return parts[0]
-    if structure.kind(transformer) not in _AFFINE_SCALERS or transformer.n_features_in_ > 1:
+    if structure.kind(transformer) not in structure.SCALERS or transformer.n_features_in_ > 1:
         raise NoFastPath("The target is transformed by something other than a scaler or a log.")
     far = 2.0**100  # so that the slope loses no digits to the offset
     shift, stretched = np.ravel(transformer.inverse_transform(np.array([[0.0], [far]])))

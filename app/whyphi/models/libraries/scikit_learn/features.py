@@ -12,7 +12,7 @@ from whyphi.models.libraries.categories import (
     text_columns,
     without_spaces,
 )
-from whyphi.models.libraries.scikit_learn import structure
+from whyphi.models.libraries.scikit_learn import dense, structure
 from whyphi.models.libraries.scikit_learn.dtypes import with_noticed_dtypes
 from whyphi.models.libraries.scikit_learn.inputs import held_values, own_names
 from whyphi.models.libraries.scikit_learn.uses import (
@@ -45,7 +45,17 @@ def describe_features(fitted: Any, hints: Hints) -> list[Feature]:
     ]
     features = with_noticed_dtypes(fitted, features, uses, hints)
     _refuse_spelled_numbers(fitted, features, uses)
+    if _takes_no_gaps(fitted):
+        return [feature.model_copy(update={"accepts_missing": False}) for feature in features]
     return features
+
+
+def _takes_no_gaps(fitted: Any) -> bool:
+    """For the usual wide models, this saves a trial of each feature, which costs a whole row."""
+    *steps, final = structure.stages(fitted)
+    is_dense = structure.kind(final) in (*dense.NETWORKS, *dense.KERNEL_MACHINES)
+    only_scales = all(structure.kind(step) in (*structure.SCALERS, "PCA") for step in steps)
+    return only_scales and (is_dense or dense.is_linear(final))
 
 
 def _count(fitted: Any, hints: Hints) -> int:

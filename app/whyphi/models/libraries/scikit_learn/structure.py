@@ -18,6 +18,7 @@ _WRAPPERS = {
     "SelfTrainingClassifier": "estimator_",
     "RANSACRegressor": "estimator_",
 }
+SCALERS = ("StandardScaler", "RobustScaler", "MinMaxScaler", "MaxAbsScaler")
 _ENSEMBLES = (
     *("VotingClassifier", "VotingRegressor", "StackingClassifier", "StackingRegressor"),
     *("BaggingClassifier", "BaggingRegressor", "AdaBoostClassifier", "AdaBoostRegressor"),
