@@ -103,7 +103,9 @@ def _kept(fitted: Any) -> Iterator[Any]:
     for part in structure.everything_in(fitted):
         state = vars(part) if structure.kind(part) else {}
         arrays = [state.get(name) for name in _KEPT_VALUES]
-        arrays += [edges[[0, -1]] for edges in state.get("bin_edges_", ())]
+        for edges in state.get("bin_edges_", ()):
+            # An inner edge may be interpolated in float64, so only short ones show anything.
+            arrays += [edges[[0, -1]], edges[fits_bits(edges, 11) & fits_bits(edges, 14).all()]]
         arrays += [state["quantiles_"][[0, -1]]] if "quantiles_" in state else []
         # A wide mean says nothing, since narrow values are often summed as float64.
         arrays += [state["mean_"]] if np.asarray(state.get("mean_")).itemsize < 8 else []

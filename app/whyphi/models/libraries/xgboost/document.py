@@ -39,7 +39,8 @@ class Document(NamedTuple):
     def start_of(cls, booster: Any) -> Self:
         """For all but the trees, which take most of the time. A slice would lose its categories."""
         if "c" not in (booster.feature_types or ()):
-            with suppress(xgboost.core.XGBoostError, IndexError):  # it is linear, or has no trees
+            # Slicing fails if it is linear, or has no trees.
+            with xgboost.config_context(verbosity=0), suppress(ValueError, IndexError):
                 booster = booster[:1]
         return cls.of(booster)
 
