@@ -66,3 +66,21 @@ def test_auto_takes_kernel_if_it_can_afford_every_background_row(share_set, cap,
     assert result.explainer == result.efforts[0].method == expected
     by_name = explainer.explain(rows[:1], explainer=expected, max_evaluations=cap)
     np.testing.assert_array_equal(result.phi, by_name.phi)
+
+
+@pytest.mark.parametrize(("method", "n_calls"), [("kernel", 2), ("permutation", 1), ("exact", 1)])
+def test_a_lone_row_is_predicted_in_the_first_call_and_explained_as_in_a_batch(method, n_calls):
+    calls = []
+
+    def predict(rows):
+        calls.append(len(rows))
+        return np.tanh(rows.sum(axis=1))
+
+    rows = np.random.default_rng(0).normal(size=(7, 10))
+    explainer = whyphi.Explainer(predict, rows[2:])
+    batch = explainer.explain(rows[:2], explainer=method, max_evaluations=1000)
+    calls.clear()
+    alone = explainer.explain(rows[0], explainer=method, max_evaluations=1000)
+    assert len(calls) == n_calls
+    assert alone.prediction[0] == pytest.approx(predict(rows)[0], abs=1e-15)
+    np.testing.assert_allclose(alone.phi[0], batch.phi[0], atol=1e-14)

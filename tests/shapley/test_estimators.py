@@ -39,11 +39,12 @@ class Question:
             self.calls.append(len(references))
             return self.predict(np.where(coalitions, self.row, self.background[references]))
 
+        prediction = self.predict(self.row[None])[0]
         return Game(
             evaluate,
             self.background != self.row,
             self.weights / self.weights.sum(),
-            self.predict(self.row[None])[0],
+            lambda: prediction,
             self.predict(self.background),
         )
 

@@ -24,6 +24,7 @@ from whyphi.tables.parser import RowParser
 from whyphi.tables.rows import ParsedRows, Rows
 
 DEFAULT_MEMORY_BUDGET = 256 * 2**20
+_CHOICES_KEPT = 256  # callers choose the budget, so there is no end to them
 
 
 class Options(NamedTuple):
@@ -71,7 +72,7 @@ class Engine:
         self.known: Mapping[Plan, Solution | InvalidInput] = {}
         self._memory_budget = memory_budget
         self._scales: dict[Scale, PreparedScale] = {}
-        self._plain_plans: dict[tuple[str, Scale], Choice] = {}
+        self._choices: dict[tuple[str, Scale, int | None], Choice] = {}
         self._lock = threading.Lock()
 
     @property
@@ -99,12 +100,12 @@ class Engine:
     def plan(self, options: Options) -> Plan:
         scale = resolve_scale(self.signature, options.scale)
         target = resolve_target(self.signature, options.target)
-        if options.max_evaluations is not None:
-            return Plan(options, scale, target, self.choose(options, scale))
-        key = (options.explainer, scale)
-        if key not in self._plain_plans:
-            self._plain_plans[key] = self.choose(options, scale)
-        return Plan(options, scale, target, self._plain_plans[key])
+        key = (options.explainer, scale, options.max_evaluations)
+        if (choice := self._choices.get(key)) is None:
+            if len(self._choices) >= _CHOICES_KEPT:
+                self._choices.clear()
+            choice = self._choices[key] = self.choose(options, scale)
+        return Plan(options, scale, target, choice)
 
     def prepare(self, plan: Plan) -> None:
         """Do now whatever the plan's first row would otherwise wait for."""

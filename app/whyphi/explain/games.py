@@ -10,6 +10,7 @@ from whyphi.explain.recipe import RowSolver, Setting
 from whyphi.models.links import Link, LinkKind
 from whyphi.models.model import BlackBox, Head
 from whyphi.schemas.base import Label
+from whyphi.schemas.errors import InvalidInput
 from whyphi.shapley.arrays import Flags, Floats, Integers
 from whyphi.shapley.forest import LEAF, Forest
 from whyphi.shapley.forms import Linear, Network
@@ -76,8 +77,34 @@ class GameSolver(RowSolver):
     def solve(self, row: Rows, prediction: float, budget: Budget) -> Solution:
         return self._solve(self.game(row, prediction), budget)
 
+    def solve_and_score(self, row: Rows, budget: Budget) -> tuple[Solution, Floats]:
+        """For a black box: also the row's scores (1, scores), which join the first call."""
+        scorer, target = self._setting.scorer, self._setting.target
+        own: list[tuple[Floats, float]] = []  # the scores and the prediction, once known
+
+        def first_call(hybrids: Floats) -> Floats:
+            scores = scorer.scores(Rows(np.concatenate([row.values, hybrids]), row.unseen))
+            outputs = scorer.link.apply(scores)[:, target]
+            if not math.isfinite(outputs[0]):
+                raise InvalidInput("The model has no number for this row.")
+            own.append((scores[:1].copy(), float(outputs[0])))
+            return outputs[1:]
+
+        def outputs(hybrids: Hybrids, unseen: tuple[Label, ...]) -> Floats:
+            return self._outputs(hybrids, unseen) if own else first_call(mix(hybrids))
+
+        def answer() -> tuple[Floats, float]:
+            if not own:
+                first_call(row.values[:0])
+            return own[0]
+
+        return self._solve(self._game(row, outputs, lambda: answer()[1]), budget), answer()[0]
+
     def game(self, row: Rows, prediction: float) -> Game:
         """`row` is one encoded row, and `prediction` is the explained output on it."""
+        return self._game(row, self._outputs, lambda: prediction)
+
+    def _game(self, row: Rows, outputs_of: Outputs, prediction: Callable[[], float]) -> Game:
         rows, weights, player_of_column, n_players = self._setting.references
         own = row.values[0].copy()
 
@@ -86,7 +113,7 @@ class GameSolver(RowSolver):
             hybrids = Hybrids(own, rows, player_of_column, references, coalitions)
             for start in range(0, len(references), self._step):
                 stop = start + self._step
-                outputs[start:stop] = self._outputs(hybrids.between(start, stop), row.unseen)
+                outputs[start:stop] = outputs_of(hybrids.between(start, stop), row.unseen)
             return outputs
 
         differs = np.zeros((len(rows), n_players), np.bool_)

@@ -11,7 +11,7 @@ from whyphi.explain.methods import RECIPES
 from whyphi.explain.recipe import BulkSolver, OutOfReach, RowSolver
 from whyphi.explain.results import Effort, Explanations
 from whyphi.explain.seeds import seeds_for
-from whyphi.models.model import Scorer
+from whyphi.models.model import BlackBox, Scorer
 from whyphi.schemas.base import Scale
 from whyphi.schemas.errors import InvalidInput, WhyphiError, invalid_field
 from whyphi.shapley.arrays import Floats, Integers
@@ -33,13 +33,15 @@ class Solving:
         self._plan = plan
         self._threads = threads
         self._prepared = engine.prepared(plan.scale)
+        self._known = engine.known.get(plan) if engine.known else None
 
     def explain(self, parsed: ParsedRows) -> Explanations:
         errors: dict[int, WhyphiError] = dict(parsed.errors)
         rows = self._engine.with_stand_ins(parsed.rows, errors)
         with np.errstate(all="ignore"):
             try:
-                result, encoded = self._predict(rows, errors)
+                scores = None if errors else self._solve_while_scoring(rows)
+                result, encoded = self._predict(rows, errors, scores)
             except InvalidInput:
                 self._find_failing_rows(rows, errors)
                 rows = self._engine.with_stand_ins(rows, errors)
@@ -61,12 +63,33 @@ class Solving:
         assert isinstance(solver, GameSolver)
         return solver.game(encoded, self._solved_prediction(target, float(result.prediction[0])))
 
-    def _predict(self, rows: Rows, errors: dict[int, WhyphiError]) -> tuple[Explanations, Rows]:
+    def _solve_while_scoring(self, rows: Rows) -> Floats | None:
+        """Spare a black box a call for a lone row's scores. Returns them, if that is done."""
+        plan, scorer = self._plan, self._prepared.scorer
+        if len(rows.values) != 1 or self._known or not isinstance(scorer.head, BlackBox):
+            return None
+        if plan.target is None or plan.target != self._solved_target(plan.target):
+            return None
+        solver = self._prepared.solver(plan.choice.method, plan.target)
+        assert isinstance(solver, GameSolver)
+        _, seed = seeds_for(self._engine.parser.cells(rows)[0], plan.options.seed)
+        budget = Budget(plan.choice.max_evaluations, plan.options.tolerance, seed)
+        try:
+            self._known, scores = solver.solve_and_score(scorer.encoder.encode(rows), budget)
+        except InvalidInput as error:
+            self._known = error  # unless the row itself turns out to be at fault
+            return None
+        return scores
+
+    def _predict(
+        self, rows: Rows, errors: dict[int, WhyphiError], scores: Floats | None = None
+    ) -> tuple[Explanations, Rows]:
         """The result with everything but its values, and the encoded rows."""
         engine, plan, prepared = self._engine, self._plan, self._prepared
         scorers = engine.model.scorers
         encoded = prepared.scorer.encoder.encode(rows)
-        scores = prepared.scorer.scores(encoded)
+        if scores is None:
+            scores = prepared.scorer.scores(encoded)
         outputs = {plan.scale: prepared.scorer.link.apply(scores)}
 
         def on_scale(scale: Scale) -> Floats:
@@ -160,7 +183,7 @@ class Solving:
         self, target: int, row: Rows, prediction: float, seeds: tuple[int, int]
     ) -> tuple[Floats, Effort]:
         plan = self._plan
-        known = self._engine.known.get(plan)
+        known = self._known
         if isinstance(known, InvalidInput):
             raise known
 

@@ -71,7 +71,7 @@ def _values(game: Game, references: Integers, start: int, stop: int) -> Floats:
         span = _span(firsts, first, last)
         _credit(differs, origins, span, game.evaluate(*_hybrids(differs, references, span)), values)
     if start == 0:
-        values += differs * ((game.prediction - origins) / np.maximum(sizes, 1))[:, None]
+        values += differs * ((game.prediction() - origins) / np.maximum(sizes, 1))[:, None]
     return values
 
 

@@ -31,7 +31,7 @@ class Game(NamedTuple):
     evaluate: Callable[[Integers, Flags], Floats]
     differs: Flags  # (references, players); false where the player is a dummy for that reference
     weights: Floats  # (references,)
-    prediction: float  # the output on x
+    prediction: Callable[[], float]  # the output on x; may cost a call if asked before `evaluate`
     reference_outputs: Floats  # (references,)
 
 

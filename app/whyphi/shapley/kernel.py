@@ -76,8 +76,8 @@ def _evaluate_ends(game: Game, references: Integers, sizes: Integers) -> _Ends:
         owners, cells = references[call].repeat(sizes[call]), differs[call]
         alone, without = evaluate_pairs(game, owners, _singles(cells, len(owners)))
         first[call][cells] = alone - game.reference_outputs[owners]
-        last[call][cells] = game.prediction - without
-    return _Ends(first, last, game.prediction - origins)
+        last[call][cells] = game.prediction() - without
+    return _Ends(first, last, game.prediction() - origins)
 
 
 @compiled()
@@ -121,14 +121,14 @@ def _find_ignored(
     and taking them all out of random coalitions changes no output.
     """
     origins = game.reference_outputs[references]
-    rounding = 1e-14 * max(abs(game.prediction), np.abs(origins).max())
+    rounding = 1e-14 * max(abs(game.prediction()), np.abs(origins).max())
     silent: Flags = peaks <= rounding
     if silent.any():
         differs = game.differs[references]
         silent &= differs.any(axis=0)
     if not silent.any():
         return silent, 0
-    unexplained = (origins != game.prediction) & ~(differs & ~silent).any(axis=1)
+    unexplained = (origins != game.prediction()) & ~(differs & ~silent).any(axis=1)
     spare = allowance - 3 * int(differs.sum())
     count = min(max(allowance // 32, _FEWEST_PROBES), _MOST_PROBES)
     if unexplained.any() or 4 * count > spare:

@@ -37,7 +37,6 @@ def _sample(
     game: Game, references: Integers, allowances: Integers, generator: np.random.Generator
 ) -> Sample:
     differs = game.differs[references]
-    totals = game.prediction - game.reference_outputs[references]
     prices = _walk_cost(differs.sum(axis=1))
     walks, costs = allowances / prices, prices.astype(np.int64)
     counts = share(int(allowances.sum()), walks, np.floor(walks), np.ceil(walks), prices)
@@ -51,6 +50,7 @@ def _sample(
         uniforms = generator.random(len(coalitions) + len(owners))
         _draw_walks(differs, owners, uniforms, orders, coalitions)
         inside, outside = evaluate_pairs(game, np.repeat(references[owners], n_steps), coalitions)
+        totals = game.prediction() - game.reference_outputs[references]
         _add_walks(tally, owners, n_steps, orders, totals, inside - outside)
 
     mean, second, third, fourth = tally.powers / counts[:, None]
