@@ -15,6 +15,7 @@ from whyphi.schemas.errors import InvalidInput
 from whyphi.schemas.signature import Feature
 from whyphi.tables.frames import to_frame
 from whyphi.tables.parser import RowParser
+from whyphi.tables.rows import Rows
 from whyphi.tables.table import as_table
 
 FEATURES = [
@@ -242,6 +243,17 @@ def test_a_frame_has_the_types_that_the_model_was_fitted_on():
         }
     )
     pd.testing.assert_frame_equal(to_frame(rows.rows, features), expected)
+
+
+@pytest.mark.parametrize("with_labels", [False, True])
+def test_a_wide_frame_has_the_columns_that_narrow_ones_have(with_labels):
+    kinds = [{"dtype": dtype} for dtype in (None, "float32", "int8", "uint64", "bool", "Int64")]
+    kinds += [{"type": "category", "categories": ("a", "b")}] * with_labels
+    features = [Feature(name=f"x{place}", **kind) for place, kind in enumerate(kinds * 40)]
+    values = np.random.default_rng(0).integers(2, size=(5, len(features))).astype(float)
+    values[1, :6], values[2, len(kinds) + 2] = np.nan, 300
+    narrow = [to_frame(Rows(values[:, [at]]), [each]) for at, each in enumerate(features)]
+    pd.testing.assert_frame_equal(to_frame(Rows(values), features), pd.concat(narrow, axis=1))
 
 
 def test_json_rows_need_neither_pandas_nor_pyarrow():

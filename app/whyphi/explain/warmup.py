@@ -17,7 +17,7 @@ from whyphi.tables.table import as_table
 # Too many to enumerate within `_BUDGET`, so that the estimators really sample.
 _COLUMNS = 9
 _BUDGET = 1200
-_REFERENCES = 30  # more than `kernel` can afford, so that it draws some
+_REFERENCES = 30  # more than `sampling` can afford, so that it draws some
 
 
 def compile_kernels() -> None:

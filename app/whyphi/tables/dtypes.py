@@ -1,19 +1,23 @@
 """Gives columns the dtypes in which a model's owner holds them, since code can tell them apart."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from whyphi.schemas.errors import invalid_field
 from whyphi.schemas.signature import Feature
-from whyphi.shapley.arrays import Flags, Floats
+from whyphi.shapley.arrays import Flags, Floats, Integers
 from whyphi.tables.rows import Rows
 
 NARROW_FLOATS = ("float16", "float32")
 CATEGORICALS = ("category", "ordered category", "interval category")
 _WHOLE = re.compile(r"u?int\d+|bool(ean)?", re.IGNORECASE)
+_PLAIN_NUMBER = re.compile(r"(u?int|float)\d+|bool")
+# pandas takes a while over each column of a frame, but longer to join blocks than over this many.
+_FEWEST_IN_A_BLOCK = 32
 
 
 def name_of(dtype: Any) -> str:
@@ -52,17 +56,30 @@ def cast(column: Any, feature: Feature) -> Any:
         raise invalid_field(feature.name, message, code="invalid_value") from error
 
 
+def cast_in_blocks(values: Floats, features: Sequence[Feature]) -> Iterator[tuple[Integers, Any]]:
+    """The places of many numbers that share a numpy dtype, and a new (n, places) array of them."""
+    for dtype, places in _places_by_dtype(features).items():
+        numbers = np.array([place for place in places if features[place].type == "number"])
+        if len(numbers) >= _FEWEST_IN_A_BLOCK and _PLAIN_NUMBER.fullmatch(dtype or "float64"):
+            block = values.take(numbers, axis=1)
+            if is_whole(dtype) and not (fitting := _fits(block, dtype or "").all(axis=0)).all():
+                numbers, block = numbers[fitting], block[:, fitting]
+            with np.errstate(over="ignore"):
+                held = block.astype(dtype, copy=False)
+            yield numbers, held
+
+
 def by_kind_of_row(
     predict: Callable[[Rows], Floats], rows: Rows, features: Sequence[Feature]
 ) -> Floats:
     """One row's gap or fraction turns a column of integers to floats, so such rows go apart."""
     fits = [
-        _fits(values, feature.dtype or "")
-        for feature, values in zip(features, rows.values.T, strict=True)
-        if is_whole(feature.dtype)
+        _fits(rows.values.take(places, axis=1), dtype or "")
+        for dtype, places in _places_by_dtype(features).items()
+        if is_whole(dtype)
     ]
-    mixed = [each for each in fits if each.any() and not each.all()]
-    if not mixed:
+    mixed = [each[:, each.any(axis=0) & ~each.all(axis=0)] for each in fits if not each.all()]
+    if not any(each.size for each in mixed):
         return predict(rows)
     kinds = np.unique(np.column_stack(mixed), axis=0, return_inverse=True)[1].ravel()
     order = np.argsort(kinds, kind="stable")
@@ -79,6 +96,13 @@ def as_array(values: Floats, features: Sequence[Feature]) -> Any:
         return values.astype(
             np.float64 if is_whole(dtype) and not _fits(values, dtype).all() else dtype
         )
+
+
+def _places_by_dtype(features: Sequence[Feature]) -> dict[str | None, list[int]]:
+    places = defaultdict(list)
+    for place, feature in enumerate(features):
+        places[feature.dtype].append(place)
+    return places
 
 
 def _fits(values: Floats, dtype: str) -> Flags:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from whyphi.schemas.base import Cell
 from whyphi.schemas.signature import Feature
 from whyphi.shapley.arrays import Floats
-from whyphi.tables.dtypes import cast
+from whyphi.tables.dtypes import cast, cast_in_blocks
 from whyphi.tables.rows import Rows
 from whyphi.tables.spelling import LARGEST_EXACT_INTEGER, plain_number
 
@@ -24,15 +24,31 @@ def to_frame(rows: Rows, features: Sequence[Feature]) -> Any:
     names = [feature.name for feature in features]
     if all(feature.type == "number" and feature.dtype is None for feature in features):
         return pd.DataFrame(rows.values, columns=names, copy=True)
-    columns = {}
-    for feature, values in zip(features, rows.values.T, strict=True):
-        if feature.type == "number":
-            columns[feature.name] = cast(values.copy(), feature)
-        else:
-            labels = _typed_labels(rows, feature, values)
-            # Left to itself pandas would convert text to Arrow strings, and the model back again.
-            columns[feature.name] = cast(pd.Series(labels, dtype=labels.dtype, copy=False), feature)
-    return pd.DataFrame(columns, copy=False)
+    blocks = [
+        pd.DataFrame(block, columns=places, copy=False)
+        for places, block in cast_in_blocks(rows.values, features)
+    ]
+    done = {place for block in blocks for place in block.columns.tolist()}
+    columns = {
+        place: _column(rows, feature, rows.values[:, place])
+        for place, feature in enumerate(features)
+        if place not in done
+    }
+    frame = pd.DataFrame(columns, copy=False)
+    if blocks:
+        frame = pd.concat([*blocks, frame] if columns else blocks, axis=1).sort_index(axis=1)
+    frame.columns = pd.Index(names)
+    return frame
+
+
+def _column(rows: Rows, feature: Feature, values: Floats) -> Any:
+    import pandas as pd
+
+    if feature.type == "number":
+        return cast(values.copy(), feature)
+    labels = _typed_labels(rows, feature, values)
+    # Left to itself pandas would convert text to Arrow strings, and the model back again.
+    return cast(pd.Series(labels, dtype=labels.dtype, copy=False), feature)
 
 
 def to_cells(rows: Rows, features: Sequence[Feature]) -> list[list[Cell]]:
