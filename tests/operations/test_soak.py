@@ -94,7 +94,7 @@ def test_a_flood_of_large_bodies_takes_bounded_memory(tmp_path):
     statuses = Counter(each.result() for each in flood)
     print(f"{100 * len(body) / 2**20:.0f} MB sent, {peak - before:.0f} MB taken: {statuses}")
     assert statuses.keys() == {404, 429}
-    assert peak - before < 2500
+    assert peak - before < 1000
 
 
 def test_two_hundred_models_share_a_small_cache(tmp_path):
