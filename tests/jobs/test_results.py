@@ -35,6 +35,16 @@ def test_a_job_gives_the_inline_answer_and_records_it_once(server):
     assert without_ids(job["result"]) == without_ids(ok(server.http.post("/explain", json=body)))
 
 
+def test_a_batch_of_few_rows_but_many_cells_is_a_job(any_server):
+    rows = pd.DataFrame(np.random.default_rng(0).integers(2, size=(4001, 500))).add_prefix("x")
+    model = LogisticRegression().fit(rows[:50], rows.x0[:50])
+    ok(any_server.register("many-cells", skops.io.dumps(model), rows[:10]), 201)
+    job = ok(
+        any_server.http.post("/explain/batch?model=many-cells", content=rows.to_parquet()), 202
+    )
+    ok(any_server.http.delete(f"/jobs/{job['id']}"))
+
+
 def test_a_batch_job_equals_the_inline_batch_in_every_format(server):
     rows = [credit().row(index % 300) for index in range(2103)]
     rows[1], rows[2050] = {**APPLICANT, "home": "tent"}, "nonsense"

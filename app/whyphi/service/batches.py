@@ -32,6 +32,8 @@ Body = bytes | Iterator[bytes]
 
 # A batch this small waits with single rows, not behind large batches.
 _FEW_ROWS = 32
+# An answer takes about 350 bytes for each cell while it is made.
+_MOST_INLINE_CELLS = 2_000_000
 
 
 async def explain_batch(
@@ -90,7 +92,7 @@ def _answer(
     repeat: Repeat | None,
 ) -> bytes | None:
     """None if it is too much work."""
-    most = service.settings.max_inline_rows
+    most = _most_inline_rows(service, len(case.version.features))
     chunk = next(read_batch(batch, case.inquiry.engine.parser, most + 1))
     count = len(chunk.asked)
     good_rows = case.inquiry.engine.with_stand_ins(chunk.parsed.rows, chunk.parsed.errors)
@@ -166,4 +168,9 @@ def _reread(service: Service, row: search.StoredRow, format: BatchFormat) -> Bod
         version = find_version(read_model(connection, row.model), str(row.version))
     pieces = read_pieces(service.database, row.id, rows)
     rendered = render_batch(heading, pieces, format, version.classes or version.outputs or ())
-    return rendered if rows > service.settings.max_inline_rows else b"".join(rendered)
+    is_large = rows > _most_inline_rows(service, len(version.features))
+    return rendered if is_large else b"".join(rendered)
+
+
+def _most_inline_rows(service: Service, n_features: int) -> int:
+    return min(service.settings.max_inline_rows, _MOST_INLINE_CELLS // n_features)
