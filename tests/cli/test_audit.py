@@ -50,6 +50,7 @@ def test_a_bundle_needs_no_server(run, decision, taken, monkeypatch):
     out = run("audit", "verify", "full.zip", "--public-key", taken["public_key"]).out
     assert out == "The bundle verifies. Records: 1.\nReplayed: 1 match.\n"
     out = run("audit", "verify", "bare.zip").out
+    assert "verifies" not in out
     assert "came from the bundle itself" in out
     assert "1 unavailable" in out
     assert "came from the bundle itself" in run("audit", "verify", "bare.zip", "--json").err

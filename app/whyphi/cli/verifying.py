@@ -35,7 +35,8 @@ def check_bundle(path: Path, keys: Sequence[bytes], as_json: bool) -> bool:
     if as_json:
         say_json(result)
     else:
-        say(f"The bundle {'verifies' if result.ok else 'FAILS'}. Records: {result.records:,}.")
+        passed = "verifies" if keys else "is intact, but its signer is NOT checked"
+        say(f"The bundle {passed if result.ok else 'FAILS'}. Records: {result.records:,}.")
         _say_findings(result.findings)
         counts = ", ".join(f"{count:,} {outcome}" for outcome, count in result.replayed.items())
         say(f"Replayed: {counts or 'none'}.")
