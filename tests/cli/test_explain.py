@@ -134,8 +134,7 @@ def test_registering_and_users_text_stays_text(run):
     run("models", "add-background", name, "few", "rows.parquet", "--description", "Few")
     listed = [line.split()[1:] for line in run("models").out.splitlines() if name in line]
     assert listed == [["1", "linear", "default"], ["2", "default", "linear", "default,", "few"]]
-    Path("spec.json").write_text('{"group": {}}')
-    assert "Did you mean 'groups'" in run(*register, "--spec", "spec.json", status=2).err
+    assert "Did you mean 'groups'" in run(*register, "--spec", '{"group": {}}', status=2).err
 
 
 @pytest.mark.soak

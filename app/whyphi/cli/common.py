@@ -1,6 +1,7 @@
 """What the commands share: reaching the server, and reading JSON."""
 
 import inspect
+import os
 import signal
 from collections.abc import Callable
 from functools import wraps
@@ -61,6 +62,12 @@ def listing_group(parent: typer.Typer, name: str, help: str) -> typer.Typer:
     group = typer.Typer(cls=_ListingGroup, help=help)
     parent.add_typer(group, name=name)
     return group
+
+
+def is_json(argument: str) -> bool:
+    """Rather than a file's name."""
+    # Unlike pathlib, this takes a long text for a name that doesn't exist.
+    return argument.lstrip().startswith(("{", "[")) and not os.path.exists(argument)  # noqa: PTH110
 
 
 def parse_json(content: str | bytes, field: str) -> Any:

@@ -1,13 +1,12 @@
 """`whyphi explain` and `whyphi show`."""
 
-import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from whyphi.cli.common import AsJson, Version, connected, parse_json
+from whyphi.cli.common import AsJson, Version, connected, is_json, parse_json
 from whyphi.cli.failures import ExitCode
 from whyphi.cli.terminal import moment, say, say_json, warn
 
@@ -81,11 +80,6 @@ def _refuse(options: dict[str, Any], why: str) -> None:
             raise typer.BadParameter(f"--{name.replace('_', '-')} {why}.")
 
 
-def _is_json(rows: str) -> bool:
-    # Unlike pathlib, this takes a long row for a name that doesn't exist.
-    return rows.lstrip().startswith(("{", "[")) and not os.path.exists(rows)  # noqa: PTH110
-
-
 def _explain_row(
     client: "Client",
     model: str,
@@ -98,7 +92,7 @@ def _explain_row(
     from whyphi.cli.rows import only_row, seekable
 
     check_plot_name(plot)
-    if _is_json(source):
+    if is_json(source):
         row = parse_json(source, "row")
     else:
         with seekable(source) as path:
@@ -111,7 +105,7 @@ def _explain_file(
 ) -> None:
     from whyphi.cli.rows import seekable
 
-    if _is_json(source):
+    if is_json(source):
         raise typer.BadParameter("--output is for a file of rows. For one row, use --json.")
     with seekable(source) as path:
         client.explain_file(model, path, output, **options)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from whyphi.cli.common import AsJson, Version, connected, listing_group, parse_json
+from whyphi.cli.common import AsJson, Version, connected, is_json, listing_group, parse_json
 from whyphi.cli.terminal import moment, say, say_json, say_table
 
 if TYPE_CHECKING:
@@ -43,14 +43,17 @@ def register(
     summary: Summary = None,
     weight_column: WeightColumn = None,
     spec: Annotated[
-        Path | None,
-        typer.Option(help="A JSON file of groups, reasons, features, categories, classes, remote."),
+        str | None,
+        typer.Option(
+            help="JSON, or a file of it: groups, reasons, features, categories, classes, dtypes, "
+            "missing, remote."
+        ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Register a new version of a model.
 
-    A joblib, pickle or skops file is opened here and may run code: name only files that you trust.
+    A joblib or pickle file is opened here and may run code: name only files that you trust.
     """
     if name is None:
         if model is None:
@@ -94,13 +97,15 @@ def _summary(text: str | None) -> dict[str, Any] | None:
     return {"method": method, "size": size or None}
 
 
-def _read_spec(path: Path | None) -> dict[str, Any]:
+def _read_spec(given: str | None) -> dict[str, Any]:
     from whyphi.schemas.errors import did_you_mean, invalid_field
     from whyphi.schemas.specs import ModelSpec
 
-    spec = {} if path is None else parse_json(path.read_bytes(), "--spec")
+    if given is None:
+        return {}
+    spec = parse_json(given if is_json(given) else Path(given).read_bytes(), "--spec")
     if not isinstance(spec, dict):
-        raise invalid_field("--spec", "The file must hold one JSON object.")
+        raise invalid_field("--spec", "It must be one JSON object.")
     known = [key for key in ModelSpec.model_fields if key not in ("name", "background")]
     for key in spec.keys() - known:
         hint = did_you_mean(key, known)

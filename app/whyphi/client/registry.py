@@ -33,8 +33,8 @@ class Registry(Session):
     ) -> Steps[Registration]:
         """Register a new version of a model. `description` says who the background's rows are.
 
-        `model` is a fitted model, the path of a model file, or None with `remote`. A pickle, joblib
-        or skops file is opened here and may run code, so name only files that you trust.
+        `model` is a fitted model, the path of a model file, or None with `remote`. A pickle or
+        joblib file is opened here and may run code, so name only files that you trust.
         `background` is a DataFrame, a 2-D array, a list of rows or the path of a file.
         """
         from whyphi.client.uploads import registration_parts
