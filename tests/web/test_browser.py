@@ -226,6 +226,7 @@ def test_the_manuals_commands_work(open_page, any_server):
     assert set(importance["importance"]) == set(APPLICANT)
     with open_page() as page:
         page.goto(link["url"])
+        press(page, "Sign in")
         expect(page.get_by_role("button", name="Sign out")).to_be_visible()
 
 
