@@ -17,7 +17,7 @@ def _local_server_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     defaults = settings.Settings()
     defaults.data_dir.mkdir()
-    (defaults.data_dir / settings.ADMIN_KEY_FILE).write_text("from-file\n")
+    (defaults.data_dir / "admin.key").write_text("from-file\n")
 
 
 def key_for(url, given=None):

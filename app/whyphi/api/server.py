@@ -23,8 +23,9 @@ from uvicorn.supervisors import Multiprocess
 from whyphi.api.logs import flush_log, start_logging
 from whyphi.api.protocol import BoundedProtocol
 from whyphi.schemas.errors import Unavailable
+from whyphi.schemas.keys import ADMIN_KEY_FILE
 from whyphi.service.maintenance import prepare_store
-from whyphi.service.settings import ADMIN_KEY_FILE, SIGNING_KEY_FILE, Settings
+from whyphi.service.settings import SIGNING_KEY_FILE, Settings
 
 if TYPE_CHECKING:
     from fastapi import FastAPI

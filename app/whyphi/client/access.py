@@ -8,11 +8,9 @@ from pathlib import Path
 import httpx
 
 from whyphi.schemas.errors import Unauthorized, invalid_field
+from whyphi.schemas.keys import ADMIN_KEY_FILE, DEFAULT_DATA_DIR
 
 DEFAULT_URL = "http://127.0.0.1:8000"
-# As in the server's settings, which a client doesn't load.
-_DEFAULT_DATA_DIR = Path("whyphi-data")
-ADMIN_KEY_FILE = "admin.key"
 
 
 def find_url(given: str | None) -> httpx.URL:
@@ -46,7 +44,7 @@ def find_key(given: str | None, url: httpx.URL, data_dir: Path | None = None) ->
 
 
 def find_data_dir(given: Path | None) -> Path:
-    return given or Path(os.environ.get("WHYPHI_DATA_DIR") or _DEFAULT_DATA_DIR)
+    return given or Path(os.environ.get("WHYPHI_DATA_DIR") or DEFAULT_DATA_DIR)
 
 
 def _stored_admin_key(data_dir: Path | None) -> str:

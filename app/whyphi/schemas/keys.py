@@ -1,11 +1,16 @@
 """API keys, and what each role may do."""
 
 from datetime import datetime
+from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
 
 from whyphi.schemas.base import Name, Request, Response
+
+# The client looks for the first key where the server keeps it.
+DEFAULT_DATA_DIR = Path("whyphi-data")
+ADMIN_KEY_FILE = "admin.key"
 
 Role = Literal["admin", "explainer", "investigator", "auditor"]
 

@@ -14,11 +14,11 @@ from whyphi.audit.records import IdHasher
 from whyphi.audit.sealer import Sealer
 from whyphi.registry.cache import EngineCache
 from whyphi.schemas.errors import Forbidden
-from whyphi.schemas.keys import ROLES_WITH, Ability, Caller
+from whyphi.schemas.keys import ADMIN_KEY_FILE, ROLES_WITH, Ability, Caller
 from whyphi.service.credentials import ID_HASHES, agree_on_signing_key, trusted_keys
 from whyphi.service.lanes import LaneName, Parameters, Result, open_lanes
 from whyphi.service.repeats import Turns
-from whyphi.service.settings import ADMIN_KEY_FILE, Settings
+from whyphi.service.settings import Settings
 from whyphi.store.blobs import get_blob
 from whyphi.store.database import Database
 from whyphi.store.memory import Memory, announce_change

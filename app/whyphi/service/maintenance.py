@@ -9,8 +9,9 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from whyphi.schemas.errors import Conflict, InvalidInput, NotFound, Unavailable
+from whyphi.schemas.keys import ADMIN_KEY_FILE
 from whyphi.service.credentials import agree_on_signing_key
-from whyphi.service.settings import ADMIN_KEY_FILE, SIGNING_KEY_FILE, Settings
+from whyphi.service.settings import SIGNING_KEY_FILE, Settings
 from whyphi.store.database import DATABASE_FILE, Database, StoreFailure
 from whyphi.store.upgrade import upgrade
 

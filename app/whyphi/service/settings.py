@@ -17,10 +17,10 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, Settin
 from whyphi.jobs.settings import JobSettings
 from whyphi.models.policy import ModelPolicy
 from whyphi.schemas.errors import InvalidInput
+from whyphi.schemas.keys import ADMIN_KEY_FILE, DEFAULT_DATA_DIR
 from whyphi.schemas.validation import invalid_request
 
 MB = 2**20
-ADMIN_KEY_FILE = "admin.key"
 SIGNING_KEY_FILE = "signing.key"
 
 
@@ -43,7 +43,7 @@ class Settings(BaseSettings, ModelPolicy, JobSettings):
     port: int = Field(default=8000, ge=0, le=65535, description="The port to listen on.")
     workers: int = Field(default=1, ge=1, le=256, description="Processes that serve requests.")
     drain_seconds: int = Field(default=20, ge=0, description="For requests in flight, on SIGTERM.")
-    data_dir: Path = Field(default=Path("whyphi-data"), description="For SQLite and key files.")
+    data_dir: Path = Field(default=DEFAULT_DATA_DIR, description="For SQLite and key files.")
     database_url: SecretStr | None = Field(default=None, description="PostgreSQL, if not SQLite.")
     admin_key: SecretStr | None = Field(
         default=None, description=f"The first key. By default, generated into `{ADMIN_KEY_FILE}`."

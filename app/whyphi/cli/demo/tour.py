@@ -12,8 +12,9 @@ from whyphi.cli.demo.server import DemoServer, running
 from whyphi.cli.display import present
 from whyphi.cli.terminal import say
 from whyphi.client import Client, Explanation
-from whyphi.client.access import ADMIN_KEY_FILE, DEFAULT_URL, find_data_dir
+from whyphi.client.access import DEFAULT_URL, find_data_dir
 from whyphi.schemas.errors import Conflict
+from whyphi.schemas.keys import ADMIN_KEY_FILE
 
 _DECISION = "demo-1"
 
