@@ -84,8 +84,8 @@ def rows(server, folder):
             )
 
 
-def _post_batch(server, name, table, repeats):
-    body = orjson.dumps({"model": name, "rows": table.to_dict("records")})
+def _post_batch(server, name, table, repeats, **options):
+    body = orjson.dumps({"model": name, "rows": table.to_dict("records"), **options})
     seconds, response = timed(lambda: server.post("/explain/batch", content=body), repeats)
     assert response.status_code == 200, response.text[:500]
     return seconds, [list(result["phi"].values()) for result in response.json()["results"]]
@@ -97,7 +97,11 @@ def batches(server, folder):
         fitted = case.fit()
         for size in case.backgrounds:
             name, task = _register(server, label, fitted, size), _task(label, fitted, size, _BATCH)
-            seconds, phi = _post_batch(server, name, task.rows, 1 if "deep" in label else 3)
+            repeats, output = (
+                1 if "deep" in label else 3,
+                {"scale": task.scale, "target": task.target},
+            )
+            seconds, phi = _post_batch(server, name, task.rows, repeats, **output)
             timings = {
                 peer: measure(peer, task._replace(batches=sizes), _PATIENCE)[_BATCH]
                 for peer, sizes in (("shapiq", (1, _BATCH)), ("woodelf", (_BATCH,)))
