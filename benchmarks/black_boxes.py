@@ -17,7 +17,7 @@ import whyphi
 from benchmarks import data
 
 # The estimators' constants were set on these tables, with MLPs and LightGBM, and on no others.
-TUNED_ON = ("credit_data", "mlc_churn")
+TUNED_ON = ("credit_data", "mlc_churn", "lending_club")
 
 _NETWORK = {"hidden_layer_sizes": (32, 16), "max_iter": 60, "random_state": 0}
 _BOOSTER = {"n_estimators": 50, "n_jobs": 1, "random_state": 0}

@@ -9,6 +9,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+import time
 from functools import partial
 from itertools import cycle
 from pathlib import Path
@@ -161,6 +162,9 @@ def interfaces(server, folder):
     for interface, (one, many) in times.items():
         line(interface, f"{1000 * one:.3g}", f"{many:.2f}")
     print(f"\nRegistering it through the client: {seconds:.2f} s.")
+    started = time.perf_counter()
+    with whyphi_server(folder / "second"):
+        print(f"Another server is ready in {time.perf_counter() - started:.1f} s.")
 
 
 def console(server, folder):

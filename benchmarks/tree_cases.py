@@ -1,4 +1,4 @@
-"""What `benchmarks.trees` explains: the cases that whyphi was tuned on, and some that it wasn't."""
+"""What `benchmarks.trees` explains: the cases that whyphi was designed on, and other shapes."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,7 +8,11 @@ from catboost import CatBoostRegressor
 from lightgbm import LGBMClassifier, LGBMRegressor
 from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.datasets import make_regression
-from sklearn.ensemble import RandomForestRegressor
+from sklearn.ensemble import (
+    ExtraTreesRegressor,
+    HistGradientBoostingRegressor,
+    RandomForestRegressor,
+)
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OrdinalEncoder, StandardScaler
 from xgboost import XGBRegressor
@@ -80,6 +84,8 @@ TUNED = {
 
 UNTUNED = {
     "catboost": Case(_catboost, peers=("shap", "shapiq", "woodelf", "catboost")),
+    "histogram": Case(lambda: fit(HistGradientBoostingRegressor(random_state=0), "stackoverflow")),
+    "extra-trees": Case(lambda: fit(ExtraTreesRegressor(50, random_state=0), "concrete")),
     "multiclass": Case(_multiclass, target=0),
     "categorical": Case(_categorical),
     "pipeline": Case(_pipeline),
