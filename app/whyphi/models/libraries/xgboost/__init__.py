@@ -56,8 +56,11 @@ _LINEAR_LOCK = threading.Lock()
 def load(data: bytes) -> Any:
     """A wrapper's file gives a wrapper, which stops at the best iteration as a `Booster` won't."""
     try:
+        # XGBoost reads on past the end of a cut UBJSON file, and fails by whatever it finds there.
+        if not data.rstrip().endswith(b"}"):
+            raise ValueError("the document is not closed")
         with xgboost.config_context(verbosity=0):
-            booster = xgboost.Booster(model_file=bytearray(data or b" "))
+            booster = xgboost.Booster(model_file=bytearray(data))
             Document.of(booster).validate()
             mark = booster.attr(_WRAPPER)
             if mark is None:
