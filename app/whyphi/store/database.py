@@ -216,7 +216,9 @@ def _sqlite_engine(path: Path, read_only: bool) -> Engine:
     address = f"{path.as_uri()}?mode={'ro' if read_only else 'rw'}"
     engine = create_engine(
         URL.create("sqlite", database=str(path)),
-        creator=lambda: sqlite3.connect(address, _WAIT_SECONDS, check_same_thread=False, uri=True),
+        creator=lambda: sqlite3.connect(
+            address, timeout=_WAIT_SECONDS, check_same_thread=False, uri=True
+        ),
         **_POOL,
     )
     event.listen(engine, "connect", _configure_sqlite)
