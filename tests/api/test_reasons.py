@@ -104,6 +104,38 @@ def test_a_catalogue_is_revised_without_a_new_version(server):
     assert ok(server.http.post(f"/explanations/{before['id']}/replay"))["outcome"] == "match"
 
 
+def test_a_new_version_inherits_the_served_catalogue(server):
+    register(server, "heir", credit(), reasons=CATALOGUE)
+    other = {name: {"code": name, "text": "Not served"} for name in APPLICANT}
+    register(server, "heir", credit(), reasons={**CATALOGUE, "codes": other})
+    before = server.explain("heir", APPLICANT, reasons=4)
+    third = ok(server.register("heir", credit().file, credit().background), 201)
+    assert third["warnings"][0]["code"] == "catalogue_inherited"
+    assert "version 1" in third["warnings"][0]["message"]
+    ok(server.http.put("/models/heir/aliases/default", json={"version": 3}))
+    after = server.explain("heir", APPLICANT, reasons=4)
+    assert (after["model"]["version"], after["reasons"]) == (3, before["reasons"])
+    assert after["reasons"][0]["code"].startswith("R0")
+    assert ok(server.http.post(f"/explanations/{after['id']}/replay"))["outcome"] == "match"
+
+
+def test_an_alias_loses_its_catalogue_only_when_told_to(server):
+    register(server, "regrouped", credit(), reasons=CATALOGUE)
+    groups = {"income": ["salary", "bonus"]}
+    second = ok(
+        server.register("regrouped", credit().file, credit().background, groups=groups), 201
+    )
+    assert second["reasons"] is None
+    assert second["warnings"][0]["code"] == "catalogue_not_inherited"
+    assert "['income']" in second["warnings"][0]["message"]
+    path = "/models/regrouped/aliases/default"
+    problem(server.http.put(path, json={"version": 2}), 409, "catalogue_would_be_lost")
+    assert server.explain("regrouped", APPLICANT)["model"]["version"] == 1
+    ok(server.http.put("/models/regrouped/aliases/trial", json={"version": 2}))
+    ok(server.http.put(path, json={"version": 2, "drop_reasons": True}))
+    assert server.explain("regrouped", APPLICANT)["model"]["version"] == 2
+
+
 def without(player):
     return {name: code for name, code in CATALOGUE["codes"].items() if name != player}
 

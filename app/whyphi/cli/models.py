@@ -184,9 +184,17 @@ def _some(labels: "list[Any] | tuple[Any, ...]", most: int = 12) -> str:
 
 @models.command("alias")
 @connected
-def set_alias(client: "Client", model: Model, alias: str, version: int) -> None:
+def set_alias(
+    client: "Client",
+    model: Model,
+    alias: str,
+    version: int,
+    drop_reasons: Annotated[
+        bool, typer.Option("--drop-reasons", help="Move even if the reason catalogue is lost.")
+    ] = False,
+) -> None:
     """Point an alias at a version. Requests that name no version use `default`."""
-    client.set_alias(model, alias, version)
+    client.set_alias(model, alias, version, drop_reasons=drop_reasons)
     say(f"The alias {alias} of {model} is now version {version}.")
 
 

@@ -81,9 +81,15 @@ class Registry(Session):
         yield from self._send(Call("DELETE", route("models", model, "versions", version)))
 
     @operation
-    def set_alias(self, model: str, alias: str, version: int) -> Steps[RegisteredModel]:
-        """Requests that name no version use the alias `default`."""
-        call = json_call("PUT", route("models", model, "aliases", alias), {"version": version})
+    def set_alias(
+        self, model: str, alias: str, version: int, *, drop_reasons: bool = False
+    ) -> Steps[RegisteredModel]:
+        """Point an alias at a version. Requests that name no version use the alias `default`.
+
+        A move from a version with a reason catalogue to one without needs `drop_reasons`.
+        """
+        move = {"version": version, "drop_reasons": drop_reasons}
+        call = json_call("PUT", route("models", model, "aliases", alias), move)
         return self._ask(call, RegisteredModel)
 
     @operation

@@ -88,10 +88,22 @@ def catalogue_hash(catalogue: ReasonCatalogue) -> str:
     return sha256(orjson.dumps(stated, option=orjson.OPT_SORT_KEYS)).hexdigest()
 
 
-def set_alias(connection: Connection, name: str, alias: str, number: int) -> None:
+def set_alias(
+    connection: Connection, name: str, alias: str, number: int, *, drop_reasons: bool
+) -> None:
     if alias.isdecimal():
         raise invalid_field("alias", "An alias of digits alone would be taken for a version.")
-    find_live_version(read_model(connection, name), str(number))
+    model = read_model(connection, name)
+    version = find_live_version(model, str(number))
+    had_catalogue = alias in model.aliases and find_version(model, alias).reasons is not None
+    if had_catalogue and version.reasons is None and not drop_reasons:
+        raise Conflict(
+            f"The alias {alias!r} serves reasons from a catalogue, and version {number} has none, "
+            "so its callers would get uncoded reasons that push either way. PUT a catalogue to "
+            f"/models/{name}/versions/{number}/reasons first, or set `drop_reasons` "
+            "(--drop-reasons on the command line).",
+            code="catalogue_would_be_lost",
+        )
     connection.execute(delete(aliases).filter_by(model=name, alias=alias))
     connection.execute(insert(aliases).values(model=name, alias=alias, version=number))
 

@@ -89,6 +89,10 @@ class ModelList(Response):
 
 class AliasRequest(Request):
     version: int = Field(ge=1, lt=2**31)
+    drop_reasons: bool = Field(
+        default=False,
+        description="Allow a move from a version with a reason catalogue to one without.",
+    )
 
 
 class RetentionRequest(Request):

@@ -4,7 +4,13 @@ from whyphi.audit.acts import record_act
 from whyphi.explain.reasons import check_catalogue
 from whyphi.registry import changing, reading
 from whyphi.schemas.keys import Caller
-from whyphi.schemas.registry import CatalogueRevision, ModelList, ModelVersion, RegisteredModel
+from whyphi.schemas.registry import (
+    AliasRequest,
+    CatalogueRevision,
+    ModelList,
+    ModelVersion,
+    RegisteredModel,
+)
 from whyphi.schemas.specs import ReasonCatalogue
 from whyphi.service.core import Service, require_model, use_case
 
@@ -35,12 +41,13 @@ def get_version(service: Service, caller: Caller, name: str, version: str) -> Mo
 
 @use_case("administer")
 def set_alias(
-    service: Service, caller: Caller, name: str, alias: str, version: int
+    service: Service, caller: Caller, name: str, alias: str, move: AliasRequest
 ) -> RegisteredModel:
     require_model(caller, name)
     with service.changing() as connection:
-        changing.set_alias(connection, name, alias, version)
-        record_act(connection, caller, "alias.set", name, alias=alias, version=version)
+        changing.set_alias(connection, name, alias, move.version, drop_reasons=move.drop_reasons)
+        details = move.model_dump(exclude_defaults=True)
+        record_act(connection, caller, "alias.set", name, alias=alias, **details)
     return read_model(service, caller, name)
 
 

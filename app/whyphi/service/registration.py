@@ -10,18 +10,20 @@ from whyphi.explain.engine import Engine, Options
 from whyphi.explain.reasons import check_catalogue
 from whyphi.models.package import open_package, read_manifest
 from whyphi.models.sandbox import inspect_upload
-from whyphi.registry import changing
+from whyphi.registry import changing, reading
 from whyphi.registry.reading import find_live_version, find_version
 from whyphi.schemas.base import Notice
+from whyphi.schemas.errors import InvalidInput
 from whyphi.schemas.keys import Caller
 from whyphi.schemas.registry import (
     ExplainerChoice,
     ModelVersion,
     RegisteredBackground,
+    RegisteredModel,
     Registration,
     VersionFacts,
 )
-from whyphi.schemas.specs import BackgroundSpec, ModelSpec
+from whyphi.schemas.specs import BackgroundSpec, ModelSpec, ReasonCatalogue
 from whyphi.service.core import Service, require_model, use_case
 from whyphi.service.models import read_model
 from whyphi.store.blobs import put_blob
@@ -56,9 +58,12 @@ def register(
         put_blob(service.database, file)
     with service.changing() as connection:
         number = changing.add_version(connection, facts, described)
-        revision = spec.reasons and changing.add_catalogue(
-            connection, spec.name, number, spec.reasons
-        )
+        catalogue, notices = spec.reasons, list[Notice]()
+        if catalogue is None:
+            catalogue, notices = _inherit_catalogue(
+                reading.read_model(connection, spec.name), engine
+            )
+        revision = catalogue and changing.add_catalogue(connection, spec.name, number, catalogue)
         record_act(
             connection,
             caller,
@@ -76,7 +81,7 @@ def register(
     service.cache.keep(version, described.sha256, engine, package)
     return Registration(
         **vars(version),
-        warnings=_warnings(version, registered.aliases, whole, suggested_groups),
+        warnings=[*notices, *_warnings(version, registered.aliases, whole, suggested_groups)],
         suggested_groups=suggested_groups,
     )
 
@@ -99,6 +104,34 @@ def add_background(
         record_act(connection, caller, "background.added", name, version=version.version, **details)
     service.cache.keep(version, described.sha256, engine)
     return described
+
+
+def _inherit_catalogue(
+    model: RegisteredModel, engine: Engine
+) -> tuple[ReasonCatalogue | None, list[Notice]]:
+    """Find an earlier version's catalogue that fits the new one, and tell the owner the outcome.
+
+    The version that is served by default is tried first, then the others from the newest.
+    """
+    players, notices = engine.players.names, list[Notice]()
+    for earlier in sorted(
+        model.versions[::-1], key=lambda v: changing.DEFAULT_ALIAS not in v.aliases
+    ):
+        if earlier.reasons is None or earlier.retired_at is not None:
+            continue
+        whose = f"the reason catalogue of version {earlier.version}"
+        catalogue = earlier.reasons.catalogue
+        codes = {player: code for player, code in catalogue.codes.items() if player in players}
+        catalogue = catalogue.model_copy(update={"codes": codes})
+        try:
+            check_catalogue(catalogue, engine.signature, players)
+        except InvalidInput as error:
+            message = f"This version has no catalogue, because {whose} doesn't fit. {error.detail}"
+            notices.append(Notice(code="catalogue_not_inherited", message=message))
+        else:
+            message = f"This version inherits {whose}. Check that its texts are still true."
+            return catalogue, [Notice(code="catalogue_inherited", message=message)]
+    return None, notices[:1]
 
 
 def _facts(spec: ModelSpec, engine: Engine, upload: bytes, package: bytes) -> VersionFacts:

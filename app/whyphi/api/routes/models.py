@@ -89,7 +89,7 @@ async def revise_reasons(request: Request, name: str, version: str) -> Catalogue
 async def set_alias(request: Request, name: str, alias: Name) -> RegisteredModel:
     """Point an alias at a version. Requests that name no version use the alias `default`."""
     body, _ = await json_body(request, AliasRequest)
-    return await models.set_alias(*context(request), name, alias, body.version)
+    return await models.set_alias(*context(request), name, alias, body)
 
 
 @router.delete("/models/{name}/aliases/{alias}", status_code=204, openapi_extra=allow("administer"))
