@@ -114,9 +114,8 @@ def _inherit_catalogue(
     The version that is served by default is tried first, then the others from the newest.
     """
     players, notices = engine.players.names, list[Notice]()
-    for earlier in sorted(
-        model.versions[::-1], key=lambda v: changing.DEFAULT_ALIAS not in v.aliases
-    ):
+    served = model.aliases.get(changing.DEFAULT_ALIAS)
+    for earlier in sorted(model.versions, key=lambda each: (each.version != served, -each.version)):
         if earlier.reasons is None or earlier.retired_at is not None:
             continue
         whose = f"the reason catalogue of version {earlier.version}"
