@@ -8,20 +8,23 @@ from contextlib import closing
 from threading import Event
 
 import pytest
+from alembic import command
 from sqlalchemy import select
+from sqlalchemy.exc import IntegrityError
 
 from tests.support.examples import APPLICANT, credit, register
 from tests.support.server import Server, ok, problem
 from whyphi.audit.acts import SERVICE
 from whyphi.audit.erasure import blank, erase, expire
-from whyphi.audit.holds import place_hold, release_hold
-from whyphi.audit.records import IdHasher, Record, insert_records, salted
+from whyphi.audit.holds import list_holds, place_hold, release_hold
+from whyphi.audit.records import ERASABLE, IdHasher, Record, insert_records, salted
 from whyphi.audit.verification import verify_chain
+from whyphi.jobs.ledger import add_part
 from whyphi.schemas.audit import HoldRequest
 from whyphi.store import ids
 from whyphi.store.database import Database
-from whyphi.store.tables import models, records
-from whyphi.store.upgrade import upgrade
+from whyphi.store.tables import INDEXED_BYTES, has_hash, models, records
+from whyphi.store.upgrade import _config, upgrade
 
 HASHER = IdHasher(b"secret")
 
@@ -134,39 +137,116 @@ def test_sqlite_keeps_no_stale_copy_however_records_and_erasures_interleave(tmp_
     assert all(name.encode() in with_everything_open for name in live)
 
 
-def test_sqlite_keeps_no_stale_copy_of_a_hash(tmp_path):
+def released_store(database):
+    """Give a new store the tables of revision 2."""
+    config = _config()
+    with database.write() as connection:
+        config.attributes["connection"] = connection
+        command.upgrade(config, "2")
+
+
+@pytest.mark.parametrize("is_migrated", [False, True])
+@pytest.mark.parametrize("column", INDEXED_BYTES)
+def test_sqlite_keeps_no_stale_copy_of_a_hash(tmp_path, column, is_migrated):
     def remaining(some):
         stored = stored_bytes(tmp_path)
         found = {
-            stored[at.start() : at.start() + 16] for at in re.finditer(b"(?=\xfa\xfb)", stored)
+            stored[at.end() - 14 : at.end() + 2] for at in re.finditer(b"(?=\xfa\xfb)", stored)
         }
-        return [each for each in some if each.subject_hash in found]
+        return [each for each in some if getattr(each, column) in found]
 
     rng = random.Random(0)
-    made = [
-        record("")._replace(subject_hash=b"\xfa\xfb" + rng.randbytes(14)) for _ in range(30_000)
-    ]
+    made = [record("")._replace(**{column: rng.randbytes(14) + b"\xfa\xfb"}) for _ in range(30_000)]
     erased, kept = made[::2], made[1::2]
     with closing(Database(tmp_path)) as database, closing(Database(tmp_path)) as other:
-        upgrade(database)
+        (released_store if is_migrated else upgrade)(database)
         with database.write() as connection:
             insert_records(connection, made)
             blank(connection, SERVICE, [each.id for each in erased], "test")
         with other.read() as connection:
             connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
-            assert remaining(erased), "SQLite alone must leave some, or this test shows nothing"
-            connection.execute(select(records.c.position).where(records.c.subject_hash > b"")).all()
+            if is_migrated:
+                assert remaining(erased), "A whole hash's index must leave some, or this is no test"
+            connection.execute(select(records.c.position).where(records.c[column] > b"")).all()
+        upgrade(database)
         database.forget_history()
         assert remaining(erased) == []
         # Neither connection writes back the pages as it last saw them.
         for writer in (other, database):
             with writer.write() as connection:
-                more = [record("")._replace(subject_hash=each.subject_hash) for each in kept[::20]]
+                more = [record("")._replace(**{column: rng.randbytes(16)}) for _ in kept[::20]]
                 insert_records(connection, more)
         assert remaining(erased) == []
         assert remaining(kept) == kept
         with other.read() as connection:
             assert connection.exec_driver_sql("PRAGMA integrity_check").scalar() == "ok"
+
+
+def test_sqlite_keeps_no_stale_copy_of_a_released_hold(tmp_path):
+    rng = random.Random(0)
+    subjects = [f"person-{index}" for index in range(300)]
+    with closing(Database(tmp_path)) as database:
+        upgrade(database)
+        with database.write() as connection:
+            requests = [
+                HoldRequest(reason="x" * rng.randint(1, 400), subject_id=s) for s in subjects
+            ]
+            placed = {each.subject_id: place_hold(connection, each, HASHER) for each in requests}
+            released = rng.sample(subjects, 220)
+            for subject in released:
+                release_hold(connection, placed.pop(subject).id)
+            assert list_holds(connection) == list(placed.values())
+        database.forget_history()
+        stored = stored_bytes(tmp_path)
+    assert [subject for subject in subjects if HASHER.subject(subject) in stored] == list(placed)
+
+
+def test_hashes_that_begin_alike_are_told_apart(tmp_path, database_url):
+    def alike(ending):
+        return record("")._replace(**dict.fromkeys(INDEXED_BYTES, bytes(15) + ending))
+
+    first, second = alike(b"1"), alike(b"2")
+    with closing(Database(tmp_path, database_url)) as database:
+        upgrade(database)
+        with database.write() as connection:
+            insert_records(connection, [first, second])
+            for name in INDEXED_BYTES:
+                found = select(records.c.id).where(has_hash(name, second.subject_hash))
+                assert connection.scalars(found).all() == [second.id]
+        for repeated in ([alike(b"1")], [alike(b"3"), alike(b"3")]):
+            with pytest.raises(IntegrityError), database.write() as connection:
+                insert_records(connection, repeated)
+
+
+def test_postgresql_keeps_no_statistics_or_dead_rows_of_what_is_erased(tmp_path, database_url):
+    if database_url is None:
+        pytest.skip("SQLite has neither")
+
+    def ask(statement):
+        with database.read() as connection:
+            result = connection.exec_driver_sql(statement)
+            return set(result.scalars()) if result.returns_rows else None
+
+    sampled = "SELECT attname FROM pg_stats WHERE tablename IN ('records', 'job_parts', 'holds')"
+    personal = {*ERASABLE, "links", "data", "reason"}
+    made = [record(f"person-{index % 10}") for index in range(100)]
+    with closing(Database(tmp_path, database_url)) as database:
+        released_store(database)
+        with database.write() as connection:
+            insert_records(connection, made)
+            add_part(connection, made[0].id, "rows", b"data", links=b"links")
+            place_hold(connection, HoldRequest(reason="Dispute", subject_id="held"), HASHER)
+        ask("ANALYZE")
+        assert ask(sampled) >= personal
+        upgrade(database)
+        assert not ask(sampled) & personal
+        ask("ANALYZE")
+        assert not ask(sampled) & personal
+        with database.write() as connection:
+            blank(connection, SERVICE, [made[0].id], "test")
+        database.forget_history()
+        assert ask("SELECT pg_stat_get_vacuum_count('records'::regclass)") == {1}
+        assert verify_chain(database, HASHER, [], []).ok
 
 
 def test_records_expire_by_model_unless_held(tmp_path, database_url, monkeypatch):

@@ -6,13 +6,14 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
+from sqlalchemy import select
 
 from tests.support.server import eventually
 from whyphi.schemas.errors import Unavailable
 from whyphi.store import ids
 from whyphi.store.blobs import get_blob, put_blob
 from whyphi.store.database import Database
-from whyphi.store.tables import metadata
+from whyphi.store.tables import INDEXED_BYTES, has_hash, metadata, records
 from whyphi.store.upgrade import upgrade
 
 
@@ -23,10 +24,28 @@ def database(tmp_path, database_url):
         yield opened
 
 
+@pytest.mark.filterwarnings("ignore:Skipped unsupported reflection of expression-based index")
 def test_the_migrations_make_todays_tables(database):
     upgrade(database)
     with database.read() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+        differences = compare_metadata(MigrationContext.configure(connection), metadata)
+    # Alembic can't read SQLite's indexes of prefixes. The next test covers them.
+    unread = ["decision", "idempotency", "subject"] if database.is_sqlite else []
+    assert [(change, each.name) for change, each in differences] == [
+        ("add_index", f"records_{name}") for name in unread
+    ]
+
+
+@pytest.mark.parametrize("name", INDEXED_BYTES)
+def test_a_hash_is_found_through_its_index(database, name):
+    query = select(records).where(has_hash(name, b"0123456789abcdef"))
+    with database.read() as connection:
+        compiled = query.compile(connection)
+        values = tuple(compiled.params.values()) if database.is_sqlite else compiled.params
+        explain = "EXPLAIN QUERY PLAN" if database.is_sqlite else "EXPLAIN"
+        plan = str(connection.exec_driver_sql(f"{explain} {compiled}", values).all())
+    assert f"records_{name.removesuffix('_hash')}" in plan
+    assert "SEARCH" in plan or "Index Cond" in plan
 
 
 def test_a_store_from_a_later_release_is_refused(database):

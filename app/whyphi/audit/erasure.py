@@ -29,6 +29,9 @@ def erase(
     connection: Connection, caller: Caller, which: ColumnElement[bool], cause: str
 ) -> list[str]:
     """Erase the matching rows and all that derive from them, or none if any is under a hold."""
+    if connection.dialect.name == "postgresql":
+        # It has no statistics of `derived_from`, and would read every record to find children.
+        connection.exec_driver_sql("SET LOCAL enable_seqscan = off; SET LOCAL jit = off")
     found = _live_rows(connection, which)
     parents = list(found)
     while parents:

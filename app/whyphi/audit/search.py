@@ -11,7 +11,7 @@ from whyphi.schemas.errors import NotFound
 from whyphi.schemas.keys import Caller
 from whyphi.schemas.records import RecordFilter, RecordSearch
 from whyphi.store.ids import first_id_at, request_id_of
-from whyphi.store.tables import records
+from whyphi.store.tables import has_hash, records
 
 ROW_KINDS = ("explanation", "mismatch", "failure")
 
@@ -22,9 +22,9 @@ def matching(wanted: RecordFilter, caller: Caller, hasher: IdHasher) -> list[Col
     """The conditions for unerased records that fit a filter and that the caller may read."""
     conditions: list[ColumnElement[bool]] = [records.c.salt.is_not(None)]
     if wanted.decision_id is not None:
-        conditions.append(records.c.decision_hash == hasher.decision(wanted.decision_id))
+        conditions.append(has_hash("decision_hash", hasher.decision(wanted.decision_id)))
     if wanted.subject_id is not None:
-        conditions.append(records.c.subject_hash == hasher.subject(wanted.subject_id))
+        conditions.append(has_hash("subject_hash", hasher.subject(wanted.subject_id)))
     # Appending nothing keeps SQLite from preferring a broad index that is already in order.
     is_narrow = len(conditions) > 1
     model, owner, record_id = (
@@ -49,16 +49,20 @@ def search(
 ) -> dict[str, Any]:
     """A `RecordPage`."""
     conditions = matching(wanted, caller, hasher)
-    oldest_first = wanted.decision_id is not None
-    if wanted.cursor is not None:
-        cursor = wanted.cursor
-        conditions.append(records.c.id > cursor if oldest_first else records.c.id < cursor)
-    rows = connection.execute(
-        select(records)
-        .where(records.c.kind.in_(("explanation", "mismatch")), *conditions)
-        .order_by(records.c.id if oldest_first else records.c.id.desc())
-        .limit(wanted.limit + 1)
-    ).all()
+    query = select(records).where(records.c.kind.in_(ROW_KINDS), *conditions)
+    if wanted.decision_id is not None:
+        # In the order of their commits. Ids follow the clock, which can step back.
+        position = records.c.position + 0
+        query = query.order_by(position)
+        if wanted.cursor is not None:
+            last = select(records.c.position).where(records.c.id == wanted.cursor)
+            query = query.where(position > last.correlate(None).scalar_subquery())
+    else:
+        record_id = records.c.id if wanted.subject_id is None else records.c.id + ""
+        query = query.order_by(record_id.desc())
+        if wanted.cursor is not None:
+            query = query.where(record_id < wanted.cursor)
+    rows = connection.execute(query.limit(wanted.limit + 1)).all()
     return {
         "items": [as_record(row.kind, row.payload) for row in rows[: wanted.limit]],
         "next_cursor": rows[-2].id if len(rows) > wanted.limit else None,

@@ -10,14 +10,14 @@ from whyphi.registry.reading import read_model
 from whyphi.schemas.audit import Erasure, Hold, HoldList, HoldRequest
 from whyphi.schemas.keys import Caller
 from whyphi.service.core import Service, require_model, use_case
-from whyphi.store.tables import records
+from whyphi.store.tables import has_hash, records
 
 _NOT_REACHED = [
     "Registered backgrounds, and models that embed training rows.",
     "Bundles that were exported, and answers that callers kept.",
     "Backups and snapshots of the store.",
 ]
-_NOT_REACHED_IN_POSTGRESQL = "PostgreSQL's write-ahead log, and dead rows until they are reused."
+_NOT_REACHED_IN_POSTGRESQL = "PostgreSQL's write-ahead log, and freed space until it is reused."
 
 
 @use_case("administer", "long")
@@ -28,8 +28,8 @@ def erase_records(
     hasher = service.hasher
     link = {"subject": hasher.subject(which), "decision": hasher.decision(which)}.get(scope)
     condition = {
-        "subject": records.c.subject_hash == link,
-        "decision": records.c.decision_hash == link,
+        "subject": has_hash("subject_hash", link),
+        "decision": has_hash("decision_hash", link),
         "record": records.c.id == which,
     }[scope]
     with service.database.write() as connection:

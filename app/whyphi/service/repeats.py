@@ -12,7 +12,7 @@ from whyphi.audit.search import StoredRow
 from whyphi.schemas.errors import Conflict
 from whyphi.schemas.keys import Caller
 from whyphi.store.database import Database
-from whyphi.store.tables import records
+from whyphi.store.tables import has_hash, records
 
 
 class Repeat(NamedTuple):
@@ -34,7 +34,7 @@ class Repeat(NamedTuple):
         """The record of the first time, if there was one."""
         with database.read() as connection:
             row = connection.execute(
-                select(records).filter_by(idempotency_hash=self.key_hash)
+                select(records).where(has_hash("idempotency_hash", self.key_hash))
             ).first()
         if row is not None and row.request_hash != self.request_hash:
             raise Conflict(

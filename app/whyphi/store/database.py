@@ -18,8 +18,7 @@ from typing import Any, BinaryIO, cast
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
 
 from whyphi.schemas.errors import InvalidInput, Unavailable
-from whyphi.store.residue import Pages
-from whyphi.store.tables import HASH_TREES
+from whyphi.store.tables import ERASABLE_TABLES
 
 logger = logging.getLogger(__name__)
 logger.addHandler(logging.NullHandler())  # a command reports the failure itself
@@ -54,7 +53,6 @@ class Database:
         self.is_sqlite = url is None
         self._turn, self._next_turn = threading.Lock(), threading.Lock()
         self._lock_file: BinaryIO | None = None
-        self._raw_file: BinaryIO | None = None
         self._next_complaint = 0.0
         if url is not None:
             self._engine = _postgresql_engine(url, read_only)
@@ -116,15 +114,19 @@ class Database:
             raise (wrapped if is_conflict else self._failure(wrapped)) from error
 
     def forget_history(self) -> None:
-        """Remove what SQLite's log and pages still hold of whatever was just erased."""
-        if not self.is_sqlite:
-            return
-        with self._still_file() as (pages, listed):
-            pass
-        # The search takes longer as the store grows, so writers carry on meanwhile.
-        suspects = set(filter(pages.residue, listed))
-        with self._still_file() as (pages, listed):
-            pages.clean(suspects.intersection(listed))
+        """Remove the old versions of rows that were just erased.
+
+        SQLite has them in its log, and in the file until the log is applied. PostgreSQL has them
+        as dead rows.
+        """
+        with self._exclusive() if self.is_sqlite else nullcontext(), self.read() as connection:
+            if not self.is_sqlite:
+                # By default it leaves the indexes alone if few rows are dead. Truncating a table
+                # would make writers wait.
+                tables = ", ".join(ERASABLE_TABLES)
+                connection.exec_driver_sql(f"VACUUM (INDEX_CLEANUP ON, TRUNCATE OFF) {tables}")
+            elif connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar():
+                raise Unavailable(_LOG_IN_USE)
 
     def compact(self) -> None:
         """Give the space of erased records back. Writers wait meanwhile on SQLite."""
@@ -140,27 +142,8 @@ class Database:
 
     def close(self) -> None:
         self._engine.dispose()
-        for file in filter(None, (self._raw_file, self._lock_file)):
-            file.close()
-
-    @contextmanager
-    def _still_file(self) -> Iterator[tuple[Pages, list[int]]]:
-        """SQLite's file while its log is empty and nobody writes, and the pages of `HASH_TREES`."""
-        with self._exclusive(), self.read() as connection:
-            execute = connection.exec_driver_sql
-            _empty_the_log(connection)
-            execute(self._begin)
-            if Path(f"{self._path}-wal").stat().st_size:
-                raise Unavailable(_LOG_IN_USE)
-            # It stays open, since closing any descriptor would drop SQLite's locks on the file.
-            self._raw_file = self._raw_file or self._path.open("r+b", buffering=0)
-            pages = Pages(self._raw_file.fileno(), execute("PRAGMA page_size").scalar_one())
-            trees = execute("SELECT name, rootpage FROM sqlite_master").all()
-            yield pages, [*pages.of_trees(root for name, root in trees if name in HASH_TREES)]
-            connection.rollback()
-            # No connection may write back a page that it remembers. This makes the others forget.
-            _empty_the_log(connection)
-            execute("PRAGMA shrink_memory")
+        if self._lock_file:
+            self._lock_file.close()
 
     def _failure(self, error: Exception) -> StoreFailure:
         failure = StoreFailure("The store can't be reached or written. Try again shortly.")
@@ -195,12 +178,6 @@ class Database:
                 yield
         finally:
             self._turn.release()
-
-
-def _empty_the_log(connection: Connection) -> None:
-    is_blocked = connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar()
-    if is_blocked:
-        raise Unavailable(_LOG_IN_USE)
 
 
 @contextmanager

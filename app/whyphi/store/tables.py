@@ -3,6 +3,7 @@
 from sqlalchemy import (
     BigInteger,
     Column,
+    ColumnElement,
     Double,
     Index,
     Integer,
@@ -11,6 +12,8 @@ from sqlalchemy import (
     String,
     Table,
     Text,
+    func,
+    literal_column,
     text,
 )
 
@@ -126,10 +129,34 @@ Index("records_id", records.c.id, unique=True)
 _index("model", "model", "id", where="salt IS NOT NULL")
 _index("caller", "caller", "id", where="salt IS NOT NULL")
 _index("acts", "id", where="kind = 'act'")
+_index("derived", "derived_from", where="derived_from IS NOT NULL")
 _index("decision", "decision_hash", where="decision_hash IS NOT NULL")
 _index("subject", "subject_hash", where="subject_hash IS NOT NULL")
-_index("derived", "derived_from", where="derived_from IS NOT NULL")
 _index("idempotency", "idempotency_hash", where="idempotency_hash IS NOT NULL", unique=True)
+
+INDEXED_BYTES = {"decision_hash": 2, "subject_hash": 2, "idempotency_hash": 3}
+"""How much of each hash the last three indexes hold on SQLite.
+
+SQLite moves index entries between pages and leaves copies that no statement can remove. So it
+indexes only a prefix that many ids share, and a trigger keeps idempotency hashes unique.
+"""
+
+
+def has_hash(name: str, value: bytes | None) -> ColumnElement[bool]:
+    """The condition that finds records by one of these hashes, through its index."""
+    length = INDEXED_BYTES[name]
+    # Written out, because bound values would not match the index's expression.
+    prefix = func.substr(records.c[name], literal_column("1"), literal_column(str(length)))
+    return (prefix == (value and value[:length])) & (records.c[name] == value)
+
+
+# Batches that are partly committed. An erasure waits for them to be whole.
+open_batches = Table(
+    "open_batches",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("rows_stored", Integer, nullable=False),
+)
 
 seals = Table(
     "seals",
@@ -152,9 +179,6 @@ holds = Table(
     Column("decision_hash", LargeBinary),
     Column("subject_hash", LargeBinary),
 )
-
-HASH_TREES = ("records_decision", "records_subject", "records_idempotency", "holds")
-"""Where SQLite moves keyed hashes of callers' ids about, and so may leave copies of them."""
 
 # These rows change all the time, so they hold nothing about a subject.
 jobs = Table(
@@ -203,6 +227,9 @@ Index(
     sqlite_where=text("data IS NOT NULL"),
     postgresql_where=text("data IS NOT NULL"),
 )
+
+ERASABLE_TABLES = (records.name, job_parts.name, holds.name)
+"""Those with personal data. On PostgreSQL, such a column needs `SET STATISTICS 0`."""
 
 # The console's sessions, and the links that start one.
 sessions = Table(
