@@ -19,8 +19,9 @@ def export(server, path, **scope):
         return {name: archive.read(name) for name in archive.namelist()}
 
 
-def check(path, public_keys=None):
-    return verify_bundle(path, public_keys, ModelPolicy())
+def check(server, path):
+    key = bytes.fromhex(ok(server.http.get("/audit/checkpoint"))["public_key"])
+    return verify_bundle(path, [key], ModelPolicy())
 
 
 def issue_some(server):
@@ -50,22 +51,25 @@ def test_a_subjects_bundle_holds_nobody_elses_data(server, tmp_path):
     assert b"&lt;b&gt;" in members["index.html"]
     assert b"<b>" not in members["index.html"]
 
-    result = check(tmp_path / "b.zip")
+    result = check(server, tmp_path / "b.zip")
     assert (result.ok, result.records, result.replayed) == (True, 5, {"unavailable": 4})
     assert all("left out" in replay.cause for replay in result.not_matched.values())
 
     members = export(server, tmp_path / "b.zip", subject_id=subject, include_data=True)
     assert b"stranger" not in b"".join(members.values())
-    assert check(tmp_path / "b.zip").replayed == {"match": 4}
+    assert check(server, tmp_path / "b.zip").replayed == {"match": 4}
 
 
 def test_a_periods_bundle_replays_and_is_checked_against_a_known_key(server, tmp_path):
     _, first = issue_some(server)
     export(server, tmp_path / "b.zip", since=first["created_at"])
-    key = bytes.fromhex(ok(server.http.get("/audit/checkpoint"))["public_key"])
-    result = check(tmp_path / "b.zip", [key])
+    result = check(server, tmp_path / "b.zip")
     assert (result.ok, result.replayed) == (True, {"match": 5})
-    assert not check(tmp_path / "b.zip", [bytes(32)]).ok
+    assert not verify_bundle(tmp_path / "b.zip", [bytes(32)], ModelPolicy()).ok
+    for no_keys in (None, []):
+        result = verify_bundle(tmp_path / "b.zip", no_keys, ModelPolicy())
+        assert (result.ok, result.replayed) == (False, {})
+        assert [each.kind for each in result.findings] == ["signer_not_checked"]
 
 
 def test_an_altered_bundle_fails(any_server, tmp_path):
@@ -86,12 +90,12 @@ def test_an_altered_bundle_fails(any_server, tmp_path):
             for name, data in (members | change).items():
                 if data is not None:
                     archive.writestr(name, data)
-        result = check(path)
+        result = check(any_server, path)
         assert not result.ok
         assert finding in [(each.kind, each.record_id) for each in result.findings]
     path.write_bytes(path.read_bytes()[:500])
     with pytest.raises(InvalidInput, match="not a whole whyphi bundle"):
-        check(path)
+        check(any_server, path)
 
 
 def test_an_export_needs_a_scope_that_has_records(any_server):

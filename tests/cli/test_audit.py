@@ -49,11 +49,12 @@ def test_a_bundle_needs_no_server(run, decision, taken, monkeypatch):
     monkeypatch.setenv("WHYPHI_URL", f"http://127.0.0.1:{free_port()}")
     out = run("audit", "verify", "full.zip", "--public-key", taken["public_key"]).out
     assert out == "The bundle verifies. Records: 1.\nReplayed: 1 match.\n"
-    out = run("audit", "verify", "bare.zip").out
-    assert "verifies" not in out
-    assert "came from the bundle itself" in out
+    out = run("audit", "verify", "bare.zip", "--public-key", taken["public_key"]).out
     assert "1 unavailable" in out
-    assert "came from the bundle itself" in run("audit", "verify", "bare.zip", "--json").err
+    unchecked = run("audit", "verify", "full.zip", status=1)
+    assert unchecked.out.startswith("The bundle FAILS.")
+    assert "--public-key" in unchecked.err
+    assert json.loads(run("audit", "verify", "full.zip", "--json", status=1).out)["ok"] is False
     assert "FAILS" in run("audit", "verify", "full.zip", "--public-key", OTHER_KEY, status=1).out
 
 

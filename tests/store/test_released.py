@@ -13,6 +13,7 @@ import pytest
 
 from tests.support.server import Server, ok, problem
 from whyphi.audit.bundle_check import verify_bundle
+from whyphi.audit.seals import Mark
 from whyphi.models.policy import ModelPolicy
 
 ARCHIVES = sorted(Path(__file__).with_name("released").glob("*.tar.xz"))
@@ -42,5 +43,6 @@ def test_a_released_store_and_bundle_open_verify_and_replay(tmp_path, archive):
         assert repeated["id"] == then["exact"][0]
         assert ok(server.http.get("/audit/verify", params={"checkpoint": then["checkpoint"]}))["ok"]
 
-    bundle = verify_bundle(tmp_path / "bundle.zip", None, ModelPolicy())
+    signer = Mark.parse(then["checkpoint"]).public_key
+    bundle = verify_bundle(tmp_path / "bundle.zip", [signer], ModelPolicy())
     assert (bundle.ok, bundle.replayed["match"] >= len(then["exact"])) == (True, True)

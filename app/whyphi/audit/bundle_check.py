@@ -26,12 +26,20 @@ from whyphi.schemas.registry import CatalogueRevision, VersionFacts
 from whyphi.store.ids import request_id_of
 
 _SEAL_BYTES = ("previous", "public_key", "signature", "leaves")
+_NO_KEY = (
+    "No public key was given, so this could be anyone's bundle. Get the key from the service's "
+    "owner, and not from the bundle."
+)
 
 
 def verify_bundle(
     path: Path, public_keys: Collection[bytes] | None, policy: ModelPolicy
 ) -> BundleVerification:
-    """Without `public_keys`, those that the bundle names are trusted, and the result lists them."""
+    """Check that one of `public_keys` signed the bundle, and replay its records.
+
+    Without a key the result is never `ok`, since anyone can sign a bundle with a key of their
+    own. It still lists the keys that the bundle names, and any damage to its contents.
+    """
     try:
         with ZipFile(path) as archive:
             return _verify(archive, public_keys, policy)
@@ -50,7 +58,7 @@ def _verify(
         raise ValueError(f"its format, {manifest['format']}, needs a newer release")
     keys = set(public_keys or map(bytes.fromhex, manifest["public_keys"]))
     signature = bytes.fromhex(archive.read("manifest.sig").decode())
-    findings = []
+    findings = [] if public_keys else [Finding(kind="signer_not_checked", detail=_NO_KEY)]
     if not any(is_signed(SIGNED_PREFIX + signed, signature, key) for key in keys):
         findings.append(Finding(kind="bad_seal", detail="No trusted key signed the manifest."))
     findings += _member_findings(archive, manifest["members"])
@@ -59,7 +67,7 @@ def _verify(
 
     outcomes: Counter[str] = Counter()
     not_matched: dict[str, Replay] = {}
-    # A model is opened only from a bundle that is as it was signed.
+    # A model is opened only from a bundle that is as a trusted key signed it.
     for record_id, outcome in () if findings else _replays(archive, policy):
         outcomes[outcome.outcome] += 1
         if outcome.outcome != "match" and outcomes[outcome.outcome] <= MAX_FINDINGS:

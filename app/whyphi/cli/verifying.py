@@ -35,8 +35,7 @@ def check_bundle(path: Path, keys: Sequence[bytes], as_json: bool) -> bool:
     if as_json:
         say_json(result)
     else:
-        passed = "verifies" if keys else "is intact, but its signer is NOT checked"
-        say(f"The bundle {passed if result.ok else 'FAILS'}. Records: {result.records:,}.")
+        say(f"The bundle {'verifies' if result.ok else 'FAILS'}. Records: {result.records:,}.")
         _say_findings(result.findings)
         counts = ", ".join(f"{count:,} {outcome}" for outcome, count in result.replayed.items())
         say(f"Replayed: {counts or 'none'}.")
@@ -45,11 +44,7 @@ def check_bundle(path: Path, keys: Sequence[bytes], as_json: bool) -> bool:
         for record_id, replay in listed[:_MOST_REPLAYS_LISTED]:
             say(f"  {record_id}: {replay.outcome}. {replay.cause}")
     if not keys:
-        (warn if as_json else say)(
-            f"The public key ({', '.join(result.public_keys)}) came from the bundle itself, so "
-            "this doesn't show who made it: a forger could sign with their own. Get the key from "
-            "the service's owner, and pass it as --public-key."
-        )
+        warn("A bundle verifies only with --public-key, which `whyphi audit checkpoint` prints.")
     return result.ok
 
 

@@ -20,6 +20,7 @@ FindingKind = Literal[
     "bad_seal",
     "cut_off",
     "rewritten",
+    "signer_not_checked",
 ]
 
 
@@ -43,7 +44,7 @@ class Verification(Response):
 
 
 class BundleVerification(Response):
-    ok: bool
+    ok: bool = Field(description="A trusted key signed it, it is whole, and no replay differs.")
     records: int
     public_keys: list[str]
     findings: list[Finding]
