@@ -1,12 +1,23 @@
 """What the operator allows a model to be and to do."""
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationInfo, field_validator
+from pydantic.dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class RemoteCredential:
+    """An `Authorization` header's value, and the only model servers that it may be sent to."""
+
+    authorization: SecretStr
+    hosts: Annotated[tuple[str, ...], Field(min_length=1)]
 
 
 class ModelPolicy(BaseModel):
     """Each field is also a server setting."""
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, hide_input_in_errors=True)
 
     trusted_types: tuple[str, ...] = Field(
         default=(), description="Types that a skops file may hold beyond the reviewed list."
@@ -17,7 +28,29 @@ class ModelPolicy(BaseModel):
     remote_hosts: tuple[str, ...] = Field(
         default=(), description="The `host` or `host:port` of each permitted model server."
     )
-    remote_credentials: dict[str, SecretStr] = Field(
-        default={}, description="`Authorization` header values, by the name that a spec uses."
+    remote_credentials: dict[str, RemoteCredential] = Field(
+        default={}, description="Credentials and their hosts, by the name that a spec uses."
     )
     remote_timeout_seconds: float = Field(default=30, gt=0, description="Per call to a model.")
+
+    @field_validator("remote_credentials", mode="before")
+    @classmethod
+    def _bind_to_hosts(cls, credentials: Any, info: ValidationInfo) -> Any:
+        """A credential may leave out its hosts only if there is no choice of host."""
+        if not isinstance(credentials, dict):
+            return credentials
+        hosts = info.data.get("remote_hosts", ())
+        bound = dict(credentials)
+        for name, given in credentials.items():
+            if isinstance(given, str | SecretStr) and len(hosts) == 1:
+                bound[name] = {"authorization": given, "hosts": hosts}
+            elif not isinstance(given, RemoteCredential) and not _has_both_keys(given):
+                raise ValueError(
+                    "each credential must name the hosts that it may be sent to, as in "
+                    '{"NAME": {"authorization": "Bearer ...", "hosts": ["HOST:PORT"]}}'
+                )
+        return bound
+
+
+def _has_both_keys(given: object) -> bool:
+    return isinstance(given, dict) and given.keys() == {"authorization", "hosts"}

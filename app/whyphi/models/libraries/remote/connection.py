@@ -3,12 +3,13 @@
 import ssl
 import time
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import httpx
 import orjson
 
-from whyphi.models.policy import ModelPolicy
+from whyphi.models.policy import ModelPolicy, RemoteCredential
 from whyphi.schemas.errors import RemoteFailure, RemoteTimeout, invalid_field
 from whyphi.schemas.specs import RemoteSpec
 
@@ -34,17 +35,10 @@ class Connection:
     def __init__(self, spec: RemoteSpec, policy: ModelPolicy) -> None:
         self.url = _permitted_url(spec.url, policy)
         self._seconds = policy.remote_timeout_seconds
-        self._has_credential = spec.credential is not None
-        headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
-        if spec.credential is not None:
-            if spec.credential not in policy.remote_credentials:
-                raise invalid_field(
-                    "remote.credential",
-                    "No credential has this name. The operator sets them in `remote_credentials`.",
-                )
-            headers["Authorization"] = policy.remote_credentials[spec.credential].get_secret_value()
+        self._credential = _credential(spec, policy)
+        self._headers(self.url)  # refuse now, and not at the first call
         self._client = httpx.Client(
-            headers=headers,
+            headers={"Content-Type": "application/json", "Accept-Encoding": "identity"},
             follow_redirects=False,
             trust_env=False,
             verify=ssl.create_default_context(),  # the system's authorities, private ones too
@@ -64,12 +58,27 @@ class Connection:
                 time.sleep(pause)
         return self._try(url, content, deadline)
 
+    def _headers(self, url: httpx.URL) -> dict[str, str]:
+        """The credential's header, for a URL that it is bound to."""
+        if self._credential is None:
+            return {}
+        if not _is_among(url, self._credential.hosts):
+            raise invalid_field(
+                "remote.credential",
+                f"This credential may not be sent to {url.scheme}://{_host(url)}:{_port(url)}. "
+                "The operator can add that to its `hosts` in `remote_credentials`.",
+                code="remote_credential_not_allowed",
+            )
+        return {"Authorization": self._credential.authorization.get_secret_value()}
+
     def _try(self, url: httpx.URL, content: bytes | None, deadline: float) -> Any:
         method = "GET" if content is None else "POST"
         seconds = max(deadline - time.monotonic(), 0.001)
         # httpx's own messages can quote a header, so they are neither repeated nor chained.
         try:
-            with self._client.stream(method, url, content=content, timeout=seconds) as response:
+            with self._client.stream(
+                method, url, content=content, headers=self._headers(url), timeout=seconds
+            ) as response:
                 answer = self._read(response, deadline)
         except httpx.TimeoutException:
             raise self._too_slow() from None
@@ -101,12 +110,23 @@ class Connection:
         if httpx.codes.is_redirect(status):
             raise Rejected(f"{detail} Redirects are not followed: register the final URL.")
         error = Rejected(detail)
-        if not self._has_credential:  # a server may repeat it, in any encoding
+        if self._credential is None:  # a server may repeat it, in any encoding
             error.said = " ".join(answer[:500].decode(errors="replace").split())
         raise error
 
     def _too_slow(self) -> RemoteTimeout:
         return RemoteTimeout(f"The model server did not answer within {self._seconds:g} seconds.")
+
+
+def _credential(spec: RemoteSpec, policy: ModelPolicy) -> RemoteCredential | None:
+    if spec.credential is None:
+        return None
+    if spec.credential not in policy.remote_credentials:
+        raise invalid_field(
+            "remote.credential",
+            "No credential has this name. The operator sets them in `remote_credentials`.",
+        )
+    return policy.remote_credentials[spec.credential]
 
 
 def _permitted_url(text: str, policy: ModelPolicy) -> httpx.URL:
@@ -123,17 +143,25 @@ def _permitted_url(text: str, policy: ModelPolicy) -> httpx.URL:
             "The URL is stored and shown, so it can't hold a password, a query or a fragment. "
             "Name a credential in `remote.credential`.",
         )
-    host = url.raw_host.decode()
-    host = f"[{host}]" if ":" in host else host
-    address = f"{host}:{_port(url)}"
-    if {host, address}.isdisjoint(each.lower() for each in policy.remote_hosts):
+    if not _is_among(url, policy.remote_hosts):
         raise invalid_field(
             "remote.url",
-            f"{address} is not a permitted model server. The operator can add it to "
-            "`remote_hosts`.",
+            f"{_host(url)}:{_port(url)} is not a permitted model server. The operator can add it "
+            "to `remote_hosts`.",
             code="remote_host_not_allowed",
         )
     return url
+
+
+def _is_among(url: httpx.URL, hosts: Iterable[str]) -> bool:
+    """Each of `hosts` is `host` or `host:port`, and may begin with the one scheme it allows."""
+    addresses = (_host(url), f"{_host(url)}:{_port(url)}")
+    return any(each.lower().removeprefix(f"{url.scheme}://") in addresses for each in hosts)
+
+
+def _host(url: httpx.URL) -> str:
+    host = url.raw_host.decode()
+    return f"[{host}]" if ":" in host else host
 
 
 def _port(url: httpx.URL) -> int:
