@@ -62,7 +62,7 @@ def _as_table(
     numbers = dict.fromkeys(players, 0.0)
     specimen = {
         **dict.fromkeys(("prediction", "probability", "base_value"), 0.0),
-        **{"exact": True, "converged": True, "evaluations": 0, "seed": 0},
+        **{"exact": True, "converged": True, "evaluations": 0, "seed": 0, "line": 0},
         **{"phi": numbers, "sampling_error": numbers},
     }
     columns = flatten(labels, [specimen], players) | {"target": list(targets)}
@@ -70,6 +70,7 @@ def _as_table(
         with TableWriter(file, format, columns) as writer:
             for piece in pieces:
                 writer.write(flatten(labels, list(map(_result, piece)), players))
+                labels["skipped_lines"] = None  # only the first row has them
                 yield file.getvalue()
                 file.seek(0)
                 file.truncate()
@@ -91,9 +92,9 @@ def read_pieces(database: Database, batch_id: str, rows: int) -> Iterator[list[I
 def _result(issued: Issued) -> dict[str, Any]:
     """A `RowResult` or a `RowFailure`."""
     if "error" in issued:
-        return {key: issued.get(key) for key in ("error", "decision_id", "subject_id")}
+        return {key: issued.get(key) for key in ("error", "line", "decision_id", "subject_id")}
     result = {key: issued[key] for key in _ATTRIBUTION_KEYS}
-    result.update(issued["explainer"], target=issued["output"]["target"])
+    result.update(issued["explainer"], target=issued["output"]["target"], line=issued.get("line"))
     result["explainer"] = result.pop("type")
     return result
 
@@ -149,4 +150,5 @@ class _Tally:
                 spell(label): errors[label] for label in several if errors[label]
             }
             or None,
+            "skipped_lines": heading.skipped_lines,
         }

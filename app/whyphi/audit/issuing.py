@@ -30,7 +30,7 @@ class Chunk(NamedTuple):
     """Some consecutive rows of a request."""
 
     parsed: ParsedRows
-    asked: list[dict[str, Any]]  # for each row, the `RowTags` that were given
+    asked: list[dict[str, Any]]  # for each row, the `RowTags` that were given, and its `line`
     as_sent: Sequence[Any] | None = None
 
     def expected(self) -> list[ExpectedPrediction | None]:
@@ -59,6 +59,7 @@ class Heading(NamedTuple):
     players: tuple[str, ...]
     catalogue_revision: int | None
     provenance: dict[str, Any]
+    skipped_lines: dict[str, Any] | None = None  # a `SkippedLines`, once the whole file is read
 
 
 def heading_for(
@@ -119,16 +120,19 @@ class Issuer:
         self._provenance = orjson.Fragment(orjson.dumps(heading.provenance))
 
     def row(self, index: int, answer: Answer, asked: Mapping[str, Any]) -> tuple[Issued, Record]:
-        """`asked` has the row's `RowTags` that were given, and perhaps the `row` as it was sent."""
+        """`asked` has the `RowTags` that were given, and perhaps the `line` or `row` as sent."""
         heading = self._heading
         decision_id, subject_id = asked.get("decision_id"), asked.get("subject_id")
         derived_from = asked.get("derived_from")
+        request = {**heading.request, **asked}
+        place = {"line": request.pop("line")} if "line" in request else {}
         issued = {
             "id": (record_id := row_id(heading.id, index)),
             "created_at": self._created_at,
             "model": heading.model,
             "background": heading.background,
             **answer,
+            **place,
             "catalogue_revision": heading.catalogue_revision,
             "decision_id": decision_id,
             "subject_id": subject_id,
@@ -145,7 +149,7 @@ class Issuer:
         # `answer_text` and verification rely on the order of these keys, and of the ids above.
         content = {
             "answer": issued,
-            "request": {**heading.request, **asked},
+            "request": request,
             "caller": self._caller,
             "batch_id": heading.id if heading.is_batch else None,
             "provenance": self._provenance,

@@ -115,8 +115,10 @@ def _explain_file(
 def report_table(output: Path) -> None:
     from whyphi.cli.rows import tally
 
-    rows, failed, warned = tally(output)
+    rows, failed, warned, skipped = tally(output)
     say(f"Explained {rows - failed.count:,} of {rows:,} rows into {output}.")
+    if skipped:
+        say(f"Skipped lines: {skipped}.")
     if warned.count:
         say(f"Warning: {warned.count:,} have `warnings`. {warned.first}")
     if failed.count:

@@ -16,7 +16,7 @@ from whyphi.schemas.signature import Feature
 from whyphi.tables.files import read_chunks
 from whyphi.tables.parser import RowParser
 
-_NOTES = ["error", "warnings"]
+_NOTES = ["error", "warnings", "line", "skipped_lines"]
 
 
 @dataclass
@@ -55,15 +55,17 @@ def only_row(path: Path, features: list[Feature]) -> dict[str, Any]:
     return {feature.name: cell for feature, cell in zip(features, cells, strict=True)}
 
 
-def tally(output: Path) -> tuple[int, Tally, Tally]:
-    """How many rows there are, those that failed, and those with warnings."""
-    rows, failed, warned = 0, Tally(), Tally()
+def tally(output: Path) -> tuple[int, Tally, Tally, str | None]:
+    """How many rows there are, those that failed, those with warnings, and the skipped lines."""
+    rows, failed, warned, skipped = 0, Tally(), Tally(), None
     for rows, line in enumerate(_notes(output), 1):
+        skipped = skipped or line["skipped_lines"]
         for found, note in ((failed, line["error"]), (warned, line["warnings"])):
             if note:
                 found.count += 1
-                found.first = found.first or f"Row {rows}: {note}"
-    return rows, failed, warned
+                place = f" It is on line {line['line']}." if line["line"] else ""
+                found.first = found.first or f"Row {rows}: {note}{place}"
+    return rows, failed, warned, skipped
 
 
 def _notes(output: Path) -> Iterator[dict[str, Any]]:

@@ -180,7 +180,36 @@ class Explanation(Attribution):
     catalogue_revision: int | None = Field(description="Of the reason catalogue in force.")
 
 
+Line = Annotated[
+    int | None, Field(description="Where the row starts in a CSV or JSON Lines file, from 1.")
+]
+SkipReason = Literal["title", "blank", "no_values", "repeated_header"]
+
+
+class SkippedRange(Response):
+    first: int
+    last: int
+    reason: SkipReason
+
+
+class SkippedLines(Response):
+    """The lines of a text file that are neither its header nor a row."""
+
+    count: int
+    ranges: list[SkippedRange] = Field(description="The first 100.")
+
+    def describe(self) -> str:
+        """As in "1 to 2 (title), 7 (blank)"."""
+        parts = [
+            f"{each.first}{f' to {each.last}' if each.last > each.first else ''} ({each.reason})"
+            for each in self.ranges
+        ]
+        more = self.count - sum(each.last - each.first + 1 for each in self.ranges)
+        return ", ".join(parts) + (f" and {more:,} more" if more else "")
+
+
 class RowResult(Attribution):
+    line: Line = None
     target: Label | None
     explainer: Method
     exact: bool
@@ -191,6 +220,7 @@ class RowResult(Attribution):
 
 class RowFailure(Response):
     error: Problem
+    line: Line = None
     decision_id: str | None
     subject_id: str | None
 
@@ -209,6 +239,7 @@ class BatchLabels(Response):
     importance_error: dict[str, float] | None = Field(description="Its standard error, if sampled.")
     importance_by_target: dict[str, dict[str, float]] | None
     importance_error_by_target: dict[str, dict[str, float]] | None
+    skipped_lines: SkippedLines | None = Field(default=None, description="`null` if none were.")
 
 
 class BatchExplanation(BatchLabels):

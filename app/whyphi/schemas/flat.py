@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from whyphi.schemas.explanations import SkippedLines
+
 _RESULT_KEYS = (
     *("id", "decision_id", "subject_id", "target", "prediction", "probability", "base_value"),
     *("explainer", "exact", "evaluations", "seed", "converged", "derived_from"),
@@ -39,4 +41,10 @@ def flatten(
         "scale": labels["output"]["scale"],
         "unit": labels["output"]["unit"],
     }
-    return columns | {name: [value] * len(results) for name, value in constants.items()}
+    columns |= {name: [value] * len(results) for name, value in constants.items()}
+    columns["line"] = [result.get("line") for result in results]
+    # This can be long, so only the first row has it.
+    columns["skipped_lines"] = [None] * len(results)
+    if results and (skipped := labels["skipped_lines"]):
+        columns["skipped_lines"][0] = SkippedLines(**skipped).describe()
+    return columns

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from whyphi.schemas.base import Name, Request, Response
 from whyphi.schemas.errors import Problem
-from whyphi.schemas.explanations import CallerId, Explanation, ModelLabel, RecordId
+from whyphi.schemas.explanations import CallerId, Explanation, Line, ModelLabel, RecordId
 from whyphi.schemas.keys import Caller
 
 
@@ -25,6 +25,7 @@ class Recorded(Response):
     request: dict[str, Any]
     caller: Caller
     batch_id: str | None
+    line: Line = None
     provenance: Provenance
 
 

@@ -26,6 +26,7 @@ from whyphi.service.core import Service, require, require_model, use_case
 from whyphi.service.lanes import CORES, LaneName
 from whyphi.service.repeats import Repeat
 from whyphi.store.ids import row_id
+from whyphi.tables.lines import SkipLog
 
 Body = bytes | Iterator[bytes]
 """A batch's answer: whole, or if it is large, read from the store as it is sent."""
@@ -93,14 +94,15 @@ def _answer(
 ) -> bytes | None:
     """None if it is too much work."""
     most = _most_inline_rows(service, len(case.version.features))
-    chunk = next(read_batch(batch, case.inquiry.engine.parser, most + 1))
+    skipped = SkipLog()
+    chunk = next(read_batch(batch, case.inquiry.engine.parser, most + 1, skipped))
     count = len(chunk.asked)
     good_rows = case.inquiry.engine.with_stand_ins(chunk.parsed.rows, chunk.parsed.errors)
     if count > most or not case.fits_inline(case.inquiry.evaluations_needed(good_rows), count):
         return None
     inherit_ids(service, caller, chunk.asked)
     answers = case.inquiry.answer(chunk.parsed, chunk.expected(), threads=CORES)
-    heading = case.heading(caller, is_batch=True)
+    heading = case.heading(caller, is_batch=True)._replace(skipped_lines=skipped.as_data())
     pieces = _record(service, caller, heading, case.inline_background(), chunk, answers, repeat)
     return b"".join(render_batch(heading, pieces, format, case.inquiry.engine.signature.targets))
 
@@ -112,13 +114,15 @@ def _submit(
     batch: BatchRequest | FileBatch,
     repeat: Repeat | None,
 ) -> Job:
+    skipped = SkipLog()
+
     def chunks() -> Iterator[Chunk]:
-        for chunk in read_batch(batch, case.inquiry.engine.parser, ROWS_PER_PIECE):
+        for chunk in read_batch(batch, case.inquiry.engine.parser, ROWS_PER_PIECE, skipped):
             inherit_ids(service, caller, chunk.asked)
             yield chunk
 
     brief = case.brief(caller, is_batch=True)
-    return jobs.submit(service, caller, brief, case.inquiry, chunks(), repeat)
+    return jobs.submit(service, caller, brief, case.inquiry, chunks(), repeat, skipped)
 
 
 def _record(

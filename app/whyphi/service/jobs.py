@@ -18,6 +18,7 @@ from whyphi.schemas.keys import Caller
 from whyphi.service.core import Service, require, require_model, use_case
 from whyphi.service.repeats import Repeat
 from whyphi.store.tables import OPEN_STATUSES
+from whyphi.tables.lines import SkipLog
 
 LONGEST_WAIT = 60
 
@@ -88,13 +89,18 @@ def submit(
     inquiry: Inquiry,
     chunks: Iterable[Chunk],
     repeat: Repeat | None = None,
+    skipped: SkipLog | None = None,
 ) -> Job:
+    """`skipped` fills as the `chunks` are read."""
+
     def request_records(rows: int) -> list[Record]:
         """Holding the idempotency key from the start, so that no repeat is answered beside it."""
         if brief.kind == "replay":
             return []
-        issuer = Issuer(Heading(**brief.heading), service.hasher)
-        record = issuer.request(rows, brief.inline_background)
+        heading = Heading(**brief.heading)._replace(
+            skipped_lines=skipped.as_data() if skipped else None
+        )
+        record = Issuer(heading, service.hasher).request(rows, brief.inline_background)
         return [repeat.mark(record) if repeat else record]
 
     staging = Staging(service.database, service.hasher, service.settings, inquiry)

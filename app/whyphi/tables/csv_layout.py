@@ -10,7 +10,16 @@ from operator import contains
 from typing import Any, NamedTuple
 
 from whyphi.schemas.errors import InvalidInput
-from whyphi.tables.spelling import NumberStyle, fold_name, is_gap, is_number, proven_marks
+from whyphi.schemas.signature import Feature
+from whyphi.tables.spelling import (
+    NumberStyle,
+    fold_name,
+    is_gap,
+    is_number,
+    proven_marks,
+    quote,
+    spell,
+)
 from whyphi.tables.table import check_size, counts_from_zero
 
 # On a tie the first wins: "1,5;2,5" has commas too, but not between its columns.
@@ -19,7 +28,10 @@ _ROWS_FOR_SEPARATOR = 200
 _MAX_TITLE_ROWS = 50
 _ROWS_FOR_PROOF = 10
 _CODE = re.compile(r"0[0-9]")
-_TOTALS = frozenset({"total", "totals", "grand total", "sum"})
+_TOTALS = frozenset({"total", "totals", "grand total", "subtotal", "sum", "average", "mean"})
+_DASHES_AND_SPACES = "-\N{EN DASH}\N{EM DASH} \t\N{NO-BREAK SPACE}"
+# What a note has and an id or a label seldom does: a colon, a leading mark, or a second word.
+_SIGNS_OF_A_NOTE = (re.compile(r":"), re.compile(r"^[#*(]"), re.compile(r"\S\s+\S"))
 
 Cells = list[str]
 
@@ -31,8 +43,20 @@ class Layout(NamedTuple):
     header: Cells | None
     width: int
     styles: list[NumberStyle]
-    keeps_empty_rows: bool  # whether ",,," is a row of gaps rather than a blank row
+    gaps: list[set[str]]  # each column's empty cells and dashes, in rows that have values
     totals: frozenset[str]  # the labels that mark a last row as a summary of the others
+    first_cells: frozenset[str]  # what is known to be data in the first column
+
+    def has_such_gaps(self, row: Cells) -> bool:
+        """Whether every column has this row's gap in other rows too, so that it may be data."""
+        return self.width == 1 or all(map(contains, self.gaps, map(str.strip, row)))
+
+    def is_note(self, row: Cells) -> bool:
+        """Whether the row has only a first cell, and that is prose where the others aren't."""
+        return (len(row) > 1 and is_blank(row[1:]) and not is_number(row[0])) and any(
+            sign.search(row[0]) and not any(map(sign.search, self.first_cells))
+            for sign in _SIGNS_OF_A_NOTE
+        )
 
 
 def split_rows(lines: Iterable[str], separator: str, spaced: bool, *, strict: bool = True) -> Any:
@@ -55,23 +79,35 @@ def is_blank(row: Cells) -> bool:
     return not any(map(str.strip, row))
 
 
-def find_layout(lines: Sequence[str], names: Sequence[str]) -> Layout:
-    """`names` are those of the model's features, if they are known."""
-    wanted = frozenset(map(fold_name, names))
+def is_spacer(row: Cells) -> bool:
+    """Whether the row has only empty cells and dashes, as a rule or a row without units has."""
+    return not (row and row[0].strip().strip(_DASHES_AND_SPACES)) and all(map(_is_dash, row))
+
+
+def _is_dash(cell: str) -> bool:
+    return not cell.strip().strip(_DASHES_AND_SPACES)
+
+
+def find_layout(lines: Sequence[str], features: Sequence[Feature]) -> Layout:
+    """`features` are the model's, if they are known."""
+    wanted = frozenset(fold_name(feature.name) for feature in features)
+    labels = frozenset(spell(label).strip() for each in features for label in each.categories)
     separator = max(_SEPARATORS, key=lambda candidate: _fit(lines, candidate, wanted))
     rows = _sample(lines, separator, len(lines))
     if all(map(is_blank, rows)):
         raise InvalidInput("The file is empty.", code="invalid_file")
     check_size(0, max(map(len, rows)))
     first = _first_row(rows, wanted)
-    has_header = _is_header(rows, first, wanted)
-    # Data never follows a title directly: that was a header with some names left out.
-    if not has_header and first and _could_name(rows[first - 1], rows[first]):
-        first, has_header = first - 1, True
+    has_header = _is_header(rows, first, wanted, labels)
+    if first and has_header:
+        _refuse_data_above(rows, first, labels)
+    elif first:
+        first, has_header = _start_of_data(rows, first, wanted, labels)
     below = [row for row in rows[first + has_header :] if not is_blank(row)]
     header = _names(rows[first], below, separator, wanted) if has_header else None
     width = len(header) if header else _used_width(below)
-    columns = [[row[place] for row in below if place < len(row)] for place in range(width)]
+    filled = [row for row in below if not is_spacer(row)]
+    columns = [[row[place] for row in filled if place < len(row)] for place in range(width)]
     return Layout(
         separator,
         _is_spaced(lines, separator),
@@ -79,9 +115,94 @@ def find_layout(lines: Sequence[str], names: Sequence[str]) -> Layout:
         header,
         width,
         _styles(columns, separator),
-        width == 1 or all("" in column for column in columns),
-        _TOTALS.difference(map(first_label, below[:-1])),
+        [{cell.strip() for cell in set(column) if _is_dash(cell)} for column in columns],
+        _TOTALS.difference(map(first_label, below[:-1]), map(fold_name, labels)),
+        labels.union(row[0] for row in below if not is_blank(row[1:])),
     )
+
+
+class _Columns:
+    """What some rows of data hold in each column, to judge whether another row is one of them."""
+
+    def __init__(
+        self, rows: list[Cells], labels: frozenset[str], leaving_out: Cells | None = None
+    ) -> None:
+        rows = [row for row in rows if not is_blank(row) and row != leaving_out]
+        self.width = _used_width(rows) if rows else 0
+        self._labels = labels
+        self._cells = [
+            {row[place].strip() for row in rows if place < len(row)} for place in range(self.width)
+        ]
+        self._are_numbers = [_are_numbers(list(cells)) for cells in self._cells]
+
+    def fits(self, row: Cells) -> list[bool | None]:
+        """For each value: whether it is like its column's. None for text that is new there."""
+        return [
+            self._fits(cell.strip(), place) for place, cell in enumerate(row) if not is_gap(cell)
+        ]
+
+    def has_all(self, row: Cells) -> bool:
+        return all(self.fits(row))
+
+    def _fits(self, cell: str, place: int) -> bool | None:
+        if place >= self.width:
+            return None
+        if self._are_numbers[place]:
+            return is_number(cell)
+        return cell in self._cells[place] or cell in self._labels or None
+
+
+def _start_of_data(
+    rows: list[Cells], full: int, wanted: frozenset[str], labels: frozenset[str]
+) -> tuple[int, bool]:
+    """The place of the table's first row, and whether that is a header.
+
+    `full` is the first row without gaps, and is data. Above it may be titles, rows with gaps, or a
+    header with some names left out.
+    """
+    columns = _Columns(rows[full:], labels)
+    start = full
+    for place in reversed(range(full)):
+        row, fits = rows[place], columns.fits(rows[place])
+        is_wide = len(row) >= columns.width
+        if is_blank(row) and not is_wide:
+            continue
+        if all(fits) or (is_wide and True in fits and False not in fits):
+            start = place
+        elif (False in fits or _matches(row, wanted)) and _could_name(row, rows[full]):
+            _refuse_data_above(rows, place, labels)
+            return place, True
+        elif is_wide and (False not in fits or any(map(str.isdecimal, first_label(row)[:2]))):
+            raise InvalidInput(
+                f"Line {_line_of(rows, place)} of the CSV file, which starts with "
+                f"{quote(first_label(row))}, could be a title or a row with gaps. Remove a title; "
+                "above a row, put a header with the columns' names.",
+                code="invalid_file",
+            )
+        else:
+            _refuse_data_above(rows, place, labels)
+            # Empty rows between a title and its table are spacing.
+            return next(at for at in range(start, full + 1) if not is_blank(rows[at])), False
+    return start, False
+
+
+def _refuse_data_above(rows: list[Cells], heading: int, labels: frozenset[str]) -> None:
+    """Sorting or joining files leaves rows above the header, where they would pass for titles."""
+    columns = _Columns(rows[heading + 1 :], labels)
+    for place, row in enumerate(rows[:heading]):
+        fits = columns.fits(row)
+        is_like_data = all(fits) or (False not in fits and 2 * len(fits) > columns.width)
+        if len(row) >= columns.width and True in fits and is_like_data:
+            raise InvalidInput(
+                f"Line {_line_of(rows, place)} of the CSV file looks like a row of data, but is "
+                f"above the heading on line {_line_of(rows, heading)}. Move or remove it.",
+                code="invalid_file",
+            )
+
+
+def _line_of(rows: list[Cells], place: int) -> int:
+    """A quoted cell may have line breaks."""
+    return 1 + place + sum(cell.count("\n") for row in rows[:place] for cell in row)
 
 
 def _sample(lines: Sequence[str], separator: str, count: int) -> list[Cells]:
@@ -141,7 +262,9 @@ def _first_row(rows: list[Cells], wanted: frozenset[str]) -> int:
     return filled[0]
 
 
-def _is_header(rows: list[Cells], first: int, wanted: frozenset[str]) -> bool:
+def _is_header(
+    rows: list[Cells], first: int, wanted: frozenset[str], labels: frozenset[str]
+) -> bool:
     row = rows[first]
     below = [other for other in rows[first + 1 :][:_ROWS_FOR_SEPARATOR] if not is_blank(other)]
     cells = [cell.strip() for cell in row if cell.strip()]
@@ -167,7 +290,9 @@ def _is_header(rows: list[Cells], first: int, wanted: frozenset[str]) -> bool:
     above_numbers = [
         cell for cell, column in zip(row, columns, strict=True) if _are_numbers(column)
     ]
-    return not _are_numbers(above_numbers or row)
+    if not all(map(is_gap, above_numbers)):
+        return not _are_numbers(above_numbers)
+    return not (_are_numbers(row) or _Columns(below, labels, leaving_out=row).has_all(row))
 
 
 def _are_fractions(column: Cells) -> bool:

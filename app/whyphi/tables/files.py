@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 from whyphi.schemas.errors import InvalidInput, TooLarge
 from whyphi.schemas.signature import Feature
+from whyphi.tables.lines import SkipLog
 from whyphi.tables.table import Table
 
 MAX_ROWS = 1_000_000
@@ -27,10 +28,14 @@ _ADVICE = "Save it as CSV, JSON or JSON Lines in UTF-8, or as Parquet."
 
 
 def read_table(
-    data: bytes, features: Sequence[Feature] | None = None, *, is_batch: bool = False
+    data: bytes,
+    features: Sequence[Feature] | None = None,
+    *,
+    is_batch: bool = False,
+    skipped: SkipLog | None = None,
 ) -> Table:
     """`features`, where known, help to find the header of an untidy file."""
-    with closing(_read(io.BytesIO(data), features, MAX_ROWS + 1, is_batch)) as tables:
+    with closing(_read(io.BytesIO(data), features, MAX_ROWS + 1, is_batch, skipped)) as tables:
         table = next(tables)
     if len(table) > MAX_ROWS:
         raise TooLarge(f"The file has more than {MAX_ROWS:,} rows. Send a sample of them.")
@@ -38,19 +43,26 @@ def read_table(
 
 
 def read_chunks(
-    file: BinaryIO, features: Sequence[Feature] | None, rows_per_chunk: int
+    file: BinaryIO,
+    features: Sequence[Feature] | None,
+    rows_per_chunk: int,
+    skipped: SkipLog | None = None,
 ) -> Generator[Table, None, None]:
     """A batch, in tables of up to `rows_per_chunk` rows. `file` must be seekable, and stays open.
 
     What the file's layout is, and how it writes numbers, is settled from its start alone, so a
     row is read the same whatever the size of the chunks.
     """
-    with closing(_read(file, features, rows_per_chunk, is_batch=True)) as tables:
+    with closing(_read(file, features, rows_per_chunk, True, skipped)) as tables:
         yield from (table for table in tables if len(table))
 
 
 def _read(
-    file: BinaryIO, features: Sequence[Feature] | None, rows_per_chunk: int, is_batch: bool
+    file: BinaryIO,
+    features: Sequence[Feature] | None,
+    rows_per_chunk: int,
+    is_batch: bool,
+    skipped: SkipLog | None,
 ) -> Generator[Table, None, None]:
     """Yields at least one table; the last may be empty."""
     start = file.tell()
@@ -80,7 +92,7 @@ def _read(
     read = read_json if _JSON_START.match(head) else partial(read_csv, is_batch=is_batch)
     text = io.TextIOWrapper(file, encoding="utf-8-sig", newline="")
     try:
-        yield from read(text, [feature.name for feature in features or ()], rows_per_chunk)
+        yield from read(text, features or (), rows_per_chunk, skipped or SkipLog())
     except UnicodeDecodeError as error:
         near = error.object[max(error.start - 20, 0) : error.end + 20]
         raise InvalidInput(

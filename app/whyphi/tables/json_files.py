@@ -4,11 +4,13 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, TextIO
 
 from whyphi.schemas.errors import InvalidInput, TooLarge
-from whyphi.tables.lines import MAX_LINE, bounded_lines
+from whyphi.schemas.signature import Feature
+from whyphi.tables.lines import MAX_LINE, SkipLog, bounded_lines
 from whyphi.tables.spelling import quote
 from whyphi.tables.table import Table, from_lists, from_mappings, keys_of, refuse_repeats
 
@@ -21,8 +23,15 @@ _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _SHAPES = "Write a list of rows, each an object of values by name or a list of values."
 
 
-def read_json(text: TextIO, names: Sequence[str], rows_per_chunk: int) -> Iterator[Table]:
-    records = _lines(text) if _has_a_row_per_line(text) else iter(_document(text, names))
+def read_json(
+    text: TextIO, features: Sequence[Feature], rows_per_chunk: int, skipped: SkipLog
+) -> Iterator[Table]:
+    lines: list[int] = []  # of the rows that are read but not yet in a table
+    names = [feature.name for feature in features]
+    if _has_a_row_per_line(text):
+        records = _lines(text, lines, skipped)
+    else:
+        records = iter(_document(text, names))
     head = list(islice(records, _HEAD_ROWS))
     records = chain(head, records)
     keys = keys_of(head)
@@ -34,7 +43,8 @@ def read_json(text: TextIO, names: Sequence[str], rows_per_chunk: int) -> Iterat
     while True:
         chunk = islice(records, rows_per_chunk)
         table = from_mappings(chunk, keys, start) if by_name else from_lists(chunk, width, start)
-        yield table
+        yield replace(table, lines=lines[: len(table)] or None)
+        del lines[: len(table)]
         start += len(table)
         if len(table) < rows_per_chunk:
             return
@@ -72,24 +82,27 @@ def _decode(text: str, line: int | None = None) -> Any:
 
 
 def _has_a_row_per_line(text: TextIO) -> bool:
-    """Whether the first line is whole JSON and more follows."""
+    """Whether the first line is whole JSON, and either more follows or it is a single row."""
     start = text.tell()
     filled = (line for line in iter(lambda: text.readline(MAX_LINE), "") if line.strip())
-    lines = list(islice(filled, 2))
+    first, *others = islice(filled, 2)
     text.seek(start)
-    if len(lines) < 2:
+    if not others and first.count("[") + first.count("{") > 1:
         return False
     try:
-        json.loads(lines[0])
+        return bool(json.loads(first) or others)
     except (ValueError, RecursionError):
         return False
-    return True
 
 
-def _lines(text: TextIO) -> Iterator[Any]:
+def _lines(text: TextIO, numbers: list[int], skipped: SkipLog) -> Iterator[Any]:
+    """Adds each row's line to `numbers`."""
     for number, line in enumerate(bounded_lines(text), 1):
         if line.strip():
+            numbers.append(number)
             yield _decode(line, number)
+        else:
+            skipped.add(number, number, "blank")
 
 
 def _document(text: TextIO, names: Sequence[str]) -> list[Any]:

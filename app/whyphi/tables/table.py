@@ -50,6 +50,7 @@ class Table:
     aside: Mapping[str, Column] = field(default_factory=dict)
     dtypes: Mapping[str, str] = field(default_factory=dict)
     original: Any = None  # the DataFrame or array that this was made from
+    lines: Sequence[int] | None = None  # where each row starts in a text file, from 1
 
     def __len__(self) -> int:
         return self.n_rows
