@@ -124,16 +124,19 @@ def find_layout(lines: Sequence[str], features: Sequence[Feature]) -> Layout:
 class _Columns:
     """What some rows of data hold in each column, to judge whether another row is one of them."""
 
-    def __init__(
-        self, rows: list[Cells], labels: frozenset[str], leaving_out: Cells | None = None
-    ) -> None:
-        rows = [row for row in rows if not is_blank(row) and row != leaving_out]
+    def __init__(self, rows: list[Cells], labels: frozenset[str]) -> None:
+        rows = [row for row in rows if not is_blank(row)]
         self.width = _used_width(rows) if rows else 0
         self._labels = labels
-        self._cells = [
-            {row[place].strip() for row in rows if place < len(row)} for place in range(self.width)
-        ]
-        self._are_numbers = [_are_numbers(list(cells)) for cells in self._cells]
+        self._cells = {
+            place: {
+                row[place].strip() for row in rows if place < len(row) and not is_gap(row[place])
+            }
+            for place in range(self.width)
+        }
+        self._of_numbers = {
+            place for place, cells in self._cells.items() if _are_numbers(list(cells))
+        }
 
     def fits(self, row: Cells) -> list[bool | None]:
         """For each value: whether it is like its column's. None for text that is new there."""
@@ -141,15 +144,11 @@ class _Columns:
             self._fits(cell.strip(), place) for place, cell in enumerate(row) if not is_gap(cell)
         ]
 
-    def has_all(self, row: Cells) -> bool:
-        return all(self.fits(row))
-
     def _fits(self, cell: str, place: int) -> bool | None:
-        if place >= self.width:
-            return None
-        if self._are_numbers[place]:
+        seen = self._cells.get(place, set())
+        if place in self._of_numbers:
             return is_number(cell)
-        return cell in self._cells[place] or cell in self._labels or None
+        return cell in seen or cell in self._labels or (not seen and is_number(cell)) or None
 
 
 def _start_of_data(
@@ -251,7 +250,8 @@ def _first_row(rows: list[Cells], wanted: frozenset[str]) -> int:
         return best
     body = [rows[place] for place in filled[:_ROWS_FOR_SEPARATOR]]
     used = _used_width(body[len(body) // 2 :])
-    fullest = max(map(_filled, body[len(body) // 2 :]))
+    widest = max(map(len, body[len(body) // 2 :]))
+    fullest = max(_filled(row) for row in body if len(row) <= widest)
     for place in top:
         row = rows[place]
         is_data = len(row) >= used and all(is_number(cell) or is_gap(cell) for cell in row)
@@ -276,23 +276,28 @@ def _is_header(
     # pandas writes names that are numbers without a point, and above an index it writes nothing.
     are_distinct = all(map(str.isdecimal, cells)) and len(set(cells)) == len(cells) > 1
     pointed = [column for column in columns if are_distinct and _are_fractions(column)]
+    indexed = are_distinct and len(cells) == len(row) - 1 and not row[0] and _is_index(columns[0])
     if any(cell.endswith(".0") for column in pointed for cell in column) or (
-        are_distinct and len(cells) == len(row) - 1 and not row[0] and _is_index(columns[0])
+        indexed and _is_series(columns[0])
     ):
         return True
     is_series = _is_series(cells) and below and not _is_series(below[0])
-    if counts_from_zero(cells) or is_series or pointed:
+    if counts_from_zero(cells) or is_series or pointed or indexed:
         raise InvalidInput(
-            f"The first row ({', '.join(cells[:3])}, ...) could be column names or data. "
-            "Give the columns names that aren't numbers, or save the table as Parquet.",
+            f"Line {_line_of(rows, first)} ({', '.join(cells[:3])}, ...) could be column names or "
+            "data. Give the columns names that aren't numbers, or save the table as Parquet.",
             code="invalid_file",
         )
     above_numbers = [
         cell for cell, column in zip(row, columns, strict=True) if _are_numbers(column)
     ]
-    if not all(map(is_gap, above_numbers)):
-        return not _are_numbers(above_numbers)
-    return not (_are_numbers(row) or _Columns(below, labels, leaving_out=row).has_all(row))
+    if not is_blank(above_numbers):
+        return not (_are_numbers(above_numbers) or all(map(is_gap, above_numbers)))
+    # No column of numbers settles it. Names are seldom numbers, or labels of their own columns.
+    if _matches(row, wanted):
+        return True
+    fits = _Columns([other for other in below if other != row], labels).fits(row)
+    return not any(map(is_number, cells)) and 2 * fits.count(True) <= len(fits)
 
 
 def _are_fractions(column: Cells) -> bool:
