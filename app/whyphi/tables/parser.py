@@ -72,8 +72,9 @@ class RowParser:
         first = min(int(column.rows[0]) for column in faults)
         count = len(np.unique(np.concatenate([column.rows for column in faults])))
         place = f"Row {first + 1}" + (f" (the first of {count:,} bad rows)" if count > 1 else "")
+        line = f" It is on line {table.lines[first]}." if table.lines else ""
         found = [one.distinct[int(one.codes[0])] for one in faults if one.rows[0] == first]
-        raise _error(found, f"{place}, column ")
+        raise _error(found, f"{place}, column ", line)
 
     def parse_any(self, obj: Any) -> ParsedRows:
         """Whatever `as_table` takes. NaN is a missing value here, as it is in numpy and pandas."""
@@ -249,9 +250,9 @@ class RowParser:
         return Rows(values, (*self.unseen, *reading.added))
 
 
-def _error(faults: Sequence[Fault], prefix: str = "") -> InvalidInput:
+def _error(faults: Sequence[Fault], prefix: str = "", suffix: str = "") -> InvalidInput:
     detail = " ".join(f"{fault.field}: {fault.message}" for fault in faults[:5])
     if len(faults) > 5:
         detail += " More are listed in `errors`."
     errors = [FieldError(field=fault.field, message=fault.message) for fault in faults[:MAX_FAULTS]]
-    return InvalidInput(prefix + detail, code=faults[0].code, errors=errors)
+    return InvalidInput(prefix + detail + suffix, code=faults[0].code, errors=errors)
