@@ -66,6 +66,17 @@ def test_each_line_of_a_batch_is_a_row_the_header_or_skipped(text, lines, skippe
     assert batch(text) == batch(text, 1) == batch(text, 100) == (lines, skipped)
 
 
+@pytest.mark.parametrize("read", [batch, background])
+@pytest.mark.parametrize("row", ["own,about 5,33\n", "tent,#DIV/0!,33\n", "tent,$5,33\n"])
+def test_a_first_row_with_a_bad_cell_is_not_a_header(read, row):
+    assert read(row + BODY) == ([1, 2, 3, 4], None)
+    assert read("rent,,\n" + row + BODY) == ([1, 2, 3, 4, 5], None)
+
+
+def test_a_header_may_have_some_names_that_are_numbers():
+    assert background("id,2019,2021\n1,5,6\n2,7,8\n") == ([2, 3], None)
+
+
 def test_a_row_of_units_is_not_part_of_a_background():
     assert background(HEADER + ",-,-\n" + BODY) == ([3, 4, 5], "2 (no_values)")
     assert background(HEADER + ",-,-\n,1,-\nown,-,2\n") == ([2, 3, 4], None)

@@ -28,6 +28,7 @@ _ROWS_FOR_SEPARATOR = 200
 _MAX_TITLE_ROWS = 50
 _ROWS_FOR_PROOF = 10
 _CODE = re.compile(r"0[0-9]")
+_BAD_NUMBER = re.compile(r"\W*\d|[+-]?inf(inity)?$|#.*[!?]$", re.IGNORECASE)
 _TOTALS = frozenset({"total", "totals", "grand total", "subtotal", "sum", "average", "mean"})
 _DASHES_AND_SPACES = "-\N{EN DASH}\N{EM DASH} \t\N{NO-BREAK SPACE}"
 # What a note has and an id or a label seldom does: a colon, a leading mark, or a second word.
@@ -291,12 +292,19 @@ def _is_header(
     above_numbers = [
         cell for cell, column in zip(row, columns, strict=True) if _are_numbers(column)
     ]
-    if not is_blank(above_numbers):
-        return not (_are_numbers(above_numbers) or all(map(is_gap, above_numbers)))
-    # No column of numbers settles it. Names are seldom numbers, or labels of their own columns.
+    if _are_numbers(above_numbers):
+        return False
     if _matches(row, wanted):
         return True
+    words = [cell for cell in above_numbers if not (is_gap(cell) or is_number(cell))]
     fits = _Columns([other for other in below if other != row], labels).fits(row)
+    if words and any(map(is_number, above_numbers)):
+        # Some names are numbers, as in "id,2019,2020", or else this is a row with a bad cell.
+        has_label = fits.count(True) > sum(map(is_number, cells))
+        return not (wanted or has_label or all(map(_BAD_NUMBER.match, words)))
+    if not is_blank(above_numbers):
+        return not all(map(is_gap, above_numbers))
+    # No column of numbers settles it. Names are seldom numbers, or labels of their own columns.
     return not any(map(is_number, cells)) and 2 * fits.count(True) <= len(fits)
 
 
