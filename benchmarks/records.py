@@ -82,7 +82,9 @@ def main():
             10,
         )
         _report(
-            "Erase a subject", lambda turn: server.delete(f"/subjects/subject-{drawn[turn]}"), 10
+            "Erase a subject",
+            lambda turn: server.post("/erasures", json={"subject_id": f"subject-{drawn[turn]}"}),
+            10,
         )
         assert _report("Verify the chain", lambda turn: server.get("/audit/verify"), 1).json()["ok"]
 

@@ -26,6 +26,7 @@ ALLOWED = {
     "GET /explanations/{id}": ROLES,
     "POST /explanations/{id}/replay": INVESTIGATING,
     "DELETE /explanations/{id}": ADMIN,
+    "POST /erasures": ADMIN,
     "DELETE /subjects/{subject_id}": ADMIN,
     "DELETE /decisions/{decision_id}": ADMIN,
     "POST /models": ADMIN,
@@ -114,6 +115,7 @@ def test_a_key_limited_to_some_models_reaches_no_other(server, role):
         limited.put("/models/credit/aliases/mine", json={"version": 1}),
         limited.post("/keys", json={"name": "wider", "role": "admin"}),
         limited.delete(f"/subjects/{subject}"),
+        limited.post("/erasures", json={"subject_id": subject}),
     ):
         problem(refused, 403)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from whyphi.schemas.audit import ExportRequest, HoldRequest
+from whyphi.schemas.audit import ErasureRequest, ExportRequest, HoldRequest
 from whyphi.schemas.errors import Problem
 from whyphi.schemas.explanations import BatchRequest, ExplainRequest, Explanation
 from whyphi.schemas.keys import KeyRequest
@@ -28,6 +28,7 @@ EXAMPLES: dict[type[BaseModel], dict[str, Any]] = {
     RetentionRequest: {"days": 760},
     KeyRequest: {"name": "checkout", "role": "explainer", "models": ["loans"]},
     HoldRequest: {"reason": "Complaint 41", "subject_id": "customer-7"},
+    ErasureRequest: {"subject_id": "customer-7"},
     ExportRequest: {"decision_id": "application-1042"},
     ExplainRequest: {
         "model": "loans",

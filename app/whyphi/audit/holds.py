@@ -31,7 +31,7 @@ def release_hold(connection: Connection, hold_id: str) -> None:
     if not connection.execute(delete(holds).where(holds.c.id == hold_id)).rowcount:
         raise NotFound(f"There is no hold {hold_id}.")
     # SQLite may have left copies of the row as it moved it. Emptying the table zeroes its pages.
-    kept = connection.execute(select(holds)).mappings().all()
+    kept = [row._asdict() for row in connection.execute(select(holds))]
     connection.execute(delete(holds))
     if kept:
         connection.execute(insert(holds), kept)

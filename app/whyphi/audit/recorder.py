@@ -11,9 +11,10 @@ from typing import NamedTuple
 from sqlalchemy.exc import IntegrityError
 
 from whyphi.audit.counts import count_committed, explainer_of
-from whyphi.audit.records import Record, insertions
+from whyphi.audit.records import Record, insert_records, insertions
+from whyphi.audit.storing import BatchPart, require_parents
 from whyphi.audit.trace import current_trace
-from whyphi.schemas.errors import Overloaded, Unavailable
+from whyphi.schemas.errors import Conflict, Overloaded, Unavailable
 from whyphi.store.database import Database
 
 RECORDS_PER_COMMIT = 500
@@ -29,6 +30,7 @@ class AlreadyRecorded(Exception):
 
 class _Entry(NamedTuple):
     records: Sequence[Record]
+    part: BatchPart | None
     done: Future[None]
 
 
@@ -44,8 +46,11 @@ class Recorder:
     def depth(self) -> int:
         return self._waiting.qsize()
 
-    def submit(self, records: Sequence[Record]) -> Future[None]:
-        """The records are stored together or not at all. The future is done once they are safe."""
+    def submit(self, records: Sequence[Record], part: BatchPart | None = None) -> Future[None]:
+        """The records are stored together or not at all. The future is done once they are safe.
+
+        A batch that takes several commits says which `part` of it these are.
+        """
         if self.depth >= _MAX_WAITING:
             raise Overloaded("Records are arriving faster than the store can commit them.")
         since = self._committing_since
@@ -55,7 +60,7 @@ class Recorder:
             trace.explainer = next(filter(None, map(explainer_of, records)), None)
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()  # a caller that hangs up can't withdraw them
-        self._waiting.put(_Entry(records, done))
+        self._waiting.put(_Entry(records, part, done))
         return done
 
     def close(self) -> None:
@@ -86,10 +91,11 @@ class Recorder:
     def _commit(self, group: list[_Entry]) -> None:
         records = [record for entry in group for record in entry.records]
         try:
-            self._database.commit(insertions(records, is_sqlite=self._database.is_sqlite))
-        except IntegrityError:
+            self._store(records, [entry.part for entry in group if entry.part])
+        except (IntegrityError, Conflict) as error:
             if len(group) == 1:
-                group[0].done.set_exception(AlreadyRecorded())
+                refusal = error if isinstance(error, Conflict) else AlreadyRecorded()
+                group[0].done.set_exception(refusal)
             else:
                 for entry in group:
                     self._commit([entry])
@@ -104,3 +110,14 @@ class Recorder:
             count_committed(records)
             for entry in group:
                 entry.done.set_result(None)
+
+    def _store(self, records: list[Record], parts: list[BatchPart]) -> None:
+        parents = [record.derived_from for record in records if record.derived_from]
+        if not parts and not parents:
+            self._database.commit(insertions(records, is_sqlite=self._database.is_sqlite))
+            return
+        with self._database.write() as connection:
+            require_parents(connection, parents)
+            for part in parts:
+                part.note(connection)
+            insert_records(connection, records)

@@ -178,4 +178,7 @@ def _find(client: "Client", id: str) -> list["Record"]:
             missing = error if error.code == "erased" else missing
     if not (found := client.search(decision_id=id).items):
         raise missing
-    return found
+    # A refused attempt may have come before the explanation that was issued.
+    issued = (each for each in found if each.kind == "explanation" and not each.derived_from)
+    first = next(issued, found[0])
+    return [first, *(each for each in found if each is not first)]

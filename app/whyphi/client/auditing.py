@@ -85,10 +85,12 @@ class Auditing(Session):
         record_id: str | None = None,
     ) -> Steps[Erasure]:
         """Erase these records and all that derive from them, for good."""
-        scope = given({"subjects": subject_id, "decisions": decision_id, "explanations": record_id})
+        scope = given(
+            {"subject_id": subject_id, "decision_id": decision_id, "record_id": record_id}
+        )
         if len(scope) != 1:
             raise InvalidInput("Name exactly one subject, decision or record to erase.")
-        return self._ask(Call("DELETE", route(*scope.popitem())), Erasure)
+        return self._ask(json_call("POST", "/erasures", scope), Erasure)
 
     @operation
     def place_hold(

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import Connection, delete, select, update
+from sqlalchemy import Connection, select, update
 
 from whyphi.audit.acts import record_act
 from whyphi.audit.erasure import ERASED_ROW, free_keys
 from whyphi.audit.records import IdHasher
 from whyphi.audit.search import StoredRow
+from whyphi.audit.storing import StillStoring
 from whyphi.jobs import ledger
 from whyphi.jobs.pieces import LINK_BYTES, Piece, links_of
 from whyphi.schemas.errors import Conflict
@@ -45,6 +46,8 @@ def erase_from_jobs(
             }
             if not rows:
                 continue
+            if job.status == "staging":
+                raise StillStoring
             _check_holds(connection, job, set().union(*(links[row] for row in rows)))
             # Written anew, since a row that is changed in place may leave a copy in the file.
             piece = piece.without(rows)
@@ -85,11 +88,7 @@ def _check_holds(connection: Connection, job: StoredRow, links: set[bytes]) -> N
 
 def _interrupt(connection: Connection, job: StoredRow, erased_rows: list[int]) -> None:
     """See that nothing computed from these rows is kept, or stored from now on."""
-    if job.status == "staging":
-        if job.kind != "batch":
-            connection.execute(delete(jobs).filter_by(id=job.id))
-            ledger.wipe(connection, ledger.IS_LEFT_OVER)
-    elif job.kind != "batch":
+    if job.kind != "batch":
         ledger.end(connection, job.id, "cancelled", ERASED_ROW.problem())
     else:
         if job.rows_done in erased_rows:

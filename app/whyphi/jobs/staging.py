@@ -12,6 +12,7 @@ from sqlalchemy.exc import IntegrityError
 from whyphi.audit.issuing import Chunk
 from whyphi.audit.recorder import AlreadyRecorded
 from whyphi.audit.records import IdHasher, Record, insert_records
+from whyphi.audit.storing import require_parents
 from whyphi.explain.answers import Inquiry
 from whyphi.jobs import ledger
 from whyphi.jobs.briefs import Brief
@@ -60,7 +61,7 @@ class Staging:
             if isinstance(error, IntegrityError):
                 raise AlreadyRecorded from None
             if isinstance(error, ledger.Superseded):
-                detail = "This job was erased or timed out while it was being stored."
+                detail = "This job stalled while it was being stored. Send it again."
                 raise Conflict(detail, code="job_not_stored") from None
             raise
         return lease.job_id
@@ -97,6 +98,7 @@ class Staging:
         data, links = piece.to_bytes(), piece.links(self._hasher)
         until = time.time() + _SECONDS_PER_PIECE
         with lease.write(self._database, lease_until=until) as connection:
+            require_parents(connection, (asked.get("derived_from") for asked in chunk.asked))
             ledger.add_part(connection, lease.job_id, "rows", data, first_row, links)
 
     def _accepted(self, brief: Brief) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from whyphi.schemas.base import Name, Request, Response, Text
-from whyphi.schemas.explanations import CallerId
+from whyphi.schemas.explanations import RecordedId, RecordId
 from whyphi.schemas.keys import Caller
 from whyphi.schemas.records import RecordFilter, Replay
 
@@ -89,6 +89,22 @@ class ExportRequest(RecordFilter):
         return self
 
 
+class ErasureRequest(Request):
+    subject_id: RecordedId | None = None
+    decision_id: RecordedId | None = None
+    record_id: RecordId | None = None
+
+    @model_validator(mode="after")
+    def _has_one_scope(self) -> Self:
+        _require_one(self, "subject_id", "decision_id", "record_id")
+        return self
+
+
+def _require_one(request: Request, *keys: str) -> None:
+    if sum(getattr(request, key) is not None for key in keys) != 1:
+        raise ValueError("give exactly one of `{}`, `{}` and `{}`".format(*keys))
+
+
 class Erasure(Response):
     erased: int = Field(description="Records, those derived from them included.")
     not_reached: list[str] = Field(description="Where copies may remain.")
@@ -96,14 +112,13 @@ class Erasure(Response):
 
 class HoldRequest(Request):
     reason: Text
-    subject_id: CallerId | None = None
-    decision_id: CallerId | None = None
+    subject_id: RecordedId | None = None
+    decision_id: RecordedId | None = None
     model: Name | None = None
 
     @model_validator(mode="after")
     def _has_one_scope(self) -> Self:
-        if sum(scope is not None for scope in (self.subject_id, self.decision_id, self.model)) != 1:
-            raise ValueError("give exactly one of `subject_id`, `decision_id` and `model`")
+        _require_one(self, "subject_id", "decision_id", "model")
         return self
 
 

@@ -17,12 +17,13 @@ def _number_as_text(value: object) -> object:
 # The model's features decide what a valid row is, so the row parser checks it, once.
 Row = SkipValidation[dict[str, Cell] | list[Cell]]
 
-CallerId = Annotated[
-    str,
-    StringConstraints(min_length=1, max_length=500),
-    BeforeValidator(_number_as_text, json_schema_input_type=str | int),
-]
+_AS_TEXT = BeforeValidator(_number_as_text, json_schema_input_type=str | int)
+
+CallerId = Annotated[str, StringConstraints(min_length=1, max_length=500), _AS_TEXT]
 """A caller's own id for a decision or a subject."""
+
+RecordedId = Annotated[str, StringConstraints(min_length=1), _AS_TEXT]
+"""Such an id, to look for. One that came in a file's column may have any length."""
 
 RECORD_ID_PATTERN = r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
 RecordId = Annotated[str, StringConstraints(pattern=RECORD_ID_PATTERN)]

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from whyphi.schemas.base import Name, Request, Response
 from whyphi.schemas.errors import Problem
-from whyphi.schemas.explanations import CallerId, Explanation, Line, ModelLabel, RecordId
+from whyphi.schemas.explanations import Explanation, Line, ModelLabel, RecordedId, RecordId
 from whyphi.schemas.keys import Caller
 
 
@@ -47,8 +47,8 @@ class RefusalRecord(Recorded):
 
 
 class RecordFilter(Request):
-    decision_id: CallerId | None = None
-    subject_id: CallerId | None = None
+    decision_id: RecordedId | None = None
+    subject_id: RecordedId | None = None
     model: Name | None = None
     since: datetime | None = Field(default=None, description="Included. UTC unless it says.")
     until: datetime | None = Field(default=None, description="Not included.")

@@ -11,11 +11,12 @@ from whyphi.audit.batches import BatchFormat, read_pieces, render_batch
 from whyphi.audit.erasure import blank
 from whyphi.audit.issuing import Chunk, Heading, Issued, Issuer
 from whyphi.audit.recorder import RECORDS_PER_COMMIT, AlreadyRecorded
+from whyphi.audit.storing import BatchPart, close_batch
 from whyphi.explain.answers import Answer
 from whyphi.jobs.pieces import ROWS_PER_PIECE
 from whyphi.jobs.views import rows_recorded
 from whyphi.registry.reading import find_version, read_model
-from whyphi.schemas.errors import NotFound
+from whyphi.schemas.errors import Conflict, NotFound
 from whyphi.schemas.explanations import BatchRequest
 from whyphi.schemas.jobs import Job
 from whyphi.schemas.keys import Caller
@@ -136,29 +137,34 @@ def _record(
 ) -> Iterator[list[Issued]]:
     """Each piece is committed while the next is made. All are, once this is exhausted."""
     issuer = Issuer(heading, service.hasher)
+    total = len(answers)
     committed: Future[None] | None = None
-    for start in range(0, len(answers), RECORDS_PER_COMMIT):
-        stop = min(start + RECORDS_PER_COMMIT, len(answers))
-        piece, records = [], []
-        for index in range(start, stop):
-            asked = chunk.recorded_with(index, answers[index])
-            issued, record = issuer.row(index, answers[index], asked)
-            piece.append(issued)
-            records.append(record)
-        if stop == len(answers):
-            closing = issuer.request(len(answers), inline)
-            records.append(repeat.mark(closing) if repeat else closing)
-        if committed is not None:
-            committed.result()
-        committed = service.recorder.submit(records)
-        yield piece
-    assert committed is not None
     try:
+        for start in range(0, total, RECORDS_PER_COMMIT):
+            stop = min(start + RECORDS_PER_COMMIT, total)
+            piece, records = [], []
+            for index in range(start, stop):
+                asked = chunk.recorded_with(index, answers[index])
+                issued, record = issuer.row(index, answers[index], asked)
+                piece.append(issued)
+                records.append(record)
+            if stop == total:
+                closing = issuer.request(total, inline)
+                records.append(repeat.mark(closing) if repeat else closing)
+            if committed is not None:
+                committed.result()
+            part = BatchPart(heading.id, start, stop, total) if stop - start < total else None
+            committed = service.recorder.submit(records, part)
+            yield piece
+        assert committed is not None
         committed.result()
-    except AlreadyRecorded:
+    except (AlreadyRecorded, Conflict) as error:
+        is_repeat = isinstance(error, AlreadyRecorded)
+        cause = "duplicate of a concurrent request" if is_repeat else "a batch that was refused"
         with service.database.write() as connection:
             never_issued = [row_id(heading.id, index) for index in range(start)]
-            blank(connection, caller, never_issued, "duplicate of a concurrent request")
+            blank(connection, caller, never_issued, cause)
+            close_batch(connection, heading.id)
         raise
 
 

@@ -1,17 +1,21 @@
 """Erasure, and the legal holds that stop it."""
 
-from typing import Literal
+from contextlib import suppress
 
 from whyphi.audit import holds, search
 from whyphi.audit.acts import record_act
 from whyphi.audit.erasure import erase
+from whyphi.audit.storing import StillStoring, being_stored, wait_until_stored
 from whyphi.jobs.erasure import erase_from_jobs
 from whyphi.registry.reading import read_model
-from whyphi.schemas.audit import Erasure, Hold, HoldList, HoldRequest
+from whyphi.schemas.audit import Erasure, ErasureRequest, Hold, HoldList, HoldRequest
+from whyphi.schemas.errors import Conflict
 from whyphi.schemas.keys import Caller
 from whyphi.service.core import Service, require_model, use_case
+from whyphi.store.ids import request_id_of
 from whyphi.store.tables import has_hash, records
 
+_ATTEMPTS = 5
 _NOT_REACHED = [
     "Registered backgrounds, and models that embed training rows.",
     "Bundles that were exported, and answers that callers kept.",
@@ -21,26 +25,41 @@ _NOT_REACHED_IN_POSTGRESQL = "PostgreSQL's write-ahead log, and freed space unti
 
 
 @use_case("administer", "long")
-def erase_records(
-    service: Service, caller: Caller, scope: Literal["subject", "decision", "record"], which: str
-) -> Erasure:
+def erase_records(service: Service, caller: Caller, request: ErasureRequest) -> Erasure:
+    """Also reaches every row of the batches and jobs that were being stored when it was called."""
     require_model(caller, None)
-    hasher = service.hasher
-    link = {"subject": hasher.subject(which), "decision": hasher.decision(which)}.get(scope)
-    condition = {
-        "subject": has_hash("subject_hash", link),
-        "decision": has_hash("decision_hash", link),
-        "record": records.c.id == which,
-    }[scope]
-    with service.database.write() as connection:
-        if scope == "record":
-            search.find(connection, which, caller)
-        erased = erase(connection, caller, condition, f"erasure of a {scope}")
-        count = len(erased) + erase_from_jobs(connection, caller, hasher, link, erased)
+    for _ in range(_ATTEMPTS):
+        with service.database.read() as connection:
+            under_way = being_stored(connection)
+        wait_until_stored(service.database, under_way)
+        with suppress(StillStoring):
+            count = _erase_now(service, caller, request)
+            break
+    else:
+        raise Conflict(
+            "New batches keep bringing rows with this id, so nothing was erased. Stop them first.",
+            code="still_arriving",
+        )
     service.job_news.set()
     service.database.forget_history()
     in_postgresql = [] if service.database.is_sqlite else [_NOT_REACHED_IN_POSTGRESQL]
     return Erasure(erased=count, not_reached=_NOT_REACHED + in_postgresql)
+
+
+def _erase_now(service: Service, caller: Caller, request: ErasureRequest) -> int:
+    hasher = service.hasher
+    link = hasher.subject(request.subject_id) or hasher.decision(request.decision_id)
+    with service.database.write() as connection:
+        if request.record_id is not None:
+            search.find(connection, request.record_id, caller)
+            scope, condition = "record", records.c.id == request.record_id
+        else:
+            scope = "subject" if request.subject_id else "decision"
+            condition = has_hash(f"{scope}_hash", link)
+        erased = erase(connection, caller, condition, f"erasure of a {scope}")
+        if not being_stored(connection).keys().isdisjoint(map(request_id_of, erased)):
+            raise StillStoring
+        return len(erased) + erase_from_jobs(connection, caller, hasher, link, erased)
 
 
 @use_case("administer")

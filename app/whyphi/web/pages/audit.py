@@ -1,9 +1,10 @@
 """Verification, exports, and the acts of administrators."""
 
 from whyphi.api.responses import file_response
-from whyphi.schemas.audit import ExportRequest, Verification
+from whyphi.schemas.audit import Erasure, ErasureRequest, ExportRequest, Verification
+from whyphi.schemas.errors import InvalidInput
 from whyphi.schemas.records import Paging
-from whyphi.service import auditing, models
+from whyphi.service import auditing, erasing, models
 from whyphi.web.visits import Pages, Response, Visit
 
 pages = Pages()
@@ -26,11 +27,23 @@ async def export(visit: Visit) -> Response:
     return file_response(bundle, "application/zip", "whyphi-bundle.zip")
 
 
-async def _page(visit: Visit, verification: Verification | None = None) -> Response:
+@pages.post("/console/audit/erase", "administer")
+async def erase(visit: Visit) -> Response:
+    if visit.fields.get("confirm") != "erase":
+        raise InvalidInput("Erasure can't be undone. Type `erase` to confirm it.")
+    erasure = await erasing.erase_records(*visit.context, visit.filled(ErasureRequest))
+    visit.fields.clear()  # or the export form would show the erased id
+    return await _page(visit, erasure=erasure)
+
+
+async def _page(
+    visit: Visit, verification: Verification | None = None, erasure: Erasure | None = None
+) -> Response:
     paging = visit.filled(Paging).model_copy(update={"limit": 20})
     return await visit.page(
         "audit.html",
         verification=verification,
+        erasure=erasure,
         acts=await auditing.list_acts(*visit.context, paging),
         models=(await models.list_models(*visit.context)).items,
     )

@@ -11,12 +11,15 @@ pages = Pages()
 
 @pages.get("/", "read")
 async def search(visit: Visit) -> Response:
-    if not (text := visit.fields.get("q", "").strip()):
+    if not (text := visit.fields.get("q", "")).strip():
         latest = await records.search_records(*visit.context, RecordSearch(limit=8))
         response = await visit.page("home.html", records=latest["items"])
         response.background = BackgroundTask(charts.warm_up)
         return response
     found = await views.look_up(*visit.context, text)
+    # Spaces around an id are usually from pasting it, but an id may really have them.
+    if found.record_id is None and not found.records and text != text.strip():
+        found = await views.look_up(*visit.context, text := text.strip())
     if found.record_id is not None:
         return redirect(f"/console/explanations/{found.record_id}")
     return await visit.page("found.html", 200 if found.records else 404, text=text, found=found)
