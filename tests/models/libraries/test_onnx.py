@@ -5,6 +5,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
+from onnxruntime import InferenceSession
 from sklearn import linear_model
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier
@@ -18,7 +19,7 @@ from sklearn.svm import LinearSVC
 
 import whyphi
 from tests.support.boosters import assert_explained
-from tests.support.models import fit, mixed, numbers, outcome, quietly
+from tests.support.models import assert_matches, fit, mixed, numbers, outcome, quietly
 from whyphi.models.building import build_model
 from whyphi.models.libraries import onnx as source
 from whyphi.schemas.errors import InvalidInput, ModelRefused
@@ -258,3 +259,68 @@ def test_a_truncated_file_is_refused():
     for end in range(0, len(data), 41):
         with pytest.raises(ModelRefused, match="cut short"):
             source.load(data[:end])
+
+
+def stump(operator, transform, width, weights=(-0.8, 1.7)):
+    """One split on the first column, whose leaves add to the first and the last score."""
+    if operator == "TreeEnsemble":
+        settings = {
+            "post_transform": ["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO"].index(transform),
+            **dict.fromkeys(["tree_roots", "nodes_featureids", "nodes_truenodeids"], (0,)),
+            **dict.fromkeys(["nodes_trueleafs", "nodes_falseleafs", "nodes_falsenodeids"], (1,)),
+            "nodes_modes": numpy_helper.from_array(np.uint8([0])),
+            "nodes_splits": numpy_helper.from_array(np.float32([0])),
+            "leaf_targetids": [0, width - 1],
+            "leaf_weights": numpy_helper.from_array(np.float32(weights)),
+        }
+    else:
+        settings = {
+            "post_transform": transform,
+            **dict.fromkeys(["nodes_treeids", "nodes_featureids"], (0, 0, 0)),
+            "nodes_nodeids": [0, 1, 2],
+            "nodes_modes": ["BRANCH_LEQ", "LEAF", "LEAF"],
+            "nodes_values": [0.0] * 3,
+            "nodes_truenodeids": [1, 0, 0],
+            "nodes_falsenodeids": [2, 0, 0],
+            "target_treeids": [0, 0],
+            "target_nodeids": [1, 2],
+            "target_ids": [0, width - 1],
+            "target_weights": weights,
+        }
+    settings |= {"domain": "ai.onnx.ml", "n_targets": width}
+    # The division is preprocessing, and says nothing about the scores.
+    model = graph([("Div", ["x", "two"], "h"), (operator, ["h"], "y", settings)], {"two": 2})
+    version = 5 if operator == "TreeEnsemble" else 3
+    model.opset_import.append(helper.make_opsetid("ai.onnx.ml", version))
+    return model
+
+
+@pytest.mark.parametrize("operator", ["TreeEnsemble", "TreeEnsembleRegressor"])
+@pytest.mark.parametrize("transform", ["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO"])
+@pytest.mark.parametrize("width", [1, 2, 3])
+def test_a_post_transform_is_labelled_by_what_the_runtime_returns(operator, transform, width):
+    model = stump(operator, transform, width)
+    session = InferenceSession(model.SerializeToString())
+
+    def output(rows):
+        return session.run(None, {"x": np.float32(rows)})[0]
+
+    explainer = whyphi.Explainer(model, TABLE[:10], classes=list("abc")[: max(width, 2)])
+    adds_up = np.allclose(output(TABLE).sum(axis=1), 1)
+    if output(TABLE).min() < 0:
+        expected = {"raw": "margin"}
+    else:
+        expected = (
+            {"probability": "probability"} if adds_up or width > 2 else {"raw": "model output"}
+        )
+    assert explainer.signature.units == expected
+    own = output if width > 1 else lambda rows: output(rows)[:, 0]
+    assert_matches(explainer, TABLE[:10], TABLE[10:14], own)
+    assert (whyphi.Explainer(model, TABLE[:10]).signature.task == "classification") == adds_up
+
+
+def test_votes_are_probabilities_and_their_logarithms_are_not():
+    votes = stump("TreeEnsemble", "NONE", 3, weights=(1.0, 1.0))
+    assert "probability" in whyphi.Explainer(votes, TABLE[:9], classes=[1, 2, 3]).signature.units
+    logs = graph([("Softmax", ["x"], "p"), ("Log", ["p"], "y")], {})
+    assert "raw" in whyphi.Explainer(logs, TABLE[:9], classes=[1, 2, 3, 4]).signature.units

@@ -11,6 +11,7 @@ from whyphi.models.libraries import objectives
 from whyphi.models.libraries.categories import coded_features, original_names, stated_categories
 from whyphi.models.libraries.objectives import Objective, per_target
 from whyphi.models.libraries.onnx.dense import head_and_link
+from whyphi.models.libraries.onnx.graph import is_squashed
 from whyphi.models.libraries.onnx.runtime import OnnxModel
 from whyphi.models.links import Link
 from whyphi.models.model import Scorer
@@ -47,6 +48,11 @@ def signature(fitted: Any, hints: Hints) -> Signature:
     width = _width(model, features, len(classes or ()))
     last = model.graph.source(model.outputs[0])
     link = last.op_type if last is not None and len(model.outputs) == 1 else None
+    if link is not None and classes is None and is_squashed(last):
+        if _adds_up(model, features):
+            link = "Softmax"
+        elif width == 2:  # two classes would be taken for each other's complement
+            link = "Sigmoid"
     if link == "Softmax" or (link == "Sigmoid" and width == 1):
         objective = _PROBABILITIES
     elif classes is None and (hints.facts.classes is None or link == "Sigmoid"):
@@ -110,10 +116,24 @@ def _as_identifier(column: str) -> str:
     return re.sub(r"^(?=\d)", "_", re.sub(r"[^\w+]", "_", column))
 
 
+def _adds_up(model: OnnxModel, features: tuple[Feature, ...]) -> bool:
+    """Whether the outputs sum to 1. onnxruntime swaps a `TreeEnsemble`'s softmax and logistic."""
+    try:
+        outputs = model.run(_trial_rows(features, [0.0, 1.0, -1.0, 1e3, -1e3]), features)
+    except Exception:  # such as an encoder that refuses these rows
+        return False
+    return np.allclose(outputs.sum(axis=1), 1, atol=1e-4)
+
+
+def _trial_rows(features: tuple[Feature, ...], numbers: list[float]) -> Rows:
+    labels = {"text": -1.0, "category": 0.0}
+    values = [[labels.get(feature.type, number) for feature in features] for number in numbers]
+    return Rows(np.array(values), ("",))
+
+
 def _width(model: OnnxModel, features: tuple[Feature, ...], n_classes: int) -> int:
     """A run is surer than the declared shape, which converters often leave open or get wrong."""
-    blank = np.array([[-1.0 if feature.type == "text" else 0.0 for feature in features]])
     try:
-        return model.run(Rows(blank, ("",)), features).size
+        return model.run(_trial_rows(features, [0.0]), features).size
     except Exception:  # such as an encoder that refuses the blank row's labels
         return n_classes or model.declared_width

@@ -13,6 +13,9 @@ _BUILT_IN_DOMAINS = {"", "ai.onnx", "ai.onnx.ml", "com.microsoft"}
 _NORMALISING = {"Softmax", "Sigmoid", "Normalizer", "Exp", "Div"}
 _COPYING = {"Identity", "Flatten", "Reshape", "Squeeze", "Unsqueeze", "Dropout", "ZipMap"}
 _DENSE = {"MatMul", "Gemm"}
+_LOGARITHMS = {"Log", "LogSoftmax"}
+# By the number that `TreeEnsemble` gives each. The other operators give the name.
+_POST_TRANSFORMS = (b"NONE", b"SOFTMAX", b"LOGISTIC", b"SOFTMAX_ZERO", b"PROBIT")
 _HANDLING_GAPS = ("Imputer", "IsNaN", "TreeEnsemble")
 
 
@@ -104,21 +107,14 @@ class Graph:
         pending, seen = [output], set()
         while pending:
             node = self.producers.get(name := pending.pop())
-            if node is None or name in seen or node.op_type in _DENSE:
+            if node is None or name in seen or node.op_type in _DENSE | _LOGARITHMS:
                 continue
             seen.add(name)
             if node.op_type in _NORMALISING:
                 return True
-            if not node.op_type.endswith(("Classifier", "Regressor")):
+            if not node.op_type.endswith(("Classifier", "Regressor", "TreeEnsemble")):
                 pending += node.input
-                continue
-            settings = attributes(node)
-            is_vote = min(settings.get("class_weights", [-1])) >= 0
-            if (
-                is_vote
-                or "prob_a" in settings
-                or settings.get("post_transform", b"NONE") != b"NONE"
-            ):
+            elif is_squashed(node) or _is_vote(node) or "prob_a" in attributes(node):
                 return True
         return False
 
@@ -126,6 +122,33 @@ class Graph:
     def handles_missing(self) -> bool:
         """Other operators give NaN for NaN, or whatever their processor's instructions do."""
         return any(node.op_type.startswith(_HANDLING_GAPS) for node in self.proto.node)
+
+
+def is_squashed(node: Any) -> bool:
+    """Whether an estimator's `post_transform` turns its scores into probabilities.
+
+    onnxruntime skips that for a lone score, unless the estimator is a classifier.
+    """
+    settings = attributes(node)
+    width = settings.get("n_targets", settings.get("targets", 1))
+    is_applied = width > 1 or node.op_type.endswith("Classifier")
+    return is_applied and _post_transform(node) not in (b"NONE", b"PROBIT")
+
+
+def _post_transform(node: Any) -> bytes:
+    given = attributes(node).get("post_transform", 0)
+    return given if isinstance(given, bytes) else _POST_TRANSFORMS[given]
+
+
+def _is_vote(node: Any) -> bool:
+    """Whether the leaves of a tree ensemble hold shares of the classes."""
+    settings = attributes(node)
+    if _post_transform(node) != b"NONE":
+        return False
+    if "leaf_weights" in settings:
+        weights = numpy_helper.to_array(settings["leaf_weights"])
+        return bool(((weights >= 0) & (weights <= 1)).all())
+    return bool(min(settings.get("class_weights", [-1])) >= 0)
 
 
 def _only_copies(node: Any) -> bool:
