@@ -20,7 +20,7 @@ from whyphi.models.source import Hints
 from whyphi.models.verification import disagrees
 from whyphi.schemas.errors import InvalidInput, invalid_field
 from whyphi.schemas.signature import Feature, Signature
-from whyphi.shapley.arrays import Floats
+from whyphi.shapley.arrays import Flags, Floats
 from whyphi.shapley.forest import LEAF, Forest
 from whyphi.tables.dtypes import is_whole
 from whyphi.tables.rows import Rows
@@ -71,7 +71,7 @@ def evident_dtypes(fitted: Any, model: Model, hints: Hints, rows: Rows) -> dict[
             left = list(compress(left, traces.possible(fitted, typed, probes())))
         if shown := _shown_by_digits(rows.values[:, prober.is_number]):
             left = [each for each in left if bool(each.dtypes) == (shown == "float32")][:1] or left
-    if halves := _narrow(trees, "float16", prober):
+    if halves := sorted({*_narrow(trees, "float16", prober), *_written_as_float16(prober)}):
         left += readings("float16", [halves, *choices])
     if left[1:]:
         _refuse_differences(fitted, model.signature, left, probes())
@@ -159,6 +159,26 @@ def _shown_by_digits(values: Floats) -> str | None:
         return "float64"
     long = sum(float(f"{number:.7g}") != number for number in numbers.tolist())
     return "float32" if long >= _LONG_NUMBERS else None
+
+
+def _written_as_float16(prober: Prober) -> list[int]:
+    """The features whose numbers are all as a float16 is printed, which chance doesn't explain."""
+
+    def is_printed(numbers: Floats) -> Flags:
+        return np.asarray(numbers.astype(np.float16).astype(str).astype(np.float64) == numbers)
+
+    found = []
+    for column in np.flatnonzero(prober.is_number).tolist():
+        numbers = np.unique(prober.background[:, column])
+        numbers = numbers[np.isfinite(numbers)]
+        if len(numbers) < _LONG_NUMBERS or not is_printed(numbers[:: len(numbers) // 4]).all():
+            continue
+        # Any short number passes. It is evidence only if the next one of its length would not.
+        units = [10.0 ** -len(repr(number).partition(".")[2]) for number in numbers.tolist()]
+        following = np.where(numbers % 1 > 0, (numbers + units).round(12), 0.0)
+        if is_printed(numbers).all() and (~is_printed(following)).sum() >= 2 * _LONG_NUMBERS:
+            found.append(column)
+    return found
 
 
 def _refuse_differences(

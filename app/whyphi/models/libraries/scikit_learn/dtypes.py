@@ -11,7 +11,7 @@ from whyphi.models.source import Hints
 from whyphi.schemas.signature import Feature
 from whyphi.tables.dtypes import NARROW_FLOATS, is_whole
 
-# Rounding moves the output of these by no more than it moves their input.
+# Rounding moves the output of these by no more than it moves their input: too little in float32.
 _SMOOTH = (
     *("ColumnTransformer", "FeatureUnion", "FunctionTransformer", "SimpleImputer", "PCA"),
     *(*structure.SCALERS, "PowerTransformer"),
@@ -53,7 +53,7 @@ def _notices_rounding(fitted: Any, dtypes: list[str | None]) -> bool:
     parts = list(structure.everything_in(fitted))
     kinds = {structure.kind(part) for part in parts if not dense.is_linear(part)}
     casts_by_itself = kinds <= set(trees.KINDS) - set(trees.HISTOGRAM_BOOSTERS)
-    return not (kinds <= set(_SMOOTH) or (casts_by_itself and "float16" not in dtypes))
+    return "float16" in dtypes or not (kinds <= set(_SMOOTH) or casts_by_itself)
 
 
 def _shared(dtypes: list[str | None]) -> str | None:
