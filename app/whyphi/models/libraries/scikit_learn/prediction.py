@@ -94,7 +94,9 @@ def silence_routine_warnings() -> None:
 
 
 def is_outlier_detector(estimator: Any) -> bool:
-    return hasattr(estimator, "offset_") and hasattr(estimator, "score_samples")
+    """By the attributes of scikit-learn's detectors, or of PyOD's."""
+    kinds = (("offset_", "score_samples"), ("decision_scores_", "threshold_", "decision_function"))
+    return any(all(hasattr(estimator, name) for name in names) for names in kinds)
 
 
 def outputs(fitted: Any, signature: Signature, given: Any, scale: Scale) -> Floats:
