@@ -42,11 +42,15 @@ def register(
     background_name: Annotated[str | None, typer.Option(help="[default: default]")] = None,
     summary: Summary = None,
     weight_column: WeightColumn = None,
+    offset: Annotated[
+        str | None,
+        typer.Option(help="A booster's offset column: log:exposure or identity:prior_score."),
+    ] = None,
     spec: Annotated[
         str | None,
         typer.Option(
             help="JSON, or a file of it: groups, reasons, features, categories, classes, dtypes, "
-            "missing, remote."
+            "missing, offset, remote."
         ),
     ] = None,
     as_json: AsJson = False,
@@ -67,7 +71,7 @@ def register(
         background_name=background_name,
         summary=_summary(summary),
         weight_column=weight_column,
-        **_read_spec(spec),
+        **_read_spec(spec) | _offset(offset),
     )
     if as_json:
         say_json(registration)
@@ -95,6 +99,15 @@ def _summary(text: str | None) -> dict[str, Any] | None:
         return None
     method, _, size = text.partition(":")
     return {"method": method, "size": size or None}
+
+
+def _offset(text: str | None) -> dict[str, Any]:
+    if text is None:
+        return {}
+    transform, colon, feature = text.partition(":")
+    if not colon:
+        raise typer.BadParameter(f"Write log:{text} or identity:{text}.", param_hint="--offset")
+    return {"offset": {"feature": feature, "transform": transform}}
 
 
 def _read_spec(given: str | None) -> dict[str, Any]:
@@ -163,6 +176,8 @@ def _say_version(version: "ModelVersion") -> None:
     say(f"Model: {version.source}, with the features {_some([f.name for f in version.features])}")
     if version.classes:
         say(f"Classes: {_some(version.classes)}")
+    if version.offset:
+        say(f"Offset: {version.offset.feature} ({version.offset.transform})")
     if version.aliases:
         say(f"Aliases: {', '.join(version.aliases)}")
     for background in version.backgrounds:

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypedDict
 
 from whyphi.schemas.base import Label, Method, Scale
 from whyphi.schemas.explanations import ExpectedPrediction, InlineBackground
+from whyphi.schemas.signature import Offset
 from whyphi.schemas.specs import ReasonCatalogue, RemoteSpec, Summary
 
 Id = str | int
@@ -60,6 +61,7 @@ class ModelOptions(BackgroundOptions, total=False):
     classes: Sequence[Label] | None
     dtypes: Mapping[str, str] | None
     missing: float | Literal["nan"] | None
+    offset: Offset | Mapping[str, str] | None
     remote: RemoteSpec | Mapping[str, Any] | None
 
 

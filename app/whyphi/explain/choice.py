@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from whyphi.explain.games import count_players_differing, count_players_read
 from whyphi.explain.methods import RECIPES
 from whyphi.explain.recipe import Setting
-from whyphi.models.model import BlackBox, Head
+from whyphi.models.model import BlackBox, Head, OffsetForest, forest_of
 from whyphi.schemas.base import Method
 from whyphi.schemas.errors import invalid_field
 from whyphi.shapley.estimators import best_estimator
@@ -18,6 +18,7 @@ _EXACT_METHODS: tuple[Method, ...] = ("linear", "tree", "quadrature", "exact")
 _LOCAL_BUDGETS = {
     Linear: 150_000,
     Forest: 120_000,
+    OffsetForest: 120_000,
     Network: 100_000,
     RbfMachine: 30_000,
     BlackBox: 50_000,
@@ -50,7 +51,7 @@ def choose(
     """`cap` is the caller's own limit, which is hard; `default` rises to a method's minimum."""
     budget = default if cap is None else cap
     if explainer == "auto":
-        is_discounted = cap is None and isinstance(setting.scorer.head, Forest)
+        is_discounted = cap is None and forest_of(setting.scorer.head) is not None
         reach = budget * _FOREST_ENUMERATION_DISCOUNT if is_discounted else budget
         method = _first_that_fits(setting, budget, reach, skip)
         why = _why(setting, method, reach)

@@ -7,8 +7,9 @@ import numpy as np
 
 from whyphi.explain.games import GameSolver
 from whyphi.explain.methods import RECIPES
+from whyphi.models.model import forest_of
 from whyphi.shapley.exact import count_evaluations
-from whyphi.shapley.forest import LEAF, Forest
+from whyphi.shapley.forest import LEAF
 from whyphi.tables.rows import Rows
 
 if TYPE_CHECKING:
@@ -50,8 +51,8 @@ def evaluations_per_second(engine: "Engine", plan: "Plan") -> int:
 def closed_form_seconds(engine: "Engine", plan: "Plan") -> float:
     """Roughly, for each row of a batch on one core. It errs high for shallow trees."""
     prepared = engine.prepared(plan.scale)
-    forest = prepared.scorer.head
-    if plan.choice.method != "tree" or not isinstance(forest, Forest):
+    forest = forest_of(prepared.scorer.head)
+    if plan.choice.method != "tree" or forest is None:
         return 0.0
     leaves = int(np.count_nonzero(forest.left == LEAF))
     enough = _REFERENCES_PER_LEAF * leaves / max(len(forest.first_output), 1)

@@ -14,6 +14,7 @@ from whyphi.models.building import build_model
 from whyphi.schemas.base import Label, Method, Scale
 from whyphi.schemas.errors import invalid_field
 from whyphi.schemas.explanations import Question
+from whyphi.schemas.signature import Offset
 from whyphi.schemas.specs import ModelFacts, Summary
 from whyphi.schemas.validation import validate
 from whyphi.tables.table import as_table
@@ -51,6 +52,9 @@ class Explainer:
         The dtypes in which the model gets features, if they are not the background's.
     missing
         What an XGBoost `Booster` takes for a missing value, if that is not NaN.
+    offset
+        The column that a booster's training got as `base_margin`, `init_score` or `baseline`,
+        such as ``{"feature": "exposure", "transform": "log"}``. Without it, none is applied.
     threads
         For batches. By default, one for each core.
     memory_budget
@@ -70,6 +74,7 @@ class Explainer:
         classes: Sequence[Label] | None = None,
         dtypes: Mapping[str, str] | None = None,
         missing: float | None = None,
+        offset: Offset | Mapping[str, str] | None = None,
         threads: int | None = None,
         memory_budget: int = DEFAULT_MEMORY_BUDGET,
     ) -> None:
@@ -80,6 +85,7 @@ class Explainer:
             "classes": classes,
             "dtypes": dtypes,
             "missing": missing,
+            "offset": offset,
             "groups": groups,
             "summary": summary,
             "threads": threads,

@@ -8,7 +8,7 @@ import numpy as np
 
 from whyphi.explain.recipe import RowSolver, Setting
 from whyphi.models.links import Link, LinkKind
-from whyphi.models.model import BlackBox, Head
+from whyphi.models.model import BlackBox, Head, OffsetForest
 from whyphi.schemas.base import Label
 from whyphi.schemas.errors import InvalidInput
 from whyphi.shapley.arrays import Flags, Floats, Integers
@@ -34,6 +34,8 @@ Outputs = Callable[[Hybrids, tuple[Label, ...]], Floats]  # also takes the row's
 
 def columns_read(head: Head, n_columns: int) -> Flags:
     """False for each encoded column that can't change any score."""
+    if isinstance(head, OffsetForest):
+        return np.append(columns_read(head.forest, n_columns - 1), True)
     if isinstance(head, Forest):
         return np.bincount(head.column[head.left != LEAF], minlength=n_columns) > 0
     if isinstance(head, Linear | Network):
@@ -148,6 +150,15 @@ def _prepare_outputs(setting: Setting) -> tuple[Outputs, int]:
         link = Link(_ONE_SIDED.get(link.kind, link.kind), factor)
     if isinstance(head, Forest):
         scores: Callable[[Hybrids], Floats] = partial(forest.scores, head, wanted)
+    elif isinstance(head, OffsetForest):
+        scores = partial(_offset_scores, head.forest, wanted)
     else:
         scores = dense.prepare(head, wanted)
     return lambda hybrids, unseen: link.apply(scores(hybrids))[:, target], len(wanted)
+
+
+def _offset_scores(trees: Forest, wanted: Integers, hybrids: Hybrids) -> Floats:
+    is_own = hybrids.coalitions[:, hybrids.player_of_column[-1]]
+    offsets = np.where(is_own, hybrids.row[-1], hybrids.background[hybrids.references, -1])
+    scores: Floats = forest.scores(trees, wanted, hybrids) + offsets[:, None]
+    return scores

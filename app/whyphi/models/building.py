@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from whyphi.models import offsets
 from whyphi.models.asking import Predict, as_accepted, quietly
 from whyphi.models.encoders import unchanged
 from whyphi.models.fitted_dtypes import evident_dtypes
@@ -17,8 +18,8 @@ from whyphi.models.probes import Prober, sample_size
 from whyphi.models.source import Hints, NoFastPath, Source
 from whyphi.models.verification import discrepancy, probes_for
 from whyphi.schemas.base import Scale
-from whyphi.schemas.errors import ModelRefused, TooLarge, WhyphiError, invalid_field
-from whyphi.schemas.signature import MAX_FEATURES, Signature
+from whyphi.schemas.errors import InvalidInput, ModelRefused, TooLarge, WhyphiError, invalid_field
+from whyphi.schemas.signature import MAX_FEATURES, Offset, Signature
 from whyphi.schemas.specs import ModelFacts
 from whyphi.shapley.arrays import Floats
 from whyphi.tables.parser import RowParser
@@ -32,14 +33,15 @@ _ROWS_AS_GIVEN = 256
 
 def build_model(fitted: Any, background: Table, facts: ModelFacts = ModelFacts()) -> Model:  # noqa: B008
     """Each scale gets its fast path if that reproduces the model, and else is a `BlackBox`."""
+    if facts.offset is not None:
+        return _build_with_offset(fitted, background, facts, facts.offset)
     hints = hints_from(background, facts)
     source: Source = source_for(fitted)
     is_function = source is function
     if is_function:
         fitted = function.Function(fitted, hints)
     with quietly():
-        with refusing(f"This {type(fitted).__name__} is not a fitted model that can be read"):
-            signature = source.signature(fitted, hints)
+        signature = _read_signature(source, fitted, hints)
         _refuse_unused(facts, signature)
         rows = sample_of(background, signature)
         if is_function:
@@ -57,6 +59,44 @@ def build_model(fitted: Any, background: Table, facts: ModelFacts = ModelFacts()
         return model
     facts = facts.model_copy(update={"dtypes": facts.dtypes | dtypes})
     return build_model(fitted, background, facts)
+
+
+def _read_signature(source: Source, fitted: Any, hints: Hints) -> Signature:
+    with refusing(f"This {type(fitted).__name__} is not a fitted model that can be read"):
+        return source.signature(fitted, hints)
+
+
+def _build_with_offset(fitted: Any, background: Table, facts: ModelFacts, offset: Offset) -> Model:
+    offsets.final_booster(fitted)
+    inputs, facts, place = background, facts.model_copy(update={"offset": None}), 0
+    if not _takes_column(fitted, hints_from(background, facts), offset.feature):
+        inputs, facts, place = offsets.without_column(background, facts, offset.feature)
+    own = build_model(fitted, inputs, facts)
+    if inputs.columns not in (None, tuple(feature.name for feature in own.signature.features)):
+        place = len(own.signature.features)  # the background's order is not the model's
+    signature = offsets.signature_with(own.signature, offset, place)
+    scorers = offsets.scorers_with(fitted, signature, own.scorers["raw"])
+    rows = sample_of(background, signature)
+    check_answers(scorers["raw"].predict, signature, rows)
+    return Model(signature, scorers)
+
+
+def _takes_column(fitted: Any, hints: Hints, name: str) -> bool:
+    """Whether the model itself takes this column, which the background must have either way."""
+    hints = hints._replace(facts=hints.facts.model_copy(update={"dtypes": {}}))
+    try:
+        with quietly():
+            features = _read_signature(source_for(fitted), fitted, hints).features
+    except InvalidInput as error:
+        if all(each.field != "features" for each in error.errors):
+            raise
+        return False  # there is a column too many, or a fault that shows again without it
+    is_taken = any(feature.name == name for feature in features)
+    if not is_taken and hints.columns is None and hints.n_columns == len(features):
+        raise invalid_field(
+            "offset.feature", f"Add {name!r} to the background, as its last column."
+        )
+    return is_taken
 
 
 def hints_from(background: Table, facts: ModelFacts) -> Hints:
@@ -206,6 +246,9 @@ def check_answers(truth: Predict, signature: Signature, rows: Rows) -> None:
     with refusing(_FAILS):
         outputs = truth(rows)
         some = np.arange(len(outputs))[::-2][:64]
+        if signature.units.get("raw") == "decision function":
+            # Some outlier detectors rank a batch among their training rows. A small one hides that.
+            some = np.resize(some, 1024)
         again = truth(Rows(rows.values[some], rows.unseen))
     shape = (len(rows.values), max(1, len(signature.targets)))
     if outputs.shape != shape:

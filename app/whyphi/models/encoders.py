@@ -183,6 +183,22 @@ class Within(NamedTuple):
         return values
 
 
+class OffsetTerm(NamedTuple):
+    """Turns one column into what a booster adds to its raw score."""
+
+    feature: str
+    transform: Literal["log", "identity"]
+
+    def apply(self, values: Floats) -> Floats:
+        with np.errstate(all="ignore"):
+            term = np.log(values) if self.transform == "log" else values
+        if not np.isfinite(term).all():
+            wanted = "above 0, for its logarithm" if self.transform == "log" else "a finite number"
+            message = f"This is the model's offset, so it must be {wanted}."
+            raise invalid_field(self.feature, message, code="outside_domain")
+        return term
+
+
 class Ranks(NamedTuple):
     """Interpolates each value's rank, from 0 to 1, between quantiles. Ties get their middle."""
 

@@ -21,7 +21,23 @@ class BlackBox(NamedTuple):
     is_remote: bool = False
 
 
-Head = Forest | Linear | Network | RbfMachine | BlackBox
+class OffsetForest(NamedTuple):
+    """A forest of one score, to which the last column is added."""
+
+    forest: Forest
+
+    def scores(self, rows: Floats) -> Floats:
+        return self.forest.scores(rows) + rows[:, -1:]
+
+
+Head = Forest | OffsetForest | Linear | Network | RbfMachine | BlackBox
+
+
+def forest_of(head: Head) -> Forest | None:
+    """The trees of a head that has any."""
+    if isinstance(head, OffsetForest):
+        return head.forest
+    return head if isinstance(head, Forest) else None
 
 
 class Scorer(NamedTuple):

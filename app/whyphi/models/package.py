@@ -1,10 +1,10 @@
 """The model package: one versioned file of JSON and plain arrays, checked whenever it is opened."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 
+from whyphi.models import offsets
 from whyphi.models.asking import quietly
 from whyphi.models.building import (
     as_found,
@@ -85,6 +85,8 @@ def pack_remote(
     from whyphi.models.libraries import remote
     from whyphi.models.libraries.remote.connection import Rejected
 
+    if facts.offset is not None:
+        raise offsets.not_a_booster()
     fitted = remote.connect(spec, policy)
     signature = remote.signature(fitted, hints_from(background, facts))
     rows = sample_of(background, signature)
@@ -132,10 +134,9 @@ def _is_portable(model: Model) -> bool:
 
 
 def _write(fitted: Any, model: Model, origin: LibraryFile | None, background: Table) -> bytes:
-    signature, source = model.signature, source_for(fitted)
-    truths = {
-        scale: partial(source.predict, fitted, signature, scale=scale) for scale in signature.units
-    }
+    signature = model.signature
+    through_library = _from_library(fitted, signature, dict.fromkeys(signature.units, ""))
+    truths = {scale: scorer.predict for scale, scorer in through_library.items()}
     with quietly():
         probes, expected = examples(truths, signature, background)
     contents = Contents(
@@ -169,15 +170,34 @@ def _from_origin(
         expected = contents.expected[signature.default_scale]
         return remote.scorers(connected, signature, contents.probes, expected)
     fitted = library_files.load(contents.origin, policy)
-    source = source_for(fitted)
-    scorers = {
-        scale: black_box(source, fitted, signature, scale, reason)
-        for scale, reason in contents.reasons.items()
-    }
+    scorers = _from_library(fitted, signature, contents.reasons)
     if signature.units.keys() - scorers.keys() - contents.portable.keys():
         # A closed form behind an encoder that has no portable form.
-        return verified_scorers(source, fitted, signature, contents.probes) | scorers
+        return _converted(fitted, signature, contents.probes) | scorers
     return scorers
+
+
+def _from_library(
+    fitted: Any, signature: Signature, reasons: dict[Scale, str]
+) -> dict[Scale, Scorer]:
+    """A black box for each scale in `reasons`."""
+    source = source_for(fitted)
+    if signature.offset is not None and reasons:
+        raw = black_box(source, fitted, offsets.signature_without(signature), "raw", reasons["raw"])
+        return offsets.scorers_with(fitted, signature, raw)
+    return {
+        scale: black_box(source, fitted, signature, scale, reason)
+        for scale, reason in reasons.items()
+    }
+
+
+def _converted(fitted: Any, signature: Signature, probes: Rows) -> dict[Scale, Scorer]:
+    if signature.offset is None:
+        return verified_scorers(source_for(fitted), fitted, signature, probes)
+    own = _converted(
+        fitted, offsets.signature_without(signature), offsets.rows_without(probes, signature)
+    )
+    return offsets.scorers_with(fitted, signature, own["raw"])
 
 
 def _reproduce(scorer: Scorer, scale: Scale, contents: Contents, signature: Signature) -> None:

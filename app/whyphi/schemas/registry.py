@@ -6,7 +6,7 @@ from pydantic import Field
 
 from whyphi.schemas.base import Label, Method, Notice, Request, Response, Scale
 from whyphi.schemas.explanations import BackgroundLabel
-from whyphi.schemas.signature import Feature
+from whyphi.schemas.signature import Feature, Offset
 from whyphi.schemas.specs import ReasonCatalogue
 
 
@@ -51,6 +51,7 @@ class VersionFacts(Response):
     outputs: list[Label] | None = Field(description="Of a regressor that has several.")
     default_scale: Scale
     budgets: dict[Scale, int]
+    offset: Offset | None = None
 
 
 class ModelVersion(VersionFacts):

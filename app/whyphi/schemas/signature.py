@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StringConstraints
 
-from whyphi.schemas.base import Label, Response, Scale
+from whyphi.schemas.base import Label, Request, Response, Scale
 
 MAX_FEATURES = 10_000
 
@@ -16,6 +16,9 @@ DTYPES = (
 )
 Dtype = Annotated[str, StringConstraints(pattern=DTYPES)]
 """A numpy or pandas dtype, by its name."""
+
+# Unlike `Text`, it keeps its outer spaces, as a model does.
+ColumnName = Annotated[str, StringConstraints(pattern=r"^[^\x00]+$", max_length=2000)]
 
 
 class Feature(Response):
@@ -36,6 +39,15 @@ class Feature(Response):
     )
 
 
+class Offset(Request):
+    """A column that a booster's training got as `base_margin`, `init_score` or `baseline`."""
+
+    feature: ColumnName = Field(description="The column. It is a player, like any other.")
+    transform: Literal["log", "identity"] = Field(
+        description="`log` if training got the column's logarithm, as with an exposure."
+    )
+
+
 class Signature(Response):
     features: tuple[Feature, ...]
     task: Literal["regression", "classification"]
@@ -50,6 +62,10 @@ class Signature(Response):
     )
     missing: float | Literal["nan"] | None = Field(
         default=None, description="What the spec said that XGBoost takes for a missing value."
+    )
+    offset: Offset | None = None
+    offset_is_input: bool = Field(
+        default=False, description="Whether the model also takes the offset's column as a feature."
     )
 
     @property

@@ -1,14 +1,11 @@
 """What a user states when registering a model or a background."""
 
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
-from pydantic import Field, StringConstraints, model_validator
+from pydantic import Field, model_validator
 
 from whyphi.schemas.base import Label, Name, Request, Text
-from whyphi.schemas.signature import Dtype
-
-# Unlike `Text`, it keeps its outer spaces, as a model does.
-ColumnName = Annotated[str, StringConstraints(pattern=r"^[^\x00]+$", max_length=2000)]
+from whyphi.schemas.signature import ColumnName, Dtype, Offset
 
 
 class Summary(Request):
@@ -72,6 +69,7 @@ class ModelFacts(Request):
     missing: float | Literal["nan"] | None = Field(
         default=None, description="XGBoost's `missing`, which its files leave out."
     )
+    offset: Offset | None = None
 
 
 class ModelSpec(ModelFacts):

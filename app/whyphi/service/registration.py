@@ -8,6 +8,7 @@ from whyphi.explain.choice import fitting_methods
 from whyphi.explain.correlation import correlated_groups
 from whyphi.explain.engine import Engine, Options
 from whyphi.explain.reasons import check_catalogue
+from whyphi.models.offsets import may_lack_offset
 from whyphi.models.package import open_package, read_manifest
 from whyphi.models.sandbox import inspect_upload
 from whyphi.registry import changing, reading
@@ -23,6 +24,7 @@ from whyphi.schemas.registry import (
     Registration,
     VersionFacts,
 )
+from whyphi.schemas.signature import Signature
 from whyphi.schemas.specs import BackgroundSpec, ModelSpec, ReasonCatalogue
 from whyphi.service.core import Service, require_model, use_case
 from whyphi.service.models import read_model
@@ -81,7 +83,10 @@ def register(
     service.cache.keep(version, described.sha256, engine, package)
     return Registration(
         **vars(version),
-        warnings=[*notices, *_warnings(version, registered.aliases, whole, suggested_groups)],
+        warnings=[
+            *notices,
+            *_warnings(version, model.signature, registered.aliases, whole, suggested_groups),
+        ],
         suggested_groups=suggested_groups,
     )
 
@@ -152,6 +157,7 @@ def _facts(spec: ModelSpec, engine: Engine, upload: bytes, package: bytes) -> Ve
         outputs=None if is_classifier else signature.targets or None,
         default_scale=signature.default_scale,
         budgets=engine.budgets,
+        offset=signature.offset,
     )
 
 
@@ -183,6 +189,7 @@ def _store_background(
 
 def _warnings(
     version: ModelVersion,
+    signature: Signature,
     aliases: dict[str, int],
     background: Background,
     groups: dict[str, list[str]] | None,
@@ -194,6 +201,12 @@ def _warnings(
         messages["default_not_moved"] = (
             f"The alias `default` {state}. To serve this one, PUT "
             f'{{"version": {version.version}}} to /models/{version.name}/aliases/default.'
+        )
+    if may_lack_offset(signature, version.library_versions):
+        messages["no_offset"] = (
+            "The model has a log link, and no offset is applied. If it was trained with "
+            "`base_margin`, `init_score` or `baseline`, these predictions are not its own: "
+            'register it with `offset`, such as {"feature": "exposure", "transform": "log"}.'
         )
     if left_out := version.backgrounds[0].left_out_columns:
         messages["columns_left_out"] = (

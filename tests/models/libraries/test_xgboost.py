@@ -9,6 +9,7 @@ import xgboost as xgb
 from packaging.version import Version
 from scipy import sparse
 from scipy.special import softmax
+from sklearn.pipeline import make_pipeline
 
 import whyphi
 from tests.support import boosters
@@ -149,6 +150,41 @@ def test_a_file_or_booster_with_any_marker_is_refused_until_it_is_stated(marker,
         assert_predicts(whyphi.Explainer(fitted, table[:2], missing=marker), table, model.predict)
 
 
+def marked_and_nan(marked_column_has_nan=False):
+    table, score = numbers(gaps=True)
+    table[:, :3] = np.abs(table[:, :3])
+    first = 150 if marked_column_has_nan else None
+    table[:first, 0] = np.nan_to_num(table[:first, 0], nan=-1)
+    table[:, 2] = np.nan_to_num(table[:, 2], nan=-1) if first is None else table[:, 2]
+    return fit(xgb.XGBRegressor(n_estimators=20, missing=-1), table, score), table
+
+
+@pytest.mark.parametrize("n_rows", [20, 300])
+@pytest.mark.parametrize("in_one_column", [False, True])
+def test_a_nan_does_not_hide_a_marker(in_one_column, n_rows):
+    model, table = marked_and_nan(in_one_column)
+    for fitted in (model.get_booster(), source.load(saved(model))):
+        with pytest.raises(InvalidInput, match=r"missing: .*-1"):
+            whyphi.Explainer(fitted, table[:n_rows])
+        assert_predicts(whyphi.Explainer(fitted, table, missing=-1), table, model.predict)
+
+
+def test_a_marker_that_the_background_lacks_is_asked_for():
+    model, table = marked_and_nan()
+    with pytest.raises(InvalidInput, match="missing values in 'x0' and the background shows none"):
+        whyphi.Explainer(model.get_booster(), table[(table != -1).all(axis=1)])
+
+
+def test_a_wrappers_file_from_xgboost_1_holds_its_marker():
+    model, table = marked_and_nan()
+    booster = model.get_booster().copy()
+    booster.set_attr(scikit_learn='{"missing": -1, "_estimator_type": "regressor"}')
+    for fitted in (booster, source.load(saved(booster)), source.load(source.dump(booster))):
+        assert_predicts(whyphi.Explainer(fitted, table[:20]), table, model.predict)
+        with pytest.raises(InvalidInput, match="own `missing` is -1"):
+            whyphi.Explainer(fitted, table[:20], missing=0)
+
+
 @pytest.mark.parametrize("method", ["hist", "exact"])
 @pytest.mark.parametrize("are_flags", [True, False])
 def test_a_model_fitted_on_a_sparse_matrix_is_refused_until_that_is_stated(are_flags, method):
@@ -158,6 +194,8 @@ def test_a_model_fitted_on_a_sparse_matrix_is_refused_until_that_is_stated(are_f
     fit(model, sparse.csr_matrix(table), score)
     with pytest.raises(InvalidInput, match="sparse matrix"):
         whyphi.Explainer(model, table[:30])
+    with pytest.raises(InvalidInput, match="sparse matrix"):
+        whyphi.Explainer(make_pipeline(model), table[:30])
     explainer = whyphi.Explainer(model, table[:30], missing=0)
     assert_predicts(explainer, table, lambda rows: model.predict(sparse.csr_matrix(rows)))
     dense = fit(model, table, score)

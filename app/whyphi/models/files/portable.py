@@ -15,10 +15,11 @@ from numpy.typing import NDArray
 
 from whyphi.models import encoders
 from whyphi.models.links import Link
+from whyphi.models.model import OffsetForest
 from whyphi.shapley.forest import Forest
 from whyphi.shapley.forms import Layer, Linear, Network, RbfMachine
 
-PortableHead = Forest | Linear | Network | RbfMachine
+PortableHead = Forest | OffsetForest | Linear | Network | RbfMachine
 
 _ENCODING: list[Any] = [
     each

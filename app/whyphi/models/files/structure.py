@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from whyphi.models.crossings import unguarded
 from whyphi.models.encoders import Steps
-from whyphi.models.model import Scorer
+from whyphi.models.model import OffsetForest, Scorer
 from whyphi.schemas.signature import Signature
 from whyphi.shapley.forest import LEAF, Forest
 from whyphi.shapley.forms import Linear, Network, RbfMachine
@@ -61,6 +61,8 @@ def _check_head(head: object, n_columns: int) -> int:
     """Returns the number of scores."""
     if isinstance(head, Forest):
         return _check_forest(head, n_columns)
+    if isinstance(head, OffsetForest):
+        return _check_forest(head.forest, n_columns - 1)
     if isinstance(head, Linear):
         return _check_dense(head.coefficients, head.intercept, n_columns)
     if isinstance(head, Network):

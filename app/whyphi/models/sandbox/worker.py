@@ -99,6 +99,7 @@ def _refuse_other_facts(facts: ModelFacts, signature: Signature) -> None:
         if narrow := sorted(others & {*NARROW_FLOATS} - {facts.dtypes[EVERY_NUMBER]}, key=str):
             packed["dtypes"] = {EVERY_NUMBER: narrow[0]}
     packed["missing"] = signature.missing
+    packed["offset"] = signature.offset
     for field, own in packed.items():
         if getattr(facts, field) not in (None, own):
             raise invalid_field(

@@ -97,6 +97,11 @@ def convert(fitted: Any, signature: Signature) -> dict[Scale, Scorer]:
     return _objective(fitted).scorers(encoder, forest, len(forest.offset))
 
 
+def offset_rule(fitted: Any, signature: Signature) -> tuple[Objective, float]:
+    """A `baseline` is added to the raw score, bias and all, and replaces nothing."""
+    return _objective(fitted), 0.0
+
+
 def _check_fitted(fitted: Any) -> None:
     if not fitted.is_fitted():
         raise ModelRefused("The model is not fitted. Call `fit` first.")

@@ -103,6 +103,11 @@ def convert(fitted: Any, signature: Signature) -> dict[Scale, Scorer]:
     return objective.scorers(encoder, forest, document.n_scores)
 
 
+def offset_rule(fitted: Any, signature: Signature) -> tuple[Objective, float]:
+    """`predict` takes no `init_score`: it is added to the raw score, and replaces nothing."""
+    return _objective(_document(fitted), has_classes=signature.task == "classification"), 0.0
+
+
 def _steps(document: Document, signature: Signature) -> tuple[Step, ...]:
     is_labelled = _is_category(signature)
     is_split_as_category = np.isin(np.arange(document.n_features), document.categorical_columns)

@@ -4,7 +4,7 @@ from typing import Any
 
 from whyphi.models.libraries import source_for
 from whyphi.models.libraries.scikit_learn import conversion, prediction, signatures, structure
-from whyphi.models.model import Scorer
+from whyphi.models.model import Model, Scorer
 from whyphi.models.source import Hints
 from whyphi.schemas.base import Scale
 from whyphi.schemas.signature import Signature
@@ -35,6 +35,12 @@ def convert(fitted: Any, signature: Signature) -> dict[Scale, Scorer]:
     if (booster := _lone_booster(fitted)) is not None:
         return source_for(booster).convert(booster, signature)
     return conversion.convert(fitted, signature)
+
+
+def require_missing(fitted: Any, model: Model, rows: Rows) -> None:
+    booster = _lone_booster(fitted)
+    if booster is not None and hasattr(source := source_for(booster), "require_missing"):
+        source.require_missing(booster, model, rows)
 
 
 def _lone_booster(fitted: Any) -> Any:

@@ -46,7 +46,7 @@ _OBJECTIVES = {
     "rank:pairwise": objectives.SCORE,
 }
 
-# XGBoost marks a wrapper's file with the first attribute, but leaves its `missing` out.
+# XGBoost marks a wrapper's file with the first attribute, which since 2.0 lacks its `missing`.
 _WRAPPER, _MISSING = "scikit_learn", "whyphi_missing"
 
 # Only tree boosters predict safely from several threads.
@@ -65,11 +65,14 @@ def load(data: bytes) -> Any:
             mark = booster.attr(_WRAPPER)
             if mark is None:
                 return booster
-            is_classifier = json.loads(mark).get("_estimator_type") == "classifier"
+            marked = json.loads(mark)
+            # The earliest files name the wrapper's class instead.
+            is_classifier = (
+                "classifier" in marked.get("_estimator_type", marked.get("type", "")).lower()
+            )
             kind = xgboost.XGBClassifier if is_classifier else xgboost.XGBRegressor
-            missing = booster.attr(_MISSING)
             wrapper: Any = kind()
-            wrapper.missing = None if missing is None else float(missing)
+            wrapper.missing = _own_missing(booster)
             booster.set_attr(**{_WRAPPER: None})
             wrapper.load_model(booster.save_raw())
             if not 0 <= _rounds(wrapper) <= booster.num_boosted_rounds():
@@ -91,7 +94,8 @@ def dump(fitted: Any) -> bytes:
         if isinstance(fitted, xgboost.XGBModel):
             kind = "classifier" if isinstance(fitted, xgboost.XGBClassifier) else "regressor"
             marks[_WRAPPER] = json.dumps({"_estimator_type": kind})
-            marks[_MISSING] = repr(_missing(fitted))
+        if (missing := _own_missing(fitted)) is not None:
+            marks[_MISSING] = repr(missing)
         booster.set_attr(**marks)
         return bytes(booster.save_raw("ubj"))
 
@@ -145,7 +149,8 @@ def require_missing(fitted: Any, model: Model, rows: Rows) -> None:
         return predict(fitted, signature.model_copy(update={"missing": marker}), rows, "raw")
 
     forest = head if isinstance(head, Forest) else build_forest([], 0.0)
-    require_marker(forest, rows.values, under, is_nan=getattr(fitted, "missing", None) is not None)
+    names = [feature.name for feature in signature.features]
+    require_marker(forest, names, rows.values, under, is_nan=_own_missing(fitted) is not None)
 
 
 def convert(fitted: Any, signature: Signature) -> dict[Scale, Scorer]:
@@ -165,6 +170,12 @@ def convert(fitted: Any, signature: Signature) -> dict[Scale, Scorer]:
     return _objective(fitted, document).scorers(encoder, head, document.n_scores)
 
 
+def offset_rule(fitted: Any, signature: Signature) -> tuple[Objective, float]:
+    """The objective, and the part of the raw score that a `base_margin` replaces: `base_score`."""
+    document = Document.start_of(_booster(fitted))
+    return _objective(fitted, document), float(document.base_margin[0])
+
+
 def _booster(fitted: Any) -> Any:
     if not isinstance(fitted, xgboost.XGBModel):
         return fitted
@@ -180,8 +191,17 @@ def _rounds(fitted: Any) -> int:
 
 
 def _missing(fitted: Any, stated: float | str | None = None) -> float:
-    missing = getattr(fitted, "missing", None) if stated is None else stated
+    missing = _own_missing(fitted) if stated is None else stated
     return np.nan if missing is None else float(missing)
+
+
+def _own_missing(fitted: Any) -> float | None:
+    """The marker that a wrapper names, or a `Booster` that was read from a wrapper's file."""
+    if isinstance(fitted, xgboost.XGBModel):
+        missing = fitted.missing
+    else:
+        missing = fitted.attr(_MISSING) or json.loads(fitted.attr(_WRAPPER) or "{}").get("missing")
+    return None if missing is None else float(missing)
 
 
 def _missing_steps(missing: float, n_features: int) -> tuple[Step, ...]:

@@ -3,7 +3,7 @@
 They do show that training had missing values, since only then does a split choose their side.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -12,19 +12,29 @@ from whyphi.shapley.arrays import Flags, Floats
 from whyphi.shapley.forest import LEAF, Forest
 
 _USUAL_MARKERS = (-999.0, -9999.0, -99999.0, -999999.0)
+_HIGH_MARKERS = (99.0, 999.0, 9999.0, 99999.0, 999999.0)
+_ENOUGH_ROWS = 30
 # A column that held only 1 or nothing is split just beyond these, on whether it is present.
 _PRESENCE, _MARGIN = (0.0, 2.0), (5e-7, 2e-5)
 
 
 def require_marker(
-    forest: Forest, background: Floats, predict: Callable[[float], Floats], *, is_nan: bool
+    forest: Forest,
+    names: Sequence[str],
+    background: Floats,
+    predict: Callable[[float], Floats],
+    *,
+    is_nan: bool,
 ) -> None:
     """`predict` scores the background under a marker. `is_nan`: the model itself names none."""
     had_gaps, is_flag = _learned(forest, background.shape[1])
     has_gaps, is_zero = np.isnan(background).any(axis=0), background == 0
-    is_sparse = is_flag & is_zero.any(axis=0) & ~has_gaps
-    if not has_gaps.any():
-        is_sparse |= had_gaps & (is_zero.mean(axis=0) > 0.5)
+    # NaN is missing whatever the marker, so one column's NaN says nothing about another column.
+    is_unexplained = had_gaps & ~has_gaps
+    if has_gaps.any() and len(background) < _ENOUGH_ROWS:
+        # So few rows lack a column's gaps by chance, and only a likely marker counts against them.
+        is_unexplained &= is_flag
+    is_sparse = is_unexplained & np.where(is_flag, is_zero.any(axis=0), is_zero.mean(axis=0) > 0.5)
     if is_sparse.any() and (predict(0.0) != predict(np.nan)).any():
         raise _refusal(
             "The model seems to have been fitted on a sparse matrix, whose zeros XGBoost takes "
@@ -32,18 +42,27 @@ def require_marker(
         )
     if is_nan:
         return
-    for marker in np.intersect1d(_USUAL_MARKERS, np.fmin.reduce(background)).tolist():
+    for marker in _suspects(background, had_gaps & has_gaps.any()):
         if (predict(marker) != predict(np.nan)).any():
             raise _refusal(
-                f"The background holds {marker:.0f}, and an XGBoost file or Booster doesn't say "
-                f"whether that stands for a missing value. State {marker:.0f} if it does"
+                f"The background holds {marker:g}, and an XGBoost file or Booster doesn't say "
+                f"whether that stands for a missing value. State {marker:g} if it does"
             )
-    if had_gaps.any() and not has_gaps.any():
+    if is_unexplained.any():
+        name = names[int(is_unexplained.argmax())]
         raise _refusal(
-            "The model was fitted on missing values and the background shows none, so a number "
-            "such as -1 may stand for them, which an XGBoost file or Booster doesn't say. State "
-            "that number"
+            f"The model was fitted on missing values in {name!r} and the "
+            "background shows none there, so a number such as -1 may stand for them, which an "
+            "XGBoost file or Booster doesn't say. State that number"
         )
+
+
+def _suspects(background: Floats, had_gaps: Flags) -> list[float]:
+    """The usual markers, and in a column that had gaps, 9s on top or a lone negative integer."""
+    low, high = np.fmin.reduce(background), np.fmax.reduce(background)
+    is_lone = (low < 0) & (low % 1 == 0) & ~((background < 0) & (background > low)).any(axis=0)
+    lows = low[np.isin(low, _USUAL_MARKERS) | (had_gaps & is_lone)]
+    return sorted({*lows.tolist(), *high[had_gaps & np.isin(high, _HIGH_MARKERS)].tolist()})
 
 
 def _learned(forest: Forest, n_columns: int) -> tuple[Flags, Flags]:
