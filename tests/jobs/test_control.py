@@ -57,7 +57,9 @@ def test_a_cancelled_batch_keeps_the_rows_that_it_had_recorded(pool):
     reach(pool.http, job)
     problem(pool.http.get(f"/batches/{job['id']}"), 409, "job_not_finished")
     done = cancel(pool.http, job)["progress"]["done"]
-    assert 0 < len(ok(pool.http.get(f"/batches/{job['id']}"))["results"]) == done < 200
+    batch = ok(pool.http.get(f"/batches/{job['id']}"))
+    assert 0 < len(batch["results"]) == done < 200
+    assert batch["unanswered_rows"] == 200 - done
 
 
 def test_a_repeat_gets_the_same_job_and_then_its_result(pool):

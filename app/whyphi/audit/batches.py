@@ -36,9 +36,10 @@ def render_batch(
     pieces: Iterable[list[Issued]],
     format: BatchFormat,
     targets: Sequence[Label] = (),
+    unanswered_rows: int = 0,
 ) -> Iterator[bytes]:
     """Rows leave as they are read. Parquet needs the model's `targets`, to know their type."""
-    tally = _Tally(heading)
+    tally = _Tally(heading, unanswered_rows)
     if format not in ("json", "kserve"):
         yield from _as_table(tally, pieces, format, targets)
         return
@@ -102,8 +103,9 @@ def _result(issued: Issued) -> dict[str, Any]:
 class _Tally:
     """Gathers the `BatchLabels` that depend on the rows."""
 
-    def __init__(self, heading: Heading) -> None:
+    def __init__(self, heading: Heading, unanswered_rows: int) -> None:
         self.heading = heading
+        self._unanswered_rows = unanswered_rows
         self._importance: dict[Label | None, Importance] = {}
         self._exact = self._converged = True
         self._evaluations = 0
@@ -151,4 +153,5 @@ class _Tally:
             }
             or None,
             "skipped_lines": heading.skipped_lines,
+            "unanswered_rows": self._unanswered_rows,
         }

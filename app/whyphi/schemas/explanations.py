@@ -241,6 +241,9 @@ class BatchLabels(Response):
     importance_by_target: dict[str, dict[str, float]] | None
     importance_error_by_target: dict[str, dict[str, float]] | None
     skipped_lines: SkippedLines | None = Field(default=None, description="`null` if none were.")
+    unanswered_rows: int = Field(
+        default=0, description="The last rows, which have no result because their job ended early."
+    )
 
 
 class BatchExplanation(BatchLabels):

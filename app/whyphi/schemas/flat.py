@@ -40,6 +40,7 @@ def flatten(
         "background_summary": summary and summary["method"],
         "scale": labels["output"]["scale"],
         "unit": labels["output"]["unit"],
+        "unanswered_rows": labels["unanswered_rows"],
     }
     columns |= {name: [value] * len(results) for name, value in constants.items()}
     columns["line"] = [result.get("line") for result in results]

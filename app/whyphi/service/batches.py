@@ -177,7 +177,8 @@ def _reread(service: Service, row: search.StoredRow, format: BatchFormat) -> Bod
     with service.database.read() as connection:
         version = find_version(read_model(connection, row.model), str(row.version))
     pieces = read_pieces(service.database, row.id, rows)
-    rendered = render_batch(heading, pieces, format, version.classes or version.outputs or ())
+    targets = version.classes or version.outputs or ()
+    rendered = render_batch(heading, pieces, format, targets, content["rows"] - rows)
     is_large = rows > _most_inline_rows(service, len(version.features))
     return rendered if is_large else b"".join(rendered)
 
