@@ -91,3 +91,13 @@ def test_a_row_of_gaps_is_explained_only_if_it_has_an_id(any_server):
     batch = ok(post(any_server, parquet, model=model))
     assert codes(batch) == [None, "empty_row"]
     assert batch["skipped_lines"] is batch["results"][0]["line"] is None
+
+
+def test_a_background_says_which_lines_were_skipped(any_server):
+    header, rows = credit().background.to_csv(index=False).split("\n", 1)
+    content = f"Applicants\n{header}\n,-,-,-\n{rows}".encode()
+    version = ok(any_server.register(f"untidy-{uuid.uuid4()}", credit().file, content), 201)
+    [background] = version["backgrounds"]
+    assert (background["rows"], background["skipped_lines"]["count"]) == (30, 2)
+    warnings = {each["code"]: each["message"] for each in version["warnings"]}
+    assert "1 (title), 3 (no_values)" in warnings["lines_skipped"]

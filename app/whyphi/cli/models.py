@@ -246,6 +246,8 @@ def add_background(
     _say_background(added)
     if added.left_out_columns:
         say(f"Warning: The model doesn't take these columns: {_some(added.left_out_columns)}.")
+    if added.skipped_lines:
+        say(f"Warning: These lines were skipped: {added.skipped_lines.describe()}.")
 
 
 @models.command("retire")

@@ -5,7 +5,7 @@ from datetime import datetime
 from pydantic import Field
 
 from whyphi.schemas.base import Label, Method, Notice, Request, Response, Scale
-from whyphi.schemas.explanations import BackgroundLabel
+from whyphi.schemas.explanations import BackgroundLabel, SkippedLines
 from whyphi.schemas.signature import Feature, Offset
 from whyphi.schemas.specs import ReasonCatalogue
 
@@ -24,6 +24,7 @@ class RegisteredBackground(BackgroundLabel):
     name: str
     source_rows: int = Field(description="Before any summary.")
     left_out_columns: list[str] = Field(description="Those that the model doesn't take.")
+    skipped_lines: SkippedLines | None = Field(default=None, description="Of its text file.")
     explainers: dict[Scale, ExplainerChoice]
 
 

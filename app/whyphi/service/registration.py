@@ -31,6 +31,7 @@ from whyphi.service.models import read_model
 from whyphi.store.blobs import put_blob
 from whyphi.store.ids import now
 from whyphi.tables.files import read_table
+from whyphi.tables.lines import SkipLog
 
 
 @use_case("administer", "long")
@@ -39,7 +40,11 @@ def register(
 ) -> Registration:
     """Nothing is stored until everything has been checked."""
     require_model(caller, spec.name)
-    table, weight_column = read_table(background_file), spec.background.weight_column
+    skipped = SkipLog()
+    table, weight_column = (
+        read_table(background_file, skipped=skipped),
+        spec.background.weight_column,
+    )
     policy = service.settings.model_policy()
     inputs = table if weight_column is None else table.without(weight_column)
     package = inspect_upload(upload, spec, inputs, policy)
@@ -54,7 +59,7 @@ def register(
     facts = _facts(spec, engine, upload or package, package)
     # Not from a summary, which hides which features move together.
     suggested_groups = correlated_groups(whole, features, spec.groups) or None
-    described = _store_background(service, engine, spec.background, stored)
+    described = _store_background(service, engine, spec.background, stored, skipped)
 
     for file in {package, upload or package}:
         put_blob(service.database, file)
@@ -97,12 +102,13 @@ def add_background(
 ) -> RegisteredBackground:
     version = find_live_version(read_model(service, caller, name), wanted)
     changing.refuse_taken_name(version, spec.name)
-    table = read_table(file, version.features)
+    skipped = SkipLog()
+    table = read_table(file, version.features, skipped=skipped)
     stored = build_background(
         table, version.features, summary=spec.summary, weight_column=spec.weight_column
     ).to_bytes()
     engine = service.cache.engine(version, Background.from_bytes(stored))
-    described = _store_background(service, engine, spec, stored)
+    described = _store_background(service, engine, spec, stored, skipped)
     with service.changing() as connection:
         changing.add_background(connection, name, version.version, described)
         details = described.model_dump(include={"name", "description", "sha256"})
@@ -162,7 +168,7 @@ def _facts(spec: ModelSpec, engine: Engine, upload: bytes, package: bytes) -> Ve
 
 
 def _store_background(
-    service: Service, engine: Engine, spec: BackgroundSpec, stored: bytes
+    service: Service, engine: Engine, spec: BackgroundSpec, stored: bytes, skipped: SkipLog
 ) -> RegisteredBackground:
     explainers = {}
     for scale, unit in engine.signature.units.items():
@@ -183,6 +189,7 @@ def _store_background(
         sha256=put_blob(service.database, stored),
         source_rows=background.source_rows,
         left_out_columns=background.left_out,
+        skipped_lines=skipped.as_data(),
         explainers=explainers,
     )
 
@@ -211,6 +218,10 @@ def _warnings(
     if left_out := version.backgrounds[0].left_out_columns:
         messages["columns_left_out"] = (
             f"The model doesn't take these background columns: {', '.join(left_out[:50])}."
+        )
+    if skipped := version.backgrounds[0].skipped_lines:
+        messages["lines_skipped"] = (
+            f"These lines of the background were skipped: {skipped.describe()}."
         )
     if unseen := [
         feature.name
