@@ -19,7 +19,7 @@ import whyphi
 from tests.support.boosters import saved
 from tests.support.models import assert_matches, quietly
 from tests.support.oracle import brute_force
-from tests.support.server import ok, problem
+from tests.support.server import ADMIN_KEY, ok, problem
 from whyphi.models.libraries import source_for
 from whyphi.models.package import open_package, pack
 from whyphi.models.policy import ModelPolicy
@@ -214,6 +214,15 @@ def test_a_server_applies_the_offset_or_says_that_there_is_none(any_server):
         "/explain", json={"model": "claims", "row": row | {"exposure": 0}}
     )
     problem(refused, 422, "outside_domain")
+
+    with whyphi.Client(any_server.url, ADMIN_KEY) as client:
+        client.register("claims-fitted", model, FRAME[:10], description="Policies", offset=LOG)
+        batch = {"model": "claims-fitted", "rows": [row], "scale": "response"}
+        headers = {"Prefer": "respond-async"}
+        job = ok(any_server.http.post("/explain/batch", json=batch, headers=headers), 202)
+        (result,) = client.wait(job["id"]).results
+        assert result.phi == pytest.approx(answer["phi"])
+        assert client.replay(result.id).outcome == "match"
 
     package = pack(model, as_table(FRAME[INPUTS]))
     problem(any_server.register("claims-packed", package, FRAME[:10], offset=LOG), 422)
