@@ -5,6 +5,7 @@ import time
 import uuid
 import zipfile
 from contextlib import closing
+from datetime import datetime
 from threading import Event
 
 import pytest
@@ -275,6 +276,25 @@ def test_records_expire_by_model_unless_held(tmp_path, database_url, monkeypatch
         assert expire(database, until=Event()) == 1
         assert remaining() == {unlimited.id, recent.id}
         assert verify_chain(database, HASHER, [], []).ok
+
+
+def test_what_derives_from_a_record_expires_with_it_unless_held(tmp_path, database_url):
+    old = record("ada")._replace(
+        id=ids.first_id_at(datetime(2020, 1, 1)) + ids.new_id()[13:-1] + "1"
+    )
+    child = record("ada", model="other")._replace(derived_from=old.id)
+    grandchild = record("ada")._replace(derived_from=child.id)
+    held = record("held")._replace(derived_from=old.id)
+    with closing(Database(tmp_path, database_url)) as database:
+        upgrade(database)
+        with database.write() as connection:
+            connection.execute(models.insert().values(name="credit", retention_days=30))
+            insert_records(connection, [old, child, grandchild, held])
+            hold = place_hold(connection, HoldRequest(reason="Dispute", subject_id="held"), HASHER)
+        assert expire(database, until=Event()) == 3
+        with database.write() as connection:
+            release_hold(connection, hold.id)
+            assert erase(connection, SERVICE, records.c.id == old.id, "test") == [held.id]
 
 
 def test_retention_is_off_until_it_is_set(any_server):

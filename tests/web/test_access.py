@@ -45,6 +45,7 @@ ROLES = {
     "GET /console/audit": AUDITORS,
     "POST /console/audit/verify": AUDITORS,
     "POST /console/audit/export": AUDITORS,
+    "POST /console/audit/erase": {"admin"},
     "POST /console/sign-out": EVERYONE,  # last, since it ends the session
 }
 
@@ -55,7 +56,12 @@ def visit(session, route, record_id="none", job_id="none"):
     path = path.format(id=job_id if "/jobs/" in path else record_id, name="credit", version=1)
     if method == "GET":
         return session.get(path, params={"a": record_id, "b": record_id, "feature": "debt"})
-    fields = {"against": "1/default", "decision_id": "access", "value-3": "rent"}
+    fields = {
+        "against": "1/default",
+        "decision_id": "access",
+        "value-3": "rent",
+        "confirm": "erase",
+    }
     return session.post(path, **fields)
 
 

@@ -29,17 +29,9 @@ def erase(
     connection: Connection, caller: Caller, which: ColumnElement[bool], cause: str
 ) -> list[str]:
     """Erase the matching rows and all that derive from them, or none if any is under a hold."""
-    if connection.dialect.name == "postgresql":
-        # It has no statistics of `derived_from`, and would read every record to find children.
-        connection.exec_driver_sql("SET LOCAL enable_seqscan = off; SET LOCAL jit = off")
-    found = _live_rows(connection, which)
-    parents = list(found)
-    while parents:
-        children: dict[str, bool] = {}
-        for piece in _pieces(parents):
-            children |= _live_rows(connection, records.c.derived_from.in_(piece))
-        parents = [record_id for record_id in children if record_id not in found]
-        found |= children
+    # A matching row that is already erased may have left some that a hold then covered.
+    parents = connection.scalars(select(records.c.id).where(which)).all()
+    found = _live_rows(connection, which) | _descendants(connection, parents)
     if held := sum(found.values()):
         raise Conflict(
             f"A legal hold covers {held} of these {len(found)} records, so none was erased.",
@@ -50,7 +42,10 @@ def erase(
 
 
 def expire(database: Database, *, until: Event) -> int:
-    """Erase what is past its model's retention and under no hold, in short transactions."""
+    """Erase what is past its model's retention, and what derives from that, unless it is held.
+
+    It works in short transactions.
+    """
     count = 0
     with database.read() as connection:
         limited = connection.execute(select(models).where(models.c.retention_days > 0)).all()
@@ -64,8 +59,12 @@ def expire(database: Database, *, until: Event) -> int:
             with database.write() as connection:
                 remaining = expired.where(records.c.id > after).order_by(records.c.id)
                 piece = connection.scalars(remaining.limit(_PIECE)).all()
-                blank(connection, SERVICE, piece, "retention")
-            count += len(piece)
+                derived = [
+                    each for each, held in _descendants(connection, piece).items() if not held
+                ]
+                gone = sorted({*piece, *derived})
+                blank(connection, SERVICE, gone, "retention")
+            count += len(gone)
             if len(piece) < _PIECE:
                 break
             after = piece[-1]
@@ -116,6 +115,21 @@ def _has_rows(connection: Connection, request_id: str) -> bool:
     # From the end, since expiry empties a batch from its start.
     live = select(records.c.id).where(within, _is_live_row()).order_by(records.c.id.desc())
     return connection.scalar(live.limit(1)) is not None
+
+
+def _descendants(connection: Connection, parents: Sequence[str]) -> dict[str, bool]:
+    """As `_live_rows`, for all that derive from these records, at any remove."""
+    if connection.dialect.name == "postgresql":
+        # It has no statistics of `derived_from`, and would read every record to find children.
+        connection.exec_driver_sql("SET LOCAL enable_seqscan = off; SET LOCAL jit = off")
+    found: dict[str, bool] = {}
+    while parents:
+        children: dict[str, bool] = {}
+        for piece in _pieces(parents):
+            children |= _live_rows(connection, records.c.derived_from.in_(piece))
+        parents = [record_id for record_id in children if record_id not in found]
+        found |= children
+    return found
 
 
 def _live_rows(connection: Connection, which: ColumnElement[bool]) -> dict[str, bool]:
