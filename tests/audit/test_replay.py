@@ -22,8 +22,8 @@ def read_file(any_server):
         yield partial(get_blob, database)
 
 
-def replayed(server, answer, read_file):
-    record = ok(server.http.get(f"/explanations/{answer['id']}"))
+def replayed(server, answer, read_file, **changes):
+    record = ok(server.http.get(f"/explanations/{answer['id']}")) | changes
     version = VersionFacts(**ok(server.http.get(f"/models/{answer['model']['name']}/versions/1")))
     method = answer["explainer"]["type"]
     envelope = f"{method}/{record['provenance']['method_versions'][method]}"
@@ -40,14 +40,33 @@ def test_each_estimate_replays_to_the_last_digit(any_server, explainer):
     assert outcome == {"outcome": "match", "max_difference": 0, "cause": None}
 
 
-def test_only_a_samplers_new_version_makes_replay_unavailable(any_server, read_file, monkeypatch):
+@pytest.mark.parametrize("sampler_has_changed", [False, True])
+def test_only_a_samplers_new_version_may_differ_within_the_errors(
+    any_server, read_file, monkeypatch, sampler_has_changed
+):
     exact = any_server.explain("credit", APPLICANT)
-    sampled = any_server.explain("neighbours", neighbours().row(0), explainer="permutation")
-    for method in ("tree", "permutation"):
+    sampled = any_server.explain(
+        "neighbours", neighbours().row(0), explainer="permutation", tolerance=0.05, reasons=1
+    )
+    for method in ("tree", "permutation") if sampler_has_changed else ():
         monkeypatch.setitem(RECIPES, method, RECIPES[method]._replace(version=99))
-    assert replayed(any_server, exact, read_file).outcome == "match"
-    outcome = replayed(any_server, sampled, read_file)
-    assert (outcome.outcome, "version 99" in outcome.cause) == ("unavailable", True)
+
+    def outcome(answer, **changes):
+        return replayed(any_server, answer, read_file, **changes).outcome
+
+    def moved(answer, player, distance):
+        return answer["phi"] | {player: answer["phi"][player] + distance}
+
+    assert outcome(exact) == outcome(sampled) == "match"
+    assert outcome(exact, phi=moved(exact, next(iter(exact["phi"])), 1e-3)) == "mismatch"
+    player, error = max(sampled["sampling_error"].items(), key=lambda pair: pair[1])
+    assert outcome(sampled, phi=moved(sampled, player, 8 * error)) == "mismatch"
+    assert outcome(sampled, base_value=sampled["base_value"] + error) == "mismatch"
+    assert outcome(sampled, reasons=[{"code": "other", "certain": True}]) == "mismatch"
+
+    if_changed = "match" if sampler_has_changed else "mismatch"
+    assert outcome(sampled, phi=moved(sampled, player, 2 * error)) == if_changed
+    assert outcome(sampled, reasons=[{"code": "other", "certain": False}]) == if_changed
 
 
 def test_a_model_that_no_longer_loads_is_the_stated_cause(any_server, read_file):

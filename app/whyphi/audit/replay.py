@@ -1,5 +1,6 @@
 """Recomputes a recorded explanation from the stored model and background."""
 
+import math
 from typing import Any, NamedTuple
 
 from whyphi.explain.answers import Inquiry
@@ -13,6 +14,10 @@ from whyphi.schemas.records import Replay
 from whyphi.schemas.registry import VersionFacts
 from whyphi.schemas.specs import ReasonCatalogue
 from whyphi.tables.rows import ParsedRows
+
+# How far apart two estimates of one value may be, in errors of their difference. A record can hold
+# thousands of values, and none should pass this by chance.
+_MOST_ERRORS_APART = 5
 
 
 class Evidence(NamedTuple):
@@ -31,7 +36,7 @@ def unavailable(cause: str) -> Replay:
 def replay(evidence: Evidence, cache: EngineCache) -> Replay:
     try:
         inquiry, parsed = restate(evidence, cache)
-        return compare(evidence.record, inquiry.answer(parsed)[0], inquiry)
+        return compare(evidence, inquiry.answer(parsed)[0], inquiry)
     except WhyphiError as error:
         return unavailable(error.detail)
 
@@ -40,13 +45,7 @@ def restate(evidence: Evidence, cache: EngineCache) -> tuple[Inquiry, ParsedRows
     """The question as it was answered, whatever today's defaults are."""
     record, version = evidence.record, evidence.version
     provenance = record["provenance"]
-    name, _, number = evidence.method.partition("/")
-    for method, then in {**provenance["method_versions"], name: int(number)}.items():
-        if RECIPES[method].kind != "exact" and RECIPES[method].version != then:
-            raise Unavailable(
-                f"It was sampled by version {then} of {method!r}, and this release has version "
-                f"{RECIPES[method].version}, which draws other samples."
-            )
+    name = evidence.method.partition("/")[0]
     catalogue_sha256 = evidence.catalogue and catalogue_hash(evidence.catalogue)
     if (version.package_sha256, catalogue_sha256) != (
         provenance["package_sha256"],
@@ -74,7 +73,8 @@ def restate(evidence: Evidence, cache: EngineCache) -> tuple[Inquiry, ParsedRows
     return inquiry._replace(plan=plan), engine.parser.parse([record["values"]])
 
 
-def compare(record: dict[str, Any], again: dict[str, Any], inquiry: Inquiry) -> Replay:
+def compare(evidence: Evidence, again: dict[str, Any], inquiry: Inquiry) -> Replay:
+    record = evidence.record
     if "error" in again:
         return unavailable(again["error"]["detail"])
     if list(again["phi"]) != list(record["phi"]):
@@ -84,12 +84,43 @@ def compare(record: dict[str, Any], again: dict[str, Any], inquiry: Inquiry) -> 
     )
     difference = max(abs(old - new) for old, new in zip(then, now, strict=True))
     magnitude = max(inquiry.engine.prepared(inquiry.plan.scale).magnitude, *map(abs, then))
+    rounding = inquiry.engine.signature.tolerance * magnitude
+    if _sampler_has_changed(evidence):
+        values_agree = _agree_within_errors(record, again, rounding)
+        certain = {reason["code"] for reason in record["reasons"] or () if reason["certain"]}
+        reasons_agree = certain <= set(_reason_codes(again))
+    else:
+        values_agree = difference <= rounding
+        reasons_agree = _reason_codes(record) == _reason_codes(again)
     cause = None
-    if difference > inquiry.engine.signature.tolerance * magnitude:
+    if not values_agree:
         cause = "The values differ."
-    elif _reason_codes(record) != _reason_codes(again):
+    elif not reasons_agree:
         cause = "The reasons differ."
     return Replay(outcome="mismatch" if cause else "match", max_difference=difference, cause=cause)
+
+
+def _sampler_has_changed(evidence: Evidence) -> bool:
+    """Whether the record was sampled by another version of a method, which may draw differently."""
+    name, _, number = evidence.method.partition("/")
+    versions = {**evidence.record["provenance"]["method_versions"], name: int(number)}
+    return any(
+        RECIPES[method].kind != "exact" and RECIPES[method].version != version
+        for method, version in versions.items()
+    )
+
+
+def _agree_within_errors(record: dict[str, Any], again: dict[str, Any], rounding: float) -> bool:
+    """Whether both could be estimates of the same values. What is not sampled must be equal."""
+    if any(abs(record[key] - again[key]) > rounding for key in ("prediction", "base_value")):
+        return False
+    for player, value in record["phi"].items():
+        old, new = ((each["sampling_error"] or {}).get(player, 0.0) for each in (record, again))
+        # An earlier version may have understated its error.
+        error = math.hypot(max(old, new), new)
+        if abs(value - again["phi"][player]) > rounding + _MOST_ERRORS_APART * error:
+            return False
+    return True
 
 
 def _reason_codes(answer: dict[str, Any]) -> list[str]:

@@ -32,10 +32,13 @@ class Brief(BaseModel):
             return "replay"
         return "batch" if self.heading["is_batch"] else "explanation"
 
+    @property
+    def evidence(self) -> Evidence:
+        return Evidence(self.record, self.method, self.version, self.catalogue)
+
     def inquiry(self, cache: EngineCache) -> Inquiry:
         if self.record:
-            evidence = Evidence(self.record, self.method, self.version, self.catalogue)
-            return restate(evidence, cache)[0]
+            return restate(self.evidence, cache)[0]
         heading = Heading(**self.heading)
         question = Question(**{**heading.request, "background": None})
         if self.inline_background is not None:

@@ -159,7 +159,7 @@ def _answer(brief: Brief, inquiry: Inquiry, order: Order) -> Outcome:
     if brief.kind == "replay":
         if error := answers[0].get("error"):  # its detail may quote the row, and would be kept
             return Outcome(replay=unavailable(f"The row now fails, with {error['code']!r}."))
-        return Outcome(replay=compare(brief.record, answers[0], inquiry))
+        return Outcome(replay=compare(brief.evidence, answers[0], inquiry))
     issuer = Issuer(Heading(**brief.heading), order.outfit.hasher)
     return Outcome(
         records=[

@@ -52,7 +52,7 @@ def replay_record(
         inquiry, parsed = restate(evidence, service.cache)
         evaluations = inquiry.evaluations_needed(parsed.rows)
         if not prefer_job and fits_inline(inquiry, evaluations, rows=1):
-            return compare(record, inquiry.answer(parsed)[0], inquiry)
+            return compare(evidence, inquiry.answer(parsed)[0], inquiry)
     except WhyphiError as error:
         return unavailable(error.detail)
     brief = Brief(version=version, catalogue=evidence.catalogue, record=record, method=row.method)
