@@ -102,7 +102,8 @@ class Estimator(NamedTuple):
             certain = np.where(allowances < costs.least[chosen], 0, drawn.chances)
             phi, influence, spread = draws.extend(game, drawn, sample.values, 1 - certain)
             spread += sample.spread.total((_CALIBRATION * influence) ** 2 * certain)
-        return Solution(phi, spread.standard_error(), sample.evaluations)
+        can_matter = np.asarray(game.differs.any(axis=0))
+        return Solution(phi, spread.standard_error(can_matter), sample.evaluations)
 
     def _sample(
         self,

@@ -10,6 +10,7 @@ import numpy as np
 from whyphi.shapley.arrays import Floats
 from whyphi.shapley.game import Budget, References, Solution
 from whyphi.shapley.slopes import Chain
+from whyphi.shapley.spread import Spread
 
 FEWEST_ROUNDS = 32
 _LARGEST_ROUND = 512  # points
@@ -20,17 +21,23 @@ def solve(chain: Chain, references: References, row: Floats, budget: Budget) -> 
     generator = np.random.default_rng(budget.seed)
     size = min(budget.max_evaluations // FEWEST_ROUNDS, _LARGEST_ROUND)
     ends = np.cumsum(references.weights)
-    mean, squares = np.zeros((2, references.n_players))
-    next_check = FEWEST_ROUNDS
-    for count in range(1, budget.max_evaluations // size + 1):
+    mean, squares, fourth_powers = np.zeros((3, references.n_players))
+    can_matter = np.zeros(references.n_players, np.bool_)
+    columns = (references.rows != row).any(axis=0) & chain.stages[0].weights.any(axis=1)
+    can_matter[references.player_of_column[columns]] = True
+    next_check, n_rounds = FEWEST_ROUNDS, budget.max_evaluations // size
+    for count in range(1, n_rounds + 1):
         places = (np.arange(size) + generator.random(size)) / size * ends[-1]
         deviation = _round(chain, references, row, ends, places) - mean
         mean += deviation / count
-        squares += deviation**2 * (1 - 1 / count)
-        error = np.sqrt(squares / (count * max(count - 1, 1)))
+        square = deviation**2 * (1 - 1 / count)
+        squares += square
+        fourth_powers += square**2
         # Looking after every round would stop on a lucky dip, and so understate the error.
-        if count == next_check and budget.tolerance is not None:
-            if error.max() <= budget.tolerance:
+        if count in (next_check, n_rounds):
+            scale = 1 / (count * (count - 1))
+            error = Spread(squares * scale, fourth_powers * scale**2).standard_error(can_matter)
+            if budget.tolerance is not None and error.max() <= budget.tolerance:
                 break
             next_check *= 2
     converged = budget.tolerance is None or bool(error.max() <= budget.tolerance)

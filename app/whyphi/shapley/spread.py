@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
-from whyphi.shapley.arrays import Floats
+from whyphi.shapley.arrays import Flags, Floats
+
+_ROUNDING = 1e-8  # of the largest variance; a smaller one is noise in the arithmetic
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,12 @@ class Spread:
         """Sum over the references, each one's variance times its factor."""
         return Spread(factors @ self.variance, factors**2 @ self.fourth_powers)
 
-    def standard_error(self) -> Floats:
-        """Widened by Student's t, so that 1.96 of them make a 95% interval in a small sample too.
+    def standard_error(self, can_matter: Flags) -> Floats:
+        """Errors (players,) such that 1.96 of them make a 95% interval, in a small sample too.
 
-        The degrees of freedom are Satterthwaite's: about the number of terms if the residuals
-        are normal, and 3 if one term is the whole variance.
+        Each is widened by Student's t. The degrees of freedom are Satterthwaite's: about the
+        number of terms if the residuals are normal, and 3 if one term is the whole variance.
+        Players that `can_matter` get at least the size of an effect that the sample could miss.
         """
         freedom = np.divide(
             3 * self.variance**2,
@@ -42,4 +45,18 @@ class Spread:
             out=np.full_like(self.variance, 3),
             where=self.fourth_powers > 0,
         )
-        return np.asarray(np.sqrt(self.variance) * stdtrit(freedom, 0.975) / ndtri(0.975))
+        error = np.sqrt(self.variance) * stdtrit(freedom, 0.975) / ndtri(0.975)
+        return np.asarray(np.maximum(error, can_matter * _unseen_effect(self.variance, freedom)))
+
+
+def _unseen_effect(variance: Floats, freedom: Floats) -> float:
+    """How far one sample would move a value, if it met an effect that all the others missed.
+
+    As in Good and Turing's estimate of unseen species, what was seen once stands for what was not
+    seen. So this is the mean size of one term, over the players whose variance is about one term.
+    """
+    is_seen = variance > _ROUNDING * variance.max()
+    share = np.minimum(3 / freedom[is_seen], 1)  # of the variance, that a typical term holds
+    weights = share**2
+    # The 1 takes the result towards 0 if every player has many terms, as in a smooth model.
+    return float(weights @ np.sqrt(variance[is_seen] * share) / (weights.sum() + 1))

@@ -4,7 +4,7 @@ from whyphi.shapley import gradient
 
 RECIPE = Recipe(
     "approximate",
-    1,
+    2,
     objection,
     lambda setting: gradient.FEWEST_ROUNDS,
     lambda setting: NetworkSolver(setting, gradient.solve),
