@@ -20,6 +20,7 @@ services:
       WHYPHI_DASK_ADDRESS: tcp://scheduler:8786
       WHYPHI_WORKERS: ${WHYPHI_WORKERS:-2}
     ports: ["${PUBLISH_AT:-127.0.0.1:8000}:8000"]
+    volumes: ["api:/data"]  # the latest checkpoint, which shows if the store loses records
     networks: [outside, store, cluster]
     stop_grace_period: 35s
     depends_on:
@@ -60,4 +61,5 @@ networks:
   cluster: {internal: true}
 
 volumes:
+  api: {}
   postgres: {}

@@ -4,6 +4,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from sqlalchemy import delete, insert, select, update
 
+from tests.operations.support import metric, whyphi
 from tests.support.examples import APPLICANT, credit, register
 from tests.support.server import Server, new_store, ok, problem
 from whyphi.audit.records import ENVELOPE, ERASABLE, hash_envelope, hash_payload
@@ -150,8 +151,15 @@ def test_a_cut_off_tail_is_not_sealed_again_until_the_operator_accepts_it(chain)
     problem(chain.http.post("/audit/export", json={"decision_id": "decision-5"}), 503)
     assert verify(chain) == verify(chain, **kept) == [("cut_off", None, None)]
 
-    (chain.data_dir / "latest.checkpoint").unlink()
-    ok(chain.http.get("/audit/checkpoint"))
+    assert "whyphi restore" in problem(chain.http.get("/readyz"), 503, "chain_broken")["detail"]
+    assert metric(chain.http, "whyphi_sealing_stopped") == 1
+    assert metric(chain.http, "whyphi_unsealed_records") == 1
+
+    chain.stop()
+    assert whyphi("restore", "--in-place", env=chain.environment).returncode == 0
+    chain.start()
+    assert metric(chain.http, "whyphi_sealing_stopped") == 0
+    assert metric(chain.http, "whyphi_unsealed_records") == 0
     assert verify(chain) == []
     assert verify(chain, **kept) == [("rewritten", None, None)]
     problem(chain.http.get("/audit/verify", params={"checkpoint": "1" + kept["checkpoint"]}), 422)

@@ -10,7 +10,8 @@ import yaml
 from whyphi.service.settings import Settings
 
 DOCKER = Path(__file__).parents[2] / "docker"
-SERVICES = yaml.safe_load((DOCKER / "compose.yaml").read_text())["services"]
+COMPOSE = yaml.safe_load((DOCKER / "compose.yaml").read_text())
+SERVICES = COMPOSE["services"]
 
 
 def test_only_the_api_is_published_and_no_secret_has_a_default():
@@ -25,6 +26,12 @@ def test_the_compose_file_names_real_settings():
     assert set(SERVICES["api"]["environment"]) <= {
         f"WHYPHI_{n}".upper() for n in Settings.model_fields
     }
+
+
+def test_the_data_directory_outlives_its_container():
+    [(volume, path)] = [each.split(":") for each in SERVICES["api"]["volumes"]]
+    assert volume in COMPOSE["volumes"]
+    assert f"WHYPHI_DATA_DIR={path} " in (DOCKER / "Dockerfile").read_text()
 
 
 def test_the_health_check_passes_on_a_ready_server(any_server):

@@ -24,7 +24,7 @@ from whyphi.api.logs import flush_log, start_logging
 from whyphi.api.protocol import BoundedProtocol
 from whyphi.schemas.errors import Unavailable
 from whyphi.schemas.keys import ADMIN_KEY_FILE
-from whyphi.service.maintenance import prepare_store
+from whyphi.service.maintenance import serving_store
 from whyphi.service.settings import SIGNING_KEY_FILE, Settings
 
 if TYPE_CHECKING:
@@ -40,8 +40,7 @@ def serve(settings: Settings) -> None:
     """Returns or exits once stopped. What keeps it from starting is raised as a `WhyphiError`."""
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, _exit_cleanly)
-    with closing(_listen(settings.host, settings.port)) as listener:
-        prepare_store(settings)
+    with closing(_listen(settings.host, settings.port)) as listener, serving_store(settings):
         start_logging()
         _announce(settings, listener)
         if settings.workers == 1:

@@ -102,7 +102,7 @@ class Recorder:
         except Unavailable as error:
             # Those that waited meanwhile would each wait as long again, only to fail too.
             for entry in self._gather([*group], math.inf):
-                entry.done.set_exception(Unavailable(error.detail))
+                entry.done.set_exception(Unavailable(error.detail, code=error.code))
         except Exception as error:
             for entry in group:
                 entry.done.set_exception(error)

@@ -8,12 +8,13 @@ import fcntl
 import logging
 import os
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from sqlalchemy import Connection, insert, select
+from sqlalchemy import Connection, func, insert, select
 from sqlalchemy.exc import IntegrityError
 
 from whyphi.audit.records import ENVELOPE, hash_envelope
@@ -27,11 +28,22 @@ logger = logging.getLogger(__name__)
 CHECKPOINT_FILE = "latest.checkpoint"
 # A record's proof is its whole seal, so this bounds a bundle's size: 40 bytes for each.
 RECORDS_PER_SEAL = 1000
+# Longer than a writer waits for its turn, so that a busy store doesn't count as stalled.
+STALLED_SECONDS = 30
 
 
 def last_seal(connection: Connection) -> Seal | None:
     row = connection.execute(select(seals).order_by(seals.c.number.desc()).limit(1)).first()
     return None if row is None else Seal(*row)
+
+
+def count_unsealed(connection: Connection) -> int:
+    """At most this many records await a seal: PostgreSQL may skip positions."""
+    recorded, sealed = (
+        select(func.coalesce(func.max(column), 0)).scalar_subquery()
+        for column in (records.c.position, seals.c.last_position)
+    )
+    return max(0, int(connection.execute(select(recorded - sealed)).scalar_one()))
 
 
 def kept_checkpoint(data_dir: Path) -> Mark | None:
@@ -59,7 +71,17 @@ class Sealer:
         self._database = database
         self._data_dir = data_dir
         self._lock = threading.Lock()
-        self._has_complained = False
+        self._refused: str | None = None  # why the chain is not continued
+        self._progressed_at = time.monotonic()
+
+    def trouble(self) -> Unavailable | None:
+        """Why records are not being sealed, if they aren't. It never waits for the store."""
+        if refused := self._refused:
+            return Unavailable(refused, code="chain_broken")
+        if (seconds := time.monotonic() - self._progressed_at) > STALLED_SECONDS:
+            detail = f"Sealing has made no progress for {seconds:.0f} seconds. See the log."
+            return Unavailable(detail, code="sealing_stalled")
+        return None
 
     def seal_pending(self) -> Seal | None:
         """Seal every record committed so far, and return the last seal."""
@@ -73,11 +95,14 @@ class Sealer:
                     tried, head = head, self._trusted_head()
                     if head == tried:
                         raise  # not a race with another replica, so trying again would never end
+                    self._progressed_at = time.monotonic()
                     continue
                 head = seal
                 self._keep(seal.mark())
+                self._progressed_at = time.monotonic()
                 if len(seal.hashes_by_position()) < RECORDS_PER_SEAL:
                     break
+            self._progressed_at = time.monotonic()
             return head
 
     def _next_seal(self, previous: Seal | None) -> Seal | None:
@@ -99,20 +124,20 @@ class Sealer:
         if kept and not (same and Seal(*same).hash() == kept.hash):
             raise self._refusal(
                 f"The store has lost seal {kept.number}. If it was restored or replaced on "
-                f"purpose, delete {CHECKPOINT_FILE} in each replica's data directory."
+                "purpose, stop each replica and run `whyphi restore --in-place` there."
             )
         if head and (mark := head.mark()) != kept:
             if not mark.is_signed_by(self.public_keys):
                 raise self._refusal(f"No trusted key signed the last seal, {head.number}.")
             self._keep(mark)
-        self._has_complained = False
+        self._refused = None
         return head
 
     def _refusal(self, cause: str) -> Unavailable:
         detail = f"New records are not being sealed. {cause}"
-        if not self._has_complained:
-            self._has_complained = True
+        if self._refused is None:
             logger.error(detail)
+        self._refused = detail
         return Unavailable(detail, code="chain_broken")
 
     def _keep(self, mark: Mark) -> None:

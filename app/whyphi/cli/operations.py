@@ -46,9 +46,51 @@ def backup(
 
     settings = read_settings(data_dir=data_dir)
     names = back_up(settings, destination)
-    typer.echo(f"Wrote {', '.join(names)} to {destination}. It can be served with --data-dir.")
+    typer.echo(f"Wrote {', '.join(names)} to {destination}. `whyphi restore` puts it back.")
     if settings.signing_key is not None:
         typer.echo("WHYPHI_SIGNING_KEY is not in the backup. Keep it: the chain verifies by it.")
+
+
+@commands.command()
+def restore(
+    backup: Annotated[
+        Path | None, typer.Argument(help="What `whyphi backup` wrote, or its database file.")
+    ] = None,
+    data_dir: DataDir = None,
+    in_place: Annotated[
+        bool,
+        typer.Option(
+            "--in-place", help="Accept the store as it is now, after pg_restore or a failover."
+        ),
+    ] = False,
+    repeat_erasures: Annotated[
+        bool, typer.Option(help="Erase again what the old store erased after the backup.")
+    ] = True,
+) -> None:
+    """Put a backup in the store's place, and record that. The old store is set aside."""
+    from whyphi.service import restoring
+    from whyphi.service.settings import read_settings
+
+    if in_place == (backup is not None):
+        raise typer.BadParameter("Give either a backup or --in-place.")
+    settings = read_settings(data_dir=data_dir)
+    if backup is None:
+        done = restoring.restore_in_place(settings)
+    else:
+        done = restoring.restore(settings, backup, repeat_erasures=repeat_erasures)
+    typer.echo("The restore is recorded and sealed. Check the chain with `whyphi audit verify`.")
+    if done.set_aside:
+        typer.echo(f"What it replaced is in {done.set_aside}, where erasure doesn't reach.")
+    if done.keys_taken:
+        typer.echo(f"New key files: {', '.join(done.keys_taken)}.")
+    if done.erased_again is None:
+        typer.echo("No old store was read, so repeat any later erasures and revocations of keys.")
+    else:
+        typer.echo(
+            f"Records erased again: {done.erased_again:,}. "
+            f"Keys revoked again: {done.revoked_again:,}."
+        )
+    typer.echo("Models, aliases, legal holds and retention are as they were at the backup.")
 
 
 @commands.command()

@@ -18,6 +18,7 @@ from prometheus_client import Counter, Histogram, Metric, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 
 from whyphi.audit.counts import EVALUATIONS, EXPLANATIONS
+from whyphi.audit.sealer import count_unsealed
 from whyphi.schemas.errors import Unavailable
 from whyphi.service import charts, jobs
 from whyphi.service.core import Service
@@ -75,6 +76,10 @@ class Metrics:
         with suppress(Unavailable):  # the rest matters most just then
             count = jobs.queue_depth(self._service)
             families.append(_as_data(GaugeMetricFamily("whyphi_open_jobs", "In the store.", count)))
+            with self._service.database.read() as connection:
+                count = count_unsealed(connection)
+            unsealed = GaugeMetricFamily("whyphi_unsealed_records", "In the store.", count)
+            families.append(_as_data(unsealed))
         return _summed(families)
 
     def close(self) -> None:
@@ -107,6 +112,8 @@ class Metrics:
         yield queues
         yield GaugeMetricFamily("whyphi_cache_bytes", "Of loaded models.", service.cache.nbytes)
         yield GaugeMetricFamily("whyphi_workers", "Processes that serve requests.", 1)
+        is_stopped = service.sealer.trouble() is not None
+        yield GaugeMetricFamily("whyphi_sealing_stopped", "Workers that can't seal.", is_stopped)
 
 
 def _as_data(family: Metric) -> dict[str, Any]:

@@ -11,13 +11,14 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
 
 from whyphi.schemas.errors import InvalidInput, Unavailable
+from whyphi.store.damage import DAMAGE_FILE, StoreDamaged, is_damage
 from whyphi.store.tables import ERASABLE_TABLES
 
 logger = logging.getLogger(__name__)
@@ -53,6 +54,7 @@ class Database:
         self.is_sqlite = url is None
         self._turn, self._next_turn = threading.Lock(), threading.Lock()
         self._lock_file: BinaryIO | None = None
+        self._damage_file: Path | None = None
         self._next_complaint = 0.0
         if url is not None:
             self._engine = _postgresql_engine(url, read_only)
@@ -62,6 +64,7 @@ class Database:
         self._engine = _sqlite_engine(path, read_only)
         self._begin = "BEGIN IMMEDIATE"
         if not read_only:
+            self._damage_file = path.with_name(DAMAGE_FILE)
             # SQLite's own lock is polled with growing pauses; this one wakes a process at once.
             self._lock_file = path.with_suffix(".lock").open("ab")
             with self._exclusive():
@@ -74,6 +77,7 @@ class Database:
     @contextmanager
     def read(self) -> Iterator[Connection]:
         """Each statement sees what was committed before it began."""
+        self._refuse_if_damaged()
         try:
             with self._engine.connect() as connection:
                 yield connection
@@ -94,6 +98,7 @@ class Database:
         """As `write`, for statements in the driver's own SQL. Every explanation waits for this,
         and SQLAlchemy's layers would take longer than the statements do.
         """
+        self._refuse_if_damaged()
         driver_error = self._engine.dialect.loaded_dbapi.Error
         try:
             with self._exclusive(), closing(self._engine.raw_connection()) as pooled:
@@ -145,9 +150,20 @@ class Database:
         if self._lock_file:
             self._lock_file.close()
 
-    def _failure(self, error: Exception) -> StoreFailure:
-        failure = StoreFailure("The store can't be reached or written. Try again shortly.")
+    def _refuse_if_damaged(self) -> None:
+        if self._damage_file and self._damage_file.exists():
+            raise StoreDamaged("a server met a malformed page")
+
+    def _failure(self, error: Exception) -> Unavailable:
         cause = getattr(error, "orig", error)
+        if is_damage(cause):
+            damaged = StoreDamaged(str(cause))
+            logger.error(damaged.detail)
+            if self._damage_file:
+                with suppress(OSError):
+                    self._damage_file.touch()
+            return damaged
+        failure = StoreFailure("The store can't be reached or written. Try again shortly.")
         # PostgreSQL quotes a value that it can't take.
         is_private = isinstance(error, exc.DataError)
         failure.cause = type(cause).__name__ if is_private else str(cause).partition("\n")[0]

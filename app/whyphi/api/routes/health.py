@@ -24,13 +24,15 @@ async def alive() -> Health:
 
 @router.get("/readyz", openapi_extra=allow(None))
 async def ready(request: Request) -> Health:
-    """The kernels are compiled and the store can be reached."""
-    if not request.state.upkeep.kernels_compiled.is_set():
-        raise Unavailable("The kernels are still being compiled.", code="starting")
+    """The kernels are compiled, the store can be read, and records are being sealed."""
     service = service_of(request)
     try:
         async with asyncio.timeout(_PATIENCE_SECONDS):
             await service.lanes["light"].run(service.memory.watch)
     except (TimeoutError, Overloaded):
         raise Unavailable("The store doesn't answer in time.") from None
+    if trouble := service.sealer.trouble():
+        raise trouble
+    if not request.state.upkeep.kernels_compiled.is_set():
+        raise Unavailable("The kernels are still being compiled.", code="starting")
     return Health()
