@@ -13,7 +13,7 @@ from pydantic_core import PydanticSerializationError, to_json
 from whyphi.schemas.errors import InvalidInput, invalid_field
 from whyphi.tables.columns import Coded, Column, Unusable, from_values, plain_value
 from whyphi.tables.spelling import spell
-from whyphi.tables.table import Table, as_records, as_table, is_pandas
+from whyphi.tables.table import Numbered, Table, as_records, as_table, by_label, is_pandas
 
 JsonRow = dict[str, Any] | list[Any]
 
@@ -42,15 +42,28 @@ def _cell(value: Any) -> Any:
     return [plain.kind] if isinstance(plain, Unusable) else plain
 
 
-def json_rows(rows: Any) -> list[JsonRow]:
+def needs_names(rows: Any) -> bool:
+    """Whether the rows have labels 0, 1, 2 or an index, which the model may take by name."""
+    if is_pandas(rows, "DataFrame"):
+        return bool(as_table(rows[:0]).aside)
+    if rows is None or isinstance(rows, np.ndarray):
+        return False
+    return any(isinstance(row, Numbered) for row in as_records(rows))
+
+
+def json_rows(rows: Any, names: Sequence[str] = ()) -> list[JsonRow]:
     """From a row, a list of rows, an array or a DataFrame. NaN becomes a missing value."""
     if is_pandas(rows, "DataFrame") or (isinstance(rows, np.ndarray) and rows.ndim == 2):
-        return table_rows(as_table(rows))
-    return [_json_row(row) for row in as_records(rows)]
+        table = as_table(rows)
+        taken = [name for name in names if name in table.aside]
+        if table.columns is None and len(taken) < len(names):
+            taken = []
+        return table_rows(table, list(dict.fromkeys([*(table.columns or ()), *taken])))
+    return [_json_row(by_label(row, names) if names else row) for row in as_records(rows)]
 
 
-def json_row(row: Any) -> JsonRow:
-    rows = json_rows(row)
+def json_row(row: Any, names: Sequence[str] = ()) -> JsonRow:
+    rows = json_rows(row, names)
     if len(rows) != 1:
         raise invalid_field("row", f"Expected one row, not {len(rows):,}. See `explain_batch`.")
     return rows[0]
@@ -65,11 +78,12 @@ def _json_row(row: Any) -> JsonRow:
 def table_rows(table: Table, names: Sequence[str] | None = None) -> list[JsonRow]:
     """With `names`, a table that has names gives those columns and no others."""
     columns = table.data
-    if table.columns is not None:
-        names = names or table.columns
+    is_named = table.columns is not None or bool(names and table.aside.keys() >= set(names))
+    if is_named:
+        names = names or table.columns or ()
         columns = tuple(map(table.column, names))
     rows = zip(*(cells(column) for column in columns), strict=True)
-    if table.columns is None or names is None:
+    if not is_named or names is None:
         return [list(row) for row in rows]
     return [dict(zip(names, row, strict=True)) for row in rows]
 
@@ -88,7 +102,10 @@ def table_file(rows: Any) -> bytes:
         return Path(rows).read_bytes()
     if is_pandas(rows, "DataFrame") or (isinstance(rows, np.ndarray) and rows.ndim == 2):
         return parquet_bytes(as_table(rows), {})
-    return json_bytes(json_rows(rows))
+    records = [
+        dict(enumerate(row)) if isinstance(row, Numbered) else row for row in as_records(rows)
+    ]
+    return json_bytes(json_rows(records))
 
 
 def fits_parquet(table: Table) -> bool:

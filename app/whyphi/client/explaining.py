@@ -1,12 +1,13 @@
 """Explanations, and the jobs that make the large ones."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
 from whyphi.client import questions
-from whyphi.client.encoding import fits_parquet, json_rows
+from whyphi.client.encoding import fits_parquet, json_row, json_rows, needs_names
 from whyphi.client.exchange import route
 from whyphi.client.files import FilePath, replacing
 from whyphi.client.options import BatchOptions, FileOptions, RowOptions
@@ -30,7 +31,9 @@ class Explaining(Session):
     @operation
     def explain(self, model: str, row: Any, **options: Unpack[RowOptions]) -> Steps[Explanation]:
         """Explain one row: a dict, a list, an array, a Series or a DataFrame. NaN is missing."""
-        return self._ask(questions.row_call(model, row, options), Explanation)
+        row = json_row(row, (yield from self._names_for(row, model, options)))
+        asked = yield from self._with_background_rows(model, options)
+        return (yield from self._ask(questions.row_call(model, row, asked), Explanation))
 
     @operation
     def explain_batch(
@@ -40,21 +43,43 @@ class Explaining(Session):
         if isinstance(rows, str | os.PathLike):
             call = questions.path_call(model, rows, options)
             return (yield from self._ask(call, BatchExplanation))
+        asked = yield from self._with_background_rows(model, options)
         if is_pandas(rows, "DataFrame"):
-            call = yield from self._frame_call(model, rows, options)
+            call = yield from self._frame_call(model, rows, asked)
         else:
-            rows = yield from work(lambda: json_rows(rows))
-            call = yield from work(lambda: questions.rows_call(model, rows, options))
+            names = yield from self._names_for(rows, model, options)
+            rows = yield from work(lambda: json_rows(rows, names))
+            call = yield from work(lambda: questions.rows_call(model, rows, asked))
         batch = yield from self._ask(call, BatchExplanation)
         batch.remember(rows)
         return batch
 
-    def _frame_call(self, model: str, frame: Any, options: BatchOptions) -> Steps[Call]:
+    def _names(self, model: str, options: Mapping[str, Any]) -> Steps[list[str]]:
+        path = route("models", model, "versions", options.get("version") or "default")
+        return [each.name for each in (yield from self._get(ModelVersion, path)).features]
+
+    def _names_for(self, rows: Any, model: str, options: Mapping[str, Any]) -> Steps[list[str]]:
+        """The model's features, fetched only if these rows can't be sent without them."""
+        return (yield from self._names(model, options)) if needs_names(rows) else []
+
+    def _with_background_rows(
+        self, model: str, options: Mapping[str, Any]
+    ) -> Steps[Mapping[str, Any]]:
+        """The options, with an inline background's rows as JSON."""
+        background = options.get("background")
+        if not isinstance(background, Mapping) or "rows" not in background:
+            return options
+        names = yield from self._names_for(background["rows"], model, options)
+        return {
+            **options,
+            "background": {**background, "rows": json_rows(background["rows"], names)},
+        }
+
+    def _frame_call(self, model: str, frame: Any, options: Mapping[str, Any]) -> Steps[Call]:
         table = yield from work(lambda: as_table(frame))
         if fits_parquet(table) and not questions.needs_json(options):
             return (yield from work(lambda: questions.parquet_call(model, table, options)))
-        path = route("models", model, "versions", options.get("version") or "default")
-        names = [each.name for each in (yield from self._get(ModelVersion, path)).features]
+        names = yield from self._names(model, options)
         return (yield from work(lambda: questions.table_as_json_call(model, table, names, options)))
 
     @operation

@@ -8,8 +8,6 @@ from typing import Any
 from whyphi.client.encoding import (
     JsonRow,
     json_bytes,
-    json_row,
-    json_rows,
     parquet_bytes,
     table_rows,
 )
@@ -24,8 +22,8 @@ from whyphi.tables.table import Table
 _IDS = ("decision_id", "subject_id")
 
 
-def row_call(model: str, row: Any, options: Mapping[str, Any]) -> Call:
-    return _json_call("/explain", {"model": model, "row": json_row(row), **given(options)})
+def row_call(model: str, row: JsonRow, options: Mapping[str, Any]) -> Call:
+    return _json_call("/explain", {"model": model, "row": row, **given(options)})
 
 
 def rows_call(model: str, rows: list[JsonRow], options: Mapping[str, Any]) -> Call:
@@ -99,9 +97,6 @@ def _per_row(key: str, tags: Any) -> list[Any]:
 
 
 def _json_call(path: str, content: dict[str, Any]) -> Call:
-    background = content.get("background")
-    if isinstance(background, Mapping) and "rows" in background:
-        content["background"] = {**background, "rows": json_rows(background["rows"])}
     headers = _headers(content.pop("idempotency_key", None), "application/json")
     return Call("POST", path, headers=headers, body=json_bytes(content), repeatable=True)
 

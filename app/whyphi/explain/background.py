@@ -14,6 +14,7 @@ from whyphi.schemas.errors import InvalidInput, TooLarge, WhyphiError, invalid_f
 from whyphi.schemas.signature import Feature
 from whyphi.schemas.specs import Summary
 from whyphi.shapley.arrays import Floats
+from whyphi.tables import long_integers
 from whyphi.tables.files import MAX_ROWS
 from whyphi.tables.frames import to_cells
 from whyphi.tables.parser import RowParser
@@ -108,7 +109,8 @@ def build_background(
     rows = _tidy_labels(rows, features)
     middle = Rows(typical_row(rows.values, shares, features)[None], rows.unseen)
     typical = tuple(to_cells(middle, features)[0])
-    bounds = np.array([np.fmin.reduce(rows.values), np.fmax.reduce(rows.values)])
+    floats = long_integers.nearest(*rows)
+    bounds = np.array([np.fmin.reduce(floats), np.fmax.reduce(floats)])
     whole = Background(rows, shares, typical, left_out, len(table), bounds)
     return summarised(whole, features, summary)
 
@@ -118,7 +120,9 @@ def summarised(
 ) -> Background:
     if summary is None:
         return whole
-    values, shares = summarise(whole.rows.values, whole.weights, features, summary)
+    is_average = summary.method in ("mean", "kmeans")
+    values = long_integers.nearest(*whole.rows) if is_average else whole.rows.values
+    values, shares = summarise(values, whole.weights, features, summary)
     rows = _tidy_labels(Rows(values, whole.rows.unseen), features)
     return replace(whole, rows=rows, weights=shares)
 
@@ -193,9 +197,13 @@ def _tidy_labels(rows: Rows, features: Sequence[Feature]) -> Rows:
     is_label = np.array([feature.type != "number" for feature in features])
     is_unseen = is_label & (rows.values < 0)
     places = (-1 - rows.values[is_unseen]).astype(np.int64)
-    used = sorted(np.unique(places).tolist(), key=lambda place: repr(rows.unseen[place]))
+    index, long_places = long_integers.find(*rows)
+    used = sorted(
+        np.union1d(places, long_places).tolist(), key=lambda place: repr(rows.unseen[place])
+    )
     codes = np.zeros(len(rows.unseen))
     codes[used] = -1 - np.arange(len(used))
     values = rows.values.copy()
     values[is_unseen] = codes[places]
+    values[index] = long_integers.stand_in(values[index], (-1 - codes[long_places]).astype(int))
     return Rows(values, tuple(rows.unseen[place] for place in used))

@@ -10,6 +10,7 @@ from whyphi.explain.background import Background
 from whyphi.schemas.base import Notice
 from whyphi.schemas.signature import Feature
 from whyphi.shapley.arrays import Flags
+from whyphi.tables import long_integers
 from whyphi.tables.rows import Rows
 
 _MAX_NAMES = 10
@@ -45,7 +46,8 @@ class RowNotices:
 
     def __call__(self, rows: Rows) -> dict[int, list[Notice]]:
         """The notices of each row that has any, by the row's place."""
-        unusual = (rows.values < self._low) | (rows.values > self._high)
+        values = long_integers.nearest(*rows) if rows.unseen else rows.values
+        unusual = (values < self._low) | (values > self._high)
         if not np.count_nonzero(unusual):
             return {}
         notices: dict[int, list[Notice]] = {}

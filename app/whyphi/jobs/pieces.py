@@ -60,8 +60,11 @@ class Piece(NamedTuple):
         errors = errors | dict.fromkeys(erased, cast(InvalidInput, ERASED_ROW))
         values = rows.values.copy()
         values[list(errors)] = 0
+        left = Rows(values, rows.unseen).with_only_used_labels(
+            self.label_columns, self.shared_labels
+        )
         chunk = Chunk(
-            ParsedRows(self._only_used_labels(Rows(values, rows.unseen)), errors),
+            ParsedRows(left, errors),
             [{} if row in erased else each for row, each in enumerate(asked)],
             as_sent and [None if row in erased else each for row, each in enumerate(as_sent)],
         )
@@ -71,15 +74,6 @@ class Piece(NamedTuple):
     def links(self, hasher: IdHasher) -> bytes:
         """Lets erasure pass over a piece without reading it."""
         return b"".join({link for asked in self.chunk.asked for link in links_of(asked, hasher)})
-
-    def _only_used_labels(self, rows: Rows) -> Rows:
-        codes = rows.values[:, self.label_columns]
-        is_unseen = codes < 0
-        places = (-1 - codes[is_unseen]).astype(np.int64)
-        kept = np.union1d(places, np.arange(self.shared_labels))
-        codes[is_unseen] = -1 - np.searchsorted(kept, places)
-        rows.values[:, self.label_columns] = codes
-        return Rows(rows.values, tuple(rows.unseen[place] for place in kept))
 
 
 def links_of(asked: dict[str, Any], hasher: IdHasher) -> set[bytes]:

@@ -9,9 +9,10 @@ import numpy as np
 
 from whyphi.models import offsets
 from whyphi.models.asking import Predict, as_accepted, quietly
+from whyphi.models.codes import with_text_codes
 from whyphi.models.encoders import unchanged
 from whyphi.models.fitted_dtypes import evident_dtypes
-from whyphi.models.libraries import function, source_for
+from whyphi.models.libraries import function, library_of, source_for
 from whyphi.models.libraries.categories import background_places
 from whyphi.models.model import BlackBox, Model, Scorer
 from whyphi.models.probes import Prober, sample_size
@@ -41,6 +42,12 @@ def build_model(fitted: Any, background: Table, facts: ModelFacts = ModelFacts()
     if is_function:
         fitted = function.Function(fitted, hints)
     with quietly():
+        if is_function or _has_own_steps(fitted):
+            hints = with_text_codes(
+                hints,
+                partial(_read_signature, source, fitted),
+                lambda draft, rows: source.predict(fitted, draft, rows, draft.default_scale),
+            )
         signature = _read_signature(source, fitted, hints)
         _refuse_unused(facts, signature)
         rows = sample_of(background, signature)
@@ -59,6 +66,14 @@ def build_model(fitted: Any, background: Table, facts: ModelFacts = ModelFacts()
         return model
     facts = facts.model_copy(update={"dtypes": facts.dtypes | dtypes})
     return build_model(fitted, background, facts)
+
+
+def _has_own_steps(fitted: Any) -> bool:
+    if library_of(fitted) != "scikit_learn":
+        return False
+    from whyphi.models.libraries.scikit_learn.structure import has_user_code
+
+    return has_user_code(fitted)
 
 
 def _read_signature(source: Source, fitted: Any, hints: Hints) -> Signature:

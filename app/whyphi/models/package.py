@@ -1,5 +1,6 @@
 """The model package: one versioned file of JSON and plain arrays, checked whenever it is opened."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from whyphi.models.building import (
     sample_of,
     verified_scorers,
 )
+from whyphi.models.codes import with_text_codes
 from whyphi.models.files import library_files
 from whyphi.models.files.archive import NO_LIMIT_MB, read_archive, write_archive
 from whyphi.models.files.contents import (
@@ -88,7 +90,12 @@ def pack_remote(
     if facts.offset is not None:
         raise offsets.not_a_booster()
     fitted = remote.connect(spec, policy)
-    signature = remote.signature(fitted, hints_from(background, facts))
+    hints = with_text_codes(
+        hints_from(background, facts),
+        partial(remote.signature, fitted),
+        lambda draft, rows: remote.predict(fitted, draft, rows, draft.default_scale),
+    )
+    signature = remote.signature(fitted, hints)
     rows = sample_of(background, signature)
     remote.check(fitted, signature, rows)
 

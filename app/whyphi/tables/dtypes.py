@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from whyphi.schemas.base import Label
 from whyphi.schemas.errors import invalid_field
 from whyphi.schemas.signature import Feature
 from whyphi.shapley.arrays import Flags, Floats, Integers
+from whyphi.tables import long_integers
 from whyphi.tables.rows import Rows
+from whyphi.tables.spelling import plain_number
 
 NARROW_FLOATS = ("float16", "float32")
 CATEGORICALS = ("category", "ordered category", "interval category")
@@ -56,6 +59,19 @@ def cast(column: Any, feature: Feature) -> Any:
         raise invalid_field(feature.name, message, code="invalid_value") from error
 
 
+def cast_numbers(values: Floats, feature: Feature, unseen: Sequence[Label]) -> Any:
+    """As `cast`. Long integers are exact, in a wider dtype if the feature's can't hold them."""
+    import pandas as pd
+
+    exact = long_integers.restored(values, unseen) if is_whole(feature.dtype) else None
+    if exact is None:
+        return cast(values, feature)
+    cells = [plain_number(cell) if type(cell) is float else cell for cell in exact.tolist()]
+    column = pd.Series(cells, dtype=object if float in set(map(type, cells)) else None)
+    is_own = feature.dtype in ("Int64", "UInt64", "uint64") and _fits(values, feature.dtype).all()
+    return column.astype(pd.api.types.pandas_dtype(feature.dtype)) if is_own else column
+
+
 def cast_in_blocks(values: Floats, features: Sequence[Feature]) -> Iterator[tuple[Integers, Any]]:
     """The places of many numbers that share a numpy dtype, and a new (n, places) array of them."""
     for dtype, places in _places_by_dtype(features).items():
@@ -87,9 +103,19 @@ def by_kind_of_row(
     return np.vstack([predict(Rows(block, rows.unseen)) for block in blocks])[np.argsort(order)]
 
 
-def as_array(values: Floats, features: Sequence[Feature]) -> Any:
+def as_array(rows: Rows, features: Sequence[Feature]) -> Any:
     """A new (n, features) array, in the features' dtype if they share one that holds it."""
-    dtype = features[0].dtype
+    values, dtype = rows.values, features[0].dtype
+    if len(columns := long_integers.find(*rows)[0][1]):
+        wide = "uint64" if dtype == "uint64" else "int64"
+        if all(is_whole(each.dtype) for each in features) and _fits(values, wide).all():
+            return long_integers.restored(*rows, wide)
+        raise invalid_field(
+            features[columns[0]].name,
+            "The model gets this row as an array of floats, which would round this integer. Give "
+            "the background as a DataFrame, or state the dtype float64 if rounding is right.",
+            code="invalid_value",
+        )
     if dtype is None or not dtype.islower() or any(each.dtype != dtype for each in features):
         return values.copy()
     with np.errstate(over="ignore"):

@@ -11,14 +11,18 @@ from whyphi.schemas.base import Cell, Label
 from whyphi.schemas.errors import did_you_mean
 from whyphi.schemas.signature import Feature
 from whyphi.shapley.arrays import Floats, Integers
+from whyphi.tables import long_integers
 from whyphi.tables.columns import ABSENT, Coded, Column, Unusable, Value, Written, as_coded
+from whyphi.tables.dtypes import is_whole
 from whyphi.tables.spelling import (
+    LARGEST_EXACT_INTEGER,
     MISSING_WORDS,
     AmbiguousNumber,
     NumberStyle,
     is_number,
     plain_number,
     quote,
+    read_integer,
     read_number,
     spell,
     trim,
@@ -73,6 +77,9 @@ class FieldReader:
     def __init__(self, feature: Feature) -> None:
         self.feature = feature
         self.is_number = feature.type == "number"
+        self.keeps_integers = self.is_number and is_whole(feature.dtype)
+        # Below this, a number needs no closer look.
+        self.largest = LARGEST_EXACT_INTEGER - 1 if self.keeps_integers else LARGEST
         labels = feature.categories
         self._takes_text = not labels or any(isinstance(label, str) for label in labels)
         self._takes_numbers = not all(isinstance(label, str) for label in labels)
@@ -101,6 +108,11 @@ class FieldReader:
             return self._fault(
                 "invalid_value", f"{quote(value)} is not a finite number within ±{LARGEST:.1e}."
             )
+        elif self.keeps_integers and long_integers.is_long(value):
+            if not -(2**63) <= value < 2**64:
+                message = f"{quote(value)} doesn't fit in 64 bits. Make such ids text."
+                return self._fault("invalid_value", message)
+            return float(long_integers.stand_in(value, -1 - int(reading.code(value))))
         elif self.is_number:
             return float(value)
         return self._label(value, reading)
@@ -116,13 +128,13 @@ class FieldReader:
             values = ordinary_numbers(column)
         else:
             values = column.astype(np.float64)
-        doubtful = ~(np.abs(values) <= LARGEST)
+        doubtful = ~(np.abs(values) <= self.largest)
         if not doubtful.any():
             return values, None
         rest = (
             Written(column.texts.filter(doubtful), column.style)
             if isinstance(column, Written)
-            else values[doubtful]
+            else column[doubtful]
         )
         values[doubtful], faults = self._read_coded(as_coded(rest), style, reading)
         return values, faults and faults._replace(rows=np.flatnonzero(doubtful)[faults.rows])
@@ -157,6 +169,8 @@ class FieldReader:
                 f"{quote(text)} is ambiguous: its mark may be decimal or separate thousands. Save "
                 "the file with commas between columns, decimal points and no thousands separators.",
             )
+        if number is not None and abs(number) >= LARGEST_EXACT_INTEGER:
+            return self.read(read_integer(text) or number, reading)
         if number is not None:
             return self.read(None if math.isnan(number) else plain_number(number), reading)
         if not self.is_number:

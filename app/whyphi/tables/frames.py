@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from whyphi.schemas.base import Cell
 from whyphi.schemas.signature import Feature
 from whyphi.shapley.arrays import Floats
-from whyphi.tables.dtypes import cast, cast_in_blocks
+from whyphi.tables import long_integers
+from whyphi.tables.dtypes import cast, cast_in_blocks, cast_numbers
 from whyphi.tables.rows import Rows
 from whyphi.tables.spelling import LARGEST_EXACT_INTEGER, plain_number
 
@@ -24,9 +25,10 @@ def to_frame(rows: Rows, features: Sequence[Feature]) -> Any:
     names = [feature.name for feature in features]
     if all(feature.type == "number" and feature.dtype is None for feature in features):
         return pd.DataFrame(rows.values, columns=names, copy=True)
+    has_long = len(long_integers.find(*rows)[1])
     blocks = [
         pd.DataFrame(block, columns=places, copy=False)
-        for places, block in cast_in_blocks(rows.values, features)
+        for places, block in (() if has_long else cast_in_blocks(rows.values, features))
     ]
     done = {place for block in blocks for place in block.columns.tolist()}
     columns = {
@@ -45,7 +47,7 @@ def _column(rows: Rows, feature: Feature, values: Floats) -> Any:
     import pandas as pd
 
     if feature.type == "number":
-        return cast(values.copy(), feature)
+        return cast_numbers(values.copy(), feature, rows.unseen)
     labels = _typed_labels(rows, feature, values)
     # Left to itself pandas would convert text to Arrow strings, and the model back again.
     return cast(pd.Series(labels, dtype=labels.dtype, copy=False), feature)
@@ -58,8 +60,8 @@ def to_cells(rows: Rows, features: Sequence[Feature]) -> list[list[Cell]]:
         return [
             [
                 plain_number(value)
-                if feature.type == "number" and value == value
-                else rows.cell(feature, value)
+                if feature.type == "number" and abs(value) < LARGEST_EXACT_INTEGER
+                else _plain(rows.cell(feature, value), feature)
                 for feature, value in zip(features, row, strict=True)
             ]
             for row in values.tolist()
@@ -70,11 +72,17 @@ def to_cells(rows: Rows, features: Sequence[Feature]) -> list[list[Cell]]:
     fractional = is_number & ~whole
     cells[whole] = values[whole].astype(np.int64)
     cells[fractional] = values[fractional]
+    index, places = long_integers.find(*rows)
+    cells[index] = [int(rows.unseen[place]) for place in places.tolist()]
     for place, feature in enumerate(features):
         if feature.type != "number":
             cells[:, place] = _labels(rows, feature, values[:, place], None)
     result: list[list[Cell]] = cells.tolist()
     return result
+
+
+def _plain(cell: Cell, feature: Feature) -> Cell:
+    return plain_number(cell) if feature.type == "number" and type(cell) is float else cell
 
 
 def _labels(rows: Rows, feature: Feature, codes: Floats, gap: Cell) -> NDArray[np.object_]:

@@ -19,7 +19,7 @@ from whyphi.tables.fields import LARGEST, Fault, Faults, FieldReader, Reading
 from whyphi.tables.frames import to_cells
 from whyphi.tables.rows import ParsedRows, Rows
 from whyphi.tables.spelling import quote
-from whyphi.tables.table import Table, as_records, as_table, is_pandas
+from whyphi.tables.table import Table, as_records, as_table, by_label, is_pandas
 
 MAX_FAULTS = 200
 """The most bad fields that one error lists."""
@@ -46,6 +46,7 @@ class RowParser:
             if not reader.is_number
         ]
         self._required = [place for place, f in enumerate(features) if not f.accepts_missing]
+        self._largest = min((reader.largest for reader in self._readers), default=LARGEST)
         self._layout = f"{len(features)}d"
 
     def parse(self, records: Sequence[Any]) -> ParsedRows:
@@ -127,8 +128,8 @@ class RowParser:
                 cells[place] = codes[cells[place]]
             # One call finds text, NaN, infinity and huge numbers alike.
             if None not in cells:
-                return cells if math.hypot(*cells) <= LARGEST else None
-            if not math.hypot(*[cell for cell in cells if cell is not None]) <= LARGEST:
+                return cells if math.hypot(*cells) <= self._largest else None
+            if not math.hypot(*[cell for cell in cells if cell is not None]) <= self._largest:
                 return None
         except (KeyError, TypeError, ValueError, ArithmeticError):
             return None
@@ -138,7 +139,10 @@ class RowParser:
 
     def _fill_row(self, numbers: list[float], record: Any, reading: Reading) -> Iterator[Fault]:
         """Writes the good cells into `numbers`, and yields the faults."""
+        record = by_label(record, self._names)
         if isinstance(record, Mapping):
+            if not reading.strict:  # a frame's labels may be integers, and a feature's name is text
+                record = {str(name): cell for name, cell in record.items()}
             yield from self._unknown_names(record, reading)
             record = [record.get(name, ABSENT) for name in self._names]
         elif not isinstance(record, list | tuple):
@@ -179,8 +183,8 @@ class RowParser:
             return None
         values = np.array(matrix, dtype=np.float64, order="C")
         sizes = np.abs(values)
-        if not sizes.max() <= LARGEST and (
-            (sizes > LARGEST).any() or np.isnan(values[:, self._required]).any()
+        if not sizes.max() <= self._largest and (
+            (sizes > self._largest).any() or np.isnan(values[:, self._required]).any()
         ):
             return None
         return ParsedRows(Rows(values, self.unseen), {})

@@ -71,6 +71,15 @@ def read_number(text: str, style: NumberStyle) -> float | None:
     return None
 
 
+def read_integer(text: str) -> int | None:
+    """A whole number in digits, with every digit kept. None for any other text."""
+    text = text.strip().translate(_PLAIN_CHARACTERS)
+    if grouped := _GROUPED.fullmatch(text):
+        text = text.replace(grouped["group"], "")
+    whole = re.fullmatch(r"([+-]?[0-9]{1,80})(?:[.,]0*)?", text)
+    return int(whole[1]) if whole else None
+
+
 def is_number(text: str) -> bool:
     """Whether the text is a number in digits, whatever its marks mean."""
     text = text.strip().translate(_PLAIN_CHARACTERS)

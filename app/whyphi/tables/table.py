@@ -219,7 +219,9 @@ def as_table(
         columns = tuple(from_array(column) for column in matrix.T)
         dtypes = dict.fromkeys(map(str, range(len(columns))), matrix.dtype.name)
         return Table(None, columns, len(matrix), dtypes=dtypes, original=matrix)
-    records = as_records(obj)
+    records = [
+        dict(enumerate(row)) if isinstance(row, Numbered) else row for row in as_records(obj)
+    ]
     if records and isinstance(records[0], Mapping):
         return from_mappings(records, keys_of(records))
     return from_lists(records, len(records[0]) if records and _is_list(records[0]) else 0)
@@ -230,6 +232,18 @@ def unmasked(array: Any) -> Any:
     if isinstance(array, np.ma.MaskedArray):
         return np.where(np.ma.getmaskarray(array), None, array.data)  # type: ignore[call-overload]
     return np.asarray(array)
+
+
+class Numbered(list[Any]):
+    """A row labelled 0, 1, 2 and so on, which may be its features' names or only their places."""
+
+
+def by_label(row: Any, names: Sequence[str]) -> Any:
+    """A `Numbered` row as values by name, if its labels name all the model's features."""
+    if not isinstance(row, Numbered):
+        return row
+    named = {str(label): cell for label, cell in enumerate(row)}
+    return named if named.keys() >= set(names) else row
 
 
 def as_records(obj: Any) -> list[Any]:
@@ -264,7 +278,9 @@ def _as_record(row: Any) -> Any:
         names = [str(name) for name in row.index.tolist()]
         refuse_repeats(names)
         values = row.tolist()
-        return values if counts_from_zero(names) else dict(zip(names, values, strict=True))
+        return (
+            Numbered(values) if counts_from_zero(names) else dict(zip(names, values, strict=True))
+        )
     return row
 
 
@@ -298,7 +314,9 @@ def from_mappings(records: Iterable[Any], keys: Mapping[Any, bool], start: int =
 
     bare = from_lists(rows(), len(keys))
     rare = {str(key) for key, is_column in keys.items() if not is_column}
-    return named_table([str(key) for key in keys], bare.data, len(bare), rare)
+    names = [str(key) for key in keys]
+    dtypes = {names[int(place)]: dtype for place, dtype in bare.dtypes.items()}
+    return replace(named_table(names, bare.data, len(bare), rare), dtypes=dtypes)
 
 
 def from_lists(records: Iterable[Any], width: int, start: int = 0) -> Table:
@@ -310,4 +328,6 @@ def from_lists(records: Iterable[Any], width: int, start: int = 0) -> Table:
             raise InvalidInput(f"Row {start + n_rows} is not a list of {width} values.")
         check_size(n_rows, width)
         cells.extend(record)
-    return Table(None, tuple(from_values(cells[place::width]) for place in range(width)), n_rows)
+    data = tuple(from_values(cells[place::width]) for place in range(width))
+    whole = [at for at in range(width) if all(type(cell) is int for cell in cells[at::width])]
+    return Table(None, data, n_rows, dtypes=dict.fromkeys(map(str, whole), "int64"))

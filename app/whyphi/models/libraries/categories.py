@@ -90,6 +90,10 @@ def by_column(key: str, stated: Mapping[str, Fact], names: Sequence[str]) -> dic
 def background_places(names: Sequence[str], hints: Hints) -> dict[int, int]:
     """For each of the model's columns that the background has, its place there."""
     if hints.columns is None:
+        labels = {str(place): place for place in range(hints.n_columns or 0)}
+        table = hints.background
+        if table is not None and all(name in labels and name in table.aside for name in names):
+            return {column: labels[name] for column, name in enumerate(names)}
         return {column: column for column in range(min(len(names), hints.n_columns or 0))}
     places = {name: place for place, name in enumerate(hints.columns)}
     header, taken = Table(hints.columns, (np.empty(0),) * len(places), 0), set(names)

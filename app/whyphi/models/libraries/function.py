@@ -51,7 +51,7 @@ class Function:
             frame = to_frame(rows, features)
             return frame.rename(columns=self._names) if self._names else frame
         if all(feature.type == "number" for feature in features):
-            return as_array(rows.values, features)
+            return as_array(rows, features)
         return to_frame(rows, features).to_numpy(copy=True)
 
 

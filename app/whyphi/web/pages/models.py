@@ -1,5 +1,7 @@
 """The models, each with its charts and a form to explain a row."""
 
+import json
+import re
 from contextlib import suppress
 
 from whyphi.registry.reading import find_background, find_version
@@ -19,6 +21,7 @@ pages = Pages()
 
 _VERSION = "/console/models/{name}/{version}"
 _REASONS = 4
+_JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?|true|false")
 
 
 @pages.get("/console/models", "read")
@@ -109,7 +112,8 @@ async def _page(visit: Visit, refusal: WhyphiError | None = None) -> Response:
 
 def _cell(feature: Feature, text: str | None) -> Cell:
     """An empty field is a missing value. The row parser says what is wrong with any other text."""
-    if text is not None and feature.type == "number":
-        with suppress(ValueError):
-            return float(text)
+    if text is not None and feature.type == "number" and _JSON_NUMBER.fullmatch(text.strip()):
+        with suppress(ValueError):  # thousands of digits
+            number: float = json.loads(text.strip())
+            return number if -(2**63) <= number < 2**64 else float(text)
     return next((label for label in feature.categories if spell(label) == text), text)

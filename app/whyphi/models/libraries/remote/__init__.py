@@ -22,6 +22,7 @@ from whyphi.schemas.signature import Signature
 from whyphi.schemas.specs import RemoteSpec
 from whyphi.shapley.arrays import Floats
 from whyphi.tables.frames import to_cells
+from whyphi.tables.parser import RowParser
 from whyphi.tables.rows import Rows
 
 _REASON = "The model runs on another server, so it can only be called."
@@ -45,8 +46,20 @@ def connect(spec: RemoteSpec, policy: ModelPolicy) -> Remote:
 
 def signature(fitted: Any, hints: Hints) -> Signature:
     """With `classes` the server gives their probabilities, and without them one number."""
+    draft = function.signature(fitted, hints)
+    features = list(draft.features)
+    if hints.background is not None:
+        # Whole numbers are sent as integers, even where the file shows no dtype or has gaps.
+        values = RowParser(features).parse_whole(hints.background).values
+        for place in np.flatnonzero(~(np.nan_to_num(values) % 1).any(axis=0)).tolist():
+            feature = features[place]
+            if (feature.type, feature.dtype) == (
+                "number",
+                None,
+            ) and feature.name not in hints.facts.dtypes:
+                features[place] = feature.model_copy(update={"dtype": "Int64"})
     # A server's arithmetic is unknown, and may vary with the size of the batch.
-    return function.signature(fitted, hints).model_copy(update={"precision": "float32"})
+    return draft.model_copy(update={"features": tuple(features), "precision": "float32"})
 
 
 def predict(fitted: Remote, signature: Signature, rows: Rows, scale: Scale) -> Floats:

@@ -105,7 +105,9 @@ def _tensor(declared: dict[str, Any], cells: list[Cell], width: int) -> dict[str
         texts = [None if cell is None else spell(cell) for cell in cells]
         return tensor | {"data": texts, "parameters": {"content_type": "str"}}
     if not datatype.startswith("FP") and any(isinstance(cell, float) for cell in cells):
-        raise InvalidInput(f"The model server takes only whole numbers in {name!r}.")
+        if any(isinstance(cell, float) and not cell.is_integer() for cell in cells):
+            raise InvalidInput(f"The model server takes only whole numbers in {name!r}.")
+        tensor["data"] = [int(cell) if isinstance(cell, float) else cell for cell in cells]
     if datatype == "BOOL":
         return tensor | {"data": [None if cell is None else bool(cell) for cell in cells]}
     return tensor

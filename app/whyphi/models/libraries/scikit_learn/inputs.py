@@ -11,7 +11,7 @@ from whyphi.models.libraries.scikit_learn.uses import VECTORIZERS, Use, label_of
 from whyphi.schemas.base import Label
 from whyphi.schemas.signature import Feature
 from whyphi.shapley.arrays import Floats
-from whyphi.tables.dtypes import NARROW_FLOATS, as_array, cast
+from whyphi.tables.dtypes import NARROW_FLOATS, as_array, cast, cast_numbers
 from whyphi.tables.rows import Rows
 
 
@@ -62,7 +62,7 @@ def model_inputs(
 
     def frame() -> Any:
         if is_numeric and len(dtypes) == 1 and dtypes <= {None, *NARROW_FLOATS}:
-            return pd.DataFrame(as_array(rows.values, features), copy=False)
+            return pd.DataFrame(as_array(rows, features), copy=False)
         columns = zip(features, uses, rows.values.T, strict=True)
         return pd.DataFrame(dict(enumerate(_column(*column, rows) for column in columns)))
 
@@ -76,13 +76,13 @@ def model_inputs(
         # Columns of different dtypes can only have come in a frame, named by their positions.
         if len(dtypes) > 1:
             forms.append(frame())
-        forms.append(as_array(rows.values, features) if is_numeric else frame().to_numpy(object))
+        forms.append(as_array(rows, features) if is_numeric else frame().to_numpy(object))
     return forms
 
 
 def _column(feature: Feature, use: Use, values: Floats, rows: Rows) -> Any:
     if feature.type == "number":
-        return cast(values, feature)
+        return cast_numbers(values, feature, rows.unseen)
     known = category_values(feature, use)
     # An unseen label's code is negative, so it counts from the end.
     pool = np.fromiter([*known, missing_value(use), *reversed(rows.unseen)], dtype=object)
