@@ -77,7 +77,7 @@ def test_a_long_id_is_recorded_and_replayed_whole(server, tmp_path):
         answer = client.explain("ids", {"id": ID, "x": 1.5})
         assert answer.prediction == ID % 7 * 1.5
         assert client.record(answer.id).values["id"] == ID
-        assert client.replay(answer.id).matches
+        assert client.replay(answer.id).outcome == "match"
 
 
 @pytest.mark.parametrize("code", ["02139", "+1", "1E5", "10001", 2139])
