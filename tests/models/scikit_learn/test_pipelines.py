@@ -286,7 +286,9 @@ def test_integers_that_a_users_step_spells_out_are_never_spelt_as_floats():
     spell = make_pipeline(pre.FunctionTransformer(lambda part: part.astype(str)), ONE_HOT)
     model = fit(pipeline("passthrough", spell, Ridge()), frame, score)
     with pytest.raises(InvalidInput, match="turns 'grade' into text"):
-        whyphi.Explainer(model, frame.to_dict("records"))
+        whyphi.Explainer(model, frame.astype({"grade": float}).to_dict("records"))
+    result = whyphi.Explainer(model, frame.to_dict("records")).explain(frame[:5])
+    np.testing.assert_allclose(result.prediction, model.predict(frame[:5]))
     assert_explained(model, frame, "exact")
     assert_explained(model, frame, "exact", categories={"grade": [10, 3, -2, 40]})
 
