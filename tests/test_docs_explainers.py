@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 
 from tests.support import heads
-from whyphi.explain.choice import default_budget
 from whyphi.explain.methods import RECIPES
-from whyphi.models.model import BlackBox
+from whyphi.models.model import BlackBox, Scorer
 
 PAGE = (Path(__file__).parents[1] / "docs" / "explainers.md").read_text(encoding="utf-8")
 
@@ -38,7 +37,9 @@ def test_the_default_budgets():
     rng = np.random.default_rng(0)
     kinds = heads.linear, heads.boosted, heads.network, heads.machine, heads.black_box
     models = [*(make(rng, 2, 1) for make in kinds), BlackBox(None, "", is_remote=True)]
-    assert [row[1] for row in table("Model")] == [f"{default_budget(head):,}" for head in models]
+    assert [row[1] for row in table("Model")] == [
+        f"{Scorer(None, head).traits.default_budget:,}" for head in models
+    ]
 
 
 def test_the_worked_game():

@@ -150,7 +150,7 @@ def test_no_term_of_a_sampled_sum_comes_out_as_zero(method):
     table = np.random.default_rng(0).normal(size=(31, 12))
     explainer = whyphi.Explainer(lambda rows: np.sum(np.asarray(rows), axis=1), table[1:])
     result = explainer.explain(table[:1], explainer=method, max_evaluations=6000)
-    assert not result.efforts[0].exact
+    assert not result.stats[0].exact
     np.testing.assert_allclose(result.phi[0], table[0] - table[1:].mean(axis=0), atol=1e-6)
 
 
@@ -172,5 +172,5 @@ def test_the_same_sampled_call_twice():
         )
         for _ in range(2)
     )
-    assert first.efforts[0].standard_error.max() > 0
+    assert first.stats[0].standard_error.max() > 0
     np.testing.assert_array_equal(first.phi, second.phi)

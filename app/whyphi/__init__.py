@@ -12,7 +12,7 @@ _HOMES = {
     "AsyncClient": "whyphi.client",
     "Client": "whyphi.client",
     "Explainer": "whyphi.explain.explainer",
-    "Explanations": "whyphi.explain.results",
+    "Explanations": "whyphi.explain.result",
     "WhyphiError": "whyphi.schemas.errors",
 }
 

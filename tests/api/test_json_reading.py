@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from whyphi.api import json_reading
-from whyphi.api.json_reading import LongList, read_json
+from whyphi.http import json_reading
+from whyphi.http.json_reading import LongList, read_json
 from whyphi.schemas.errors import InvalidInput
 
 CHARACTERS = ['"', "\\", ",", ":", "[", "]", "{", "}", " ", "a", "é", "\n"]

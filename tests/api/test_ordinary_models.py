@@ -122,5 +122,7 @@ def test_a_row_of_gaps_keeps_its_place_in_a_batch(any_server):
         content=rows.to_csv(index=False),
         headers={"content-type": "text/csv", "accept": "application/json"},
     )
-    predictions = [result["prediction"] for result in ok(answer)["results"]]
-    np.testing.assert_allclose(predictions, model.predict(rows), atol=1e-5)
+    results, is_empty = ok(answer)["results"], rows.isna().all(axis=1).tolist()
+    assert [each.get("error", {}).get("code") == "empty_row" for each in results] == is_empty
+    predictions = [each["prediction"] for each in results if "error" not in each]
+    np.testing.assert_allclose(predictions, model.predict(NUMBERS[:4]), atol=1e-5)

@@ -7,9 +7,9 @@ import pyarrow.parquet as pq
 from sklearn.linear_model import LogisticRegression
 
 from tests.support.server import ok
-from whyphi.audit.batches import render_batch
-from whyphi.audit.issuing import Heading
 from whyphi.models.package import pack
+from whyphi.records.batches import render_batch
+from whyphi.records.issuing import RequestMetadata
 from whyphi.tables.table import as_table
 
 PARQUET = {"Accept": "application/vnd.apache.parquet"}
@@ -34,7 +34,7 @@ def test_parquet_leaves_before_the_last_row_is_read():
     background = {"name": "all", "description": "x" * 2000, "rows": 1, "summary": None}
     model = {"name": "m", "version": 1}
     batch_id = "019b0000-0000-7000-8000-000000000000"
-    heading = Heading(
+    heading = RequestMetadata(
         batch_id, True, {}, {}, model, background, "raw", "", "tree", ("a",), None, {}
     )
     pieces = iter([[{"error": {"code": "erased", "detail": ""}}] * 1000] * 12)

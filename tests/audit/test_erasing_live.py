@@ -13,16 +13,16 @@ from tests.support.console import Session, session_as
 from tests.support.examples import APPLICANT
 from tests.support.server import ADMIN_KEY, eventually, ok, problem
 from whyphi import Client
-from whyphi.audit import search, storing
-from whyphi.audit.acts import SERVICE
-from whyphi.audit.erasure import blank
-from whyphi.audit.recorder import Recorder
-from whyphi.audit.storing import BatchPart
+from whyphi.records import search, storing
+from whyphi.records.acts import SERVICE
+from whyphi.records.erasure import blank
+from whyphi.records.recorder import Recorder
+from whyphi.records.storing import BatchPart
 from whyphi.schemas.audit import ErasureRequest
 from whyphi.schemas.errors import Conflict
 from whyphi.schemas.records import RecordSearch
-from whyphi.service import erasing
 from whyphi.service.core import Service
+from whyphi.service.records import erasing
 from whyphi.service.settings import Settings
 from whyphi.store import ids
 from whyphi.store.database import Database

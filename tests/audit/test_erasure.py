@@ -15,12 +15,12 @@ from sqlalchemy.exc import IntegrityError
 
 from tests.support.examples import APPLICANT, credit, register
 from tests.support.server import Server, ok, problem
-from whyphi.audit.acts import SERVICE
-from whyphi.audit.erasure import blank, erase, expire
-from whyphi.audit.holds import list_holds, place_hold, release_hold
-from whyphi.audit.records import ERASABLE, IdHasher, Record, insert_records, salted
 from whyphi.audit.verification import verify_chain
-from whyphi.jobs.ledger import add_part
+from whyphi.jobs.job_store import add_part
+from whyphi.records.acts import SERVICE
+from whyphi.records.erasure import blank, erase, expire
+from whyphi.records.holds import list_holds, place_hold, release_hold
+from whyphi.records.record import ERASABLE, IdHasher, Record, insert_records, salted
 from whyphi.schemas.audit import HoldRequest
 from whyphi.store import ids
 from whyphi.store.database import Database

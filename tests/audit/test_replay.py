@@ -37,7 +37,12 @@ def test_each_estimate_replays_to_the_last_digit(any_server, explainer):
         "neighbours", neighbours().row(3), explainer=explainer, tolerance=0.01, reasons=3
     )
     outcome = ok(any_server.http.post(f"/explanations/{answer['id']}/replay"))
-    assert outcome == {"outcome": "match", "max_difference": 0, "cause": None}
+    assert outcome == {
+        "outcome": "match",
+        "max_difference": 0,
+        "cause": None,
+        "within_errors": False,
+    }
 
 
 @pytest.mark.parametrize("sampler_has_changed", [False, True])
@@ -58,6 +63,7 @@ def test_only_a_samplers_new_version_may_differ_within_the_errors(
         return answer["phi"] | {player: answer["phi"][player] + distance}
 
     assert outcome(exact) == outcome(sampled) == "match"
+    assert replayed(any_server, sampled, read_file).within_errors == sampler_has_changed
     assert outcome(exact, phi=moved(exact, next(iter(exact["phi"])), 1e-3)) == "mismatch"
     player, error = max(sampled["sampling_error"].items(), key=lambda pair: pair[1])
     assert outcome(sampled, phi=moved(sampled, player, 8 * error)) == "mismatch"

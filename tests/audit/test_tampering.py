@@ -7,8 +7,8 @@ from sqlalchemy import delete, insert, select, update
 from tests.operations.support import metric, whyphi
 from tests.support.examples import APPLICANT, credit, register
 from tests.support.server import Server, new_store, ok, problem
-from whyphi.audit.records import ENVELOPE, ERASABLE, hash_envelope, hash_payload
 from whyphi.audit.seals import Seal, make_seal
+from whyphi.records.record import ENVELOPE, ERASABLE, hash_envelope, hash_payload
 from whyphi.store.tables import records, seals
 
 

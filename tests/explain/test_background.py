@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from whyphi.explain.background import Background, build_background
+from whyphi.explain.background.rows import Background, build_background
 from whyphi.schemas.errors import InvalidInput, TooLarge, WhyphiError
 from whyphi.schemas.signature import Feature
 from whyphi.schemas.specs import Summary

@@ -2,8 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from whyphi.explain.background import build_background
-from whyphi.explain.correlation import correlated_groups
+from whyphi.explain.background.correlation import correlated_groups
+from whyphi.explain.background.rows import build_background
 from whyphi.schemas.signature import Feature
 from whyphi.tables.table import as_table
 

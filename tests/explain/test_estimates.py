@@ -63,13 +63,13 @@ def test_auto_takes_kernel_if_it_can_afford_every_background_row(share_set, cap,
     rows = generator.normal(size=(201, 40)) * (generator.random((201, 40)) < share_set)
     explainer = whyphi.Explainer(predict, rows[1:])
     result = explainer.explain(rows[:1], max_evaluations=cap)
-    assert result.explainer == result.efforts[0].method == expected
+    assert result.explainer == result.stats[0].method == expected
     by_name = explainer.explain(rows[:1], explainer=expected, max_evaluations=cap)
     np.testing.assert_array_equal(result.phi, by_name.phi)
 
 
-@pytest.mark.parametrize(("method", "n_calls"), [("kernel", 2), ("permutation", 1), ("exact", 1)])
-def test_a_lone_row_is_predicted_in_the_first_call_and_explained_as_in_a_batch(method, n_calls):
+@pytest.mark.parametrize(("method", "n_calls"), [("kernel", 3), ("permutation", 2), ("exact", 2)])
+def test_a_lone_row_takes_few_calls_and_is_explained_as_in_a_batch(method, n_calls):
     calls = []
 
     def predict(rows):

@@ -82,7 +82,7 @@ def test_auto_moves_on_from_a_row_that_quadrature_declines():
     model, rows = fit(LogisticRegression(), 2), ROWS.assign(c=[0, 1e6, 1])
     explainer = Explainer(model, BACKGROUND)
     result = explainer.explain(rows, scale="probability")
-    assert [effort.method for effort in result.efforts] == ["quadrature", "exact", "quadrature"]
+    assert [each.method for each in result.stats] == ["quadrature", "exact", "quadrature"]
     assert_true_values(result, lambda rows: model.predict_proba(rows)[:, 1], rows)
     with pytest.raises(WhyphiError, match="log-odds"):
         explainer.explain(rows, scale="probability", explainer="quadrature")

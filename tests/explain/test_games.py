@@ -6,7 +6,7 @@ import pytest
 from tests.support import heads
 from tests.support.forests import random_forest, random_rows
 from tests.support.heads import Question, tied_rows
-from whyphi.explain.games import GameSolver, count_players_read
+from whyphi.explain.methods.games import GameSolver, count_players_read
 from whyphi.models.links import Link
 from whyphi.models.model import BlackBox
 from whyphi.shapley.forms import Linear

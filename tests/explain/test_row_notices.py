@@ -1,5 +1,5 @@
-from whyphi.explain.background import build_background
-from whyphi.explain.row_notices import RowNotices
+from whyphi.explain.background.rows import build_background
+from whyphi.explain.result import RowWarnings
 from whyphi.schemas.signature import Feature
 from whyphi.schemas.specs import Summary
 from whyphi.tables.parser import RowParser
@@ -17,7 +17,7 @@ BACKGROUND = [[1234, 21, "own", "a"], [98765, 67, "own", None], [None, 30, "own"
 def notices(rows, background_rows=BACKGROUND, summary=None):
     background = build_background(as_table(background_rows), FEATURES, summary=summary)
     parsed = RowParser(FEATURES, background.rows.unseen).parse(rows)
-    return RowNotices(background, FEATURES)(parsed.rows)
+    return RowWarnings(background, FEATURES)(parsed.rows)
 
 
 def test_extremes_gaps_known_categories_and_new_text_are_ordinary():

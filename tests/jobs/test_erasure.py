@@ -7,8 +7,8 @@ import numpy as np
 
 from tests.jobs.support import ASYNC, against, finish, look, reach, records_of, row, slow, start
 from tests.support.server import ok, problem
-from whyphi.audit.issuing import Chunk
 from whyphi.jobs.pieces import Piece
+from whyphi.records.issuing import Chunk
 from whyphi.schemas.signature import Feature
 from whyphi.tables.parser import RowParser
 

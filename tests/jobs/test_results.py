@@ -79,7 +79,12 @@ def test_enumeration_in_blocks_equals_enumeration_inline(any_server):
     path = f"/explanations/{job['result']['results'][2]['id']}/replay"
     replay = finish(any_server.http, ok(any_server.http.post(path, headers=ASYNC), 202))
     assert (replay["kind"], replay["progress"]["total"]) == ("replay", 30 * (2**12 - 2))
-    assert replay["result"] == {"outcome": "match", "max_difference": 0, "cause": None}
+    assert replay["result"] == {
+        "outcome": "match",
+        "max_difference": 0,
+        "cause": None,
+        "within_errors": False,
+    }
 
 
 def test_a_sampled_job_draws_what_the_inline_call_draws(any_server):

@@ -10,9 +10,9 @@ from sklearn.preprocessing import FunctionTransformer, KBinsDiscretizer, Standar
 from sklearn.tree import DecisionTreeRegressor
 
 from tests.support.packages import assert_explains, mixed, numbers, prepared
+from whyphi.models.adapters import source_for
 from whyphi.models.building import build_model, sample_of, verified_scorers
 from whyphi.models.encoders import Bins, Branches, Lookup, Steps
-from whyphi.models.libraries import source_for
 from whyphi.models.links import Link
 from whyphi.models.model import BlackBox, Model
 from whyphi.schemas.errors import InvalidInput

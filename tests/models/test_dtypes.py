@@ -18,12 +18,13 @@ import whyphi
 from tests.support.models import assert_explained, assert_matches, fit, mixed, numbers
 from tests.support.oracle import brute_force
 from whyphi.client.encoding import table_file
-from whyphi.explain.background import build_background
-from whyphi.explain.engine import Engine, Options
+from whyphi.explain.background.rows import build_background
+from whyphi.explain.engine import Engine
 from whyphi.models.building import build_model
 from whyphi.models.package import open_package, pack
 from whyphi.models.policy import ModelPolicy
 from whyphi.schemas.errors import InvalidInput, ModelRefused
+from whyphi.schemas.explanations import Options
 from whyphi.schemas.specs import ModelFacts
 from whyphi.tables.files import read_table
 from whyphi.tables.parser import RowParser

@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 
 from tests.support.examples import APPLICANT
-from whyphi.api import bodies, json_reading, protocol
+from whyphi.api import protocol
+from whyphi.http import bodies, json_reading
 from whyphi.schemas.signature import MAX_FEATURES
 from whyphi.service.settings import MB, Settings
 from whyphi.tables import files, table

@@ -9,10 +9,10 @@ import pytest
 from tests.jobs.support import finish, start
 from tests.models.libraries.test_remote import FRAME, SECRET, running
 from tests.support.server import Server, ok, problem
-from whyphi.audit.records import IdHasher
-from whyphi.jobs.worker import Outfit, _settings_key
-from whyphi.models.libraries.remote.connection import Connection
+from whyphi.jobs.worker import WorkerConfig, _settings_key
+from whyphi.models.adapters.remote.connection import Connection
 from whyphi.models.policy import ModelPolicy
+from whyphi.records.record import IdHasher
 from whyphi.schemas.errors import InvalidInput
 from whyphi.schemas.specs import RemoteSpec
 from whyphi.service.settings import read_settings
@@ -84,7 +84,9 @@ def test_a_credential_for_https_is_not_sent_in_clear(ours):
 
 def test_a_shared_worker_keeps_models_apart_that_have_other_bindings():
     policies = [ModelPolicy(remote_credentials=bound_to(host)) for host in ("a", "a", "b")]
-    first, same, other = (_settings_key(Outfit(each, IdHasher(b"k"), 1, 1)) for each in policies)
+    first, same, other = (
+        _settings_key(WorkerConfig(each, IdHasher(b"k"), 1, 1)) for each in policies
+    )
     assert first == same != other
 
 

@@ -21,10 +21,10 @@ from tests.operations.support import (
 )
 from tests.support.server import Server, eventually, new_store, ok, problem
 from whyphi.audit import sealer
-from whyphi.audit.acts import SERVICE, record_act
+from whyphi.records.acts import SERVICE, record_act
 from whyphi.schemas.errors import Conflict, InvalidInput, NotFound
-from whyphi.service.maintenance import prepare_store, serving_store, using_directory
-from whyphi.service.restoring import restore
+from whyphi.service.operations.maintenance import prepare_store, serving_store, using_directory
+from whyphi.service.operations.restore import restore
 from whyphi.service.settings import Settings
 from whyphi.store import damage
 from whyphi.store.database import Database

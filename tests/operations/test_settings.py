@@ -8,7 +8,7 @@ from sqlalchemy import select
 from tests.support.server import new_store
 from whyphi.schemas.errors import InvalidInput
 from whyphi.service.credentials import find_signing_key
-from whyphi.service.maintenance import prepare_store
+from whyphi.service.operations.maintenance import prepare_store
 from whyphi.service.settings import Settings
 from whyphi.store.database import Database
 from whyphi.store.tables import secrets

@@ -6,14 +6,14 @@ import pytest
 
 from tests.support.oracle import brute_force
 from whyphi.schemas.errors import InvalidInput
-from whyphi.shapley import kernel, permutation, sampling
-from whyphi.shapley.estimators import best_estimator
 from whyphi.shapley.game import Budget, Game
+from whyphi.shapley.sampling import background_rows, kernel, permutation
+from whyphi.shapley.sampling.estimators import best_estimator
 
 ESTIMATORS = {
     "kernel": kernel.ESTIMATOR,
     "permutation": permutation.ESTIMATOR,
-    "sampling": sampling.ESTIMATOR,
+    "sampling": background_rows.ESTIMATOR,
 }
 every_estimator = pytest.mark.parametrize("name", ESTIMATORS)
 samplers_of_coalitions = pytest.mark.parametrize("name", ["kernel", "permutation"])
@@ -44,7 +44,7 @@ class Question:
             evaluate,
             self.background != self.row,
             self.weights / self.weights.sum(),
-            lambda: prediction,
+            prediction,
             self.predict(self.background),
         )
 

@@ -8,7 +8,7 @@ from tests.support.heads import Question, tied_rows
 from whyphi.explain.methods import RECIPES
 from whyphi.models.links import Link
 from whyphi.models.model import BlackBox
-from whyphi.shapley import exact
+from whyphi.shapley import enumeration
 
 HEADS = [heads.linear, heads.network, heads.machine, heads.boosted, heads.bagged, heads.black_box]
 
@@ -76,13 +76,13 @@ def test_each_distinct_hybrid_is_evaluated_once():
     question = Question(BlackBox(predict, "It counts."), background)
     game = question.game(np.ones(4))
     seen.clear()
-    solution = exact.solve(game)
+    solution = enumeration.solve(game)
     assert solution.evaluations == len(seen) == len(set(seen)) == 2 + 14
     assert RECIPES["exact"].cost(question.setting) == 4 * 14
 
 
 def test_counts_never_overflow():
-    assert exact.count_evaluations(np.ones((3, 200), bool)) == 3 * (2**200 - 2)
+    assert enumeration.count_evaluations(np.ones((3, 200), bool)) == 3 * (2**200 - 2)
 
 
 @pytest.mark.parametrize("make", [heads.boosted, heads.network])
@@ -91,15 +91,17 @@ def test_blocks_and_single_references_sum_to_the_whole(make):
     rows = tied_rows(rng, 7, 9)
     question = Question(make(rng, 9, 1), rows, Link("logistic"), 1, rng.random(7))
     game, truth = question.game(rows[3]), question.truth(rows[3])
-    count = exact.count_evaluations(game.differs)
+    count = enumeration.count_evaluations(game.differs)
     edges = [0, *np.unique(rng.integers(1, count, 9)).tolist(), count]
-    blocks = sum(exact.solve_block(game, start, stop) for start, stop in pairwise(edges))
+    blocks = sum(enumeration.solve_block(game, start, stop) for start, stop in pairwise(edges))
     question.assert_close(blocks, truth, rows[3])
 
     order = rng.permutation(7)
-    question.assert_close(game.weights[order] @ exact.reference_values(game, order), truth, rows[3])
+    question.assert_close(
+        game.weights[order] @ enumeration.reference_values(game, order), truth, rows[3]
+    )
     with pytest.raises(ValueError, match="numbered"):
-        exact.solve_block(game, 0, count + 1)
+        enumeration.solve_block(game, 0, count + 1)
 
 
 def test_many_players_take_several_calls():

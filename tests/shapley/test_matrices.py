@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from whyphi.shapley.matrices import add_product, invert, padded_zeros
+from whyphi.shapley.native.matrices import add_product, invert, padded_zeros
 
 
 def padded(values):

@@ -5,7 +5,7 @@ from scipy.special import expit
 from tests.support import heads
 from tests.support.heads import Question, tied_rows
 from whyphi.explain.methods import RECIPES
-from whyphi.explain.recipe import OutOfReach
+from whyphi.explain.methods.recipe import OutOfReach
 from whyphi.models.links import Link
 from whyphi.shapley import quadrature
 from whyphi.shapley.forms import Linear, RbfMachine

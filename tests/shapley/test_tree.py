@@ -11,7 +11,7 @@ from tests.support.oracle import brute_force
 from whyphi.models.trees import Tree, build_forest
 from whyphi.schemas.errors import ModelRefused
 from whyphi.shapley import tree as tree_method
-from whyphi.shapley.game import References
+from whyphi.shapley.game import EncodedBackground
 from whyphi.shapley.tree import PreparedForest
 
 AMPLE = 2**28
@@ -20,7 +20,7 @@ AMPLE = 2**28
 def references_of(rows, weights=None, player_of_column=None):
     weights = np.full(len(rows), 1 / len(rows)) if weights is None else weights
     players = np.arange(rows.shape[1]) if player_of_column is None else np.array(player_of_column)
-    return References(rows, weights, players, int(players.max()) + 1)
+    return EncodedBackground(rows, weights, players, int(players.max()) + 1)
 
 
 def explain(forest, references, rows, budget=AMPLE):

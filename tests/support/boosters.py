@@ -8,7 +8,7 @@ import pandas as pd
 
 import whyphi
 from tests.support.models import assert_matches, assert_predicts, mixed, take
-from whyphi.models.libraries import source_for
+from whyphi.models.adapters import source_for
 
 CATEGORICAL = ["home", "grade"]
 

@@ -5,13 +5,13 @@ import numpy as np
 from tests.support.forests import random_tree
 from tests.support.oracle import brute_force
 from whyphi.explain.methods import RECIPES
-from whyphi.explain.recipe import Setting
+from whyphi.explain.methods.recipe import SolverContext
 from whyphi.models.encoders import unchanged
 from whyphi.models.links import Link
 from whyphi.models.model import BlackBox, Scorer
 from whyphi.models.trees import build_forest
 from whyphi.shapley.forms import Layer, Linear, Network, RbfMachine
-from whyphi.shapley.game import Budget, References
+from whyphi.shapley.game import Budget, EncodedBackground
 from whyphi.tables.rows import Rows
 
 AMPLE = Budget(max_evaluations=100_000, tolerance=None, seed=0)
@@ -68,10 +68,12 @@ class Question:
         weights = np.ones(n_rows) if weights is None else np.asarray(weights, float)
         players = np.arange(n_columns) if players is None else np.asarray(players)
         self.scorer, self.target = Scorer(unchanged(n_columns), head, link or Link()), target
-        self.references = References(
+        self.references = EncodedBackground(
             background, weights / weights.sum(), players, int(players.max()) + 1
         )
-        self.setting = Setting(self.scorer, target, self.references, self.predict(background), 0)
+        self.setting = SolverContext(
+            self.scorer, target, self.references, self.predict(background), 0
+        )
 
     def predict(self, rows):
         return self.scorer.predict(Rows(np.atleast_2d(rows)))[:, self.target]

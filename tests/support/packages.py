@@ -16,8 +16,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from tests.support.oracle import brute_force
-from whyphi.explain.background import build_background
-from whyphi.explain.engine import Engine, Options
+from whyphi.explain.background.rows import build_background
+from whyphi.explain.engine import Engine
+from whyphi.schemas.explanations import Options
 from whyphi.schemas.specs import BackgroundSpec, ModelSpec
 from whyphi.tables.table import as_table
 

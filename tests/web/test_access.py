@@ -11,7 +11,7 @@ from tests.support.console import Session, csrf_of, follow_link, fresh, session_
 from tests.support.examples import APPLICANT
 from tests.support.server import ADMIN_KEY, ok, problem
 from whyphi.api.app import create_app
-from whyphi.service.keys import hash_key
+from whyphi.service.access.keys import hash_key
 
 COOKIE = "whyphi_session"
 EVERYONE = {"admin", "explainer", "investigator", "auditor"}

@@ -13,7 +13,6 @@ from whyphi import __version__
 from whyphi.api.middleware import Observed
 from whyphi.api.openapi import build_document
 from whyphi.api.problems import add_problem_handlers
-from whyphi.api.room import open_rooms
 from whyphi.api.routes import (
     audit,
     erasure,
@@ -27,10 +26,11 @@ from whyphi.api.routes import (
     records,
     views,
 )
+from whyphi.http.bodies import open_body_budgets
 from whyphi.service.core import Service
-from whyphi.service.metrics import Metrics
+from whyphi.service.operations.background_tasks import BackgroundTasks
+from whyphi.service.operations.metrics import Metrics
 from whyphi.service.settings import Settings
-from whyphi.service.upkeep import Upkeep
 from whyphi.web.console import add_console
 
 # Routes are tried in order, so the busiest come first.
@@ -49,11 +49,11 @@ def create_app(
     async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Any]]:
         with (
             closing(Service(settings or Settings())) as service,
-            closing(Upkeep(service)) as upkeep,
+            closing(BackgroundTasks(service)) as upkeep,
             closing(Metrics(service, shared_metrics)) as counts,
         ):
-            rooms = open_rooms(service.settings)
-            yield {"service": service, "upkeep": upkeep, "metrics": counts, "rooms": rooms}
+            budgets = open_body_budgets(service.settings)
+            yield {"service": service, "upkeep": upkeep, "metrics": counts, "budgets": budgets}
             on_drained()
 
     app = FastAPIOffline(

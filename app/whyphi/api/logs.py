@@ -20,7 +20,7 @@ from typing import Any
 
 import orjson
 
-from whyphi.audit.trace import current_trace
+from whyphi.records.trace import current_trace
 
 logger = logging.getLogger(__name__)
 

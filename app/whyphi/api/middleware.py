@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from whyphi.api.logs import write_line
 from whyphi.api.problems import problem_response
-from whyphi.audit.trace import Trace, current_trace
+from whyphi.records.trace import Trace, current_trace
 
 logger = logging.getLogger(__name__)
 

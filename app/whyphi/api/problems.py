@@ -9,7 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from whyphi.audit.trace import current_trace
+from whyphi.records.trace import current_trace
 from whyphi.schemas.errors import InvalidInput, Problem, Unavailable, WhyphiError
 from whyphi.schemas.validation import invalid_request
 

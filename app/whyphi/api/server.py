@@ -24,7 +24,7 @@ from whyphi.api.logs import flush_log, start_logging
 from whyphi.api.protocol import BoundedProtocol
 from whyphi.schemas.errors import Unavailable
 from whyphi.schemas.keys import ADMIN_KEY_FILE
-from whyphi.service.maintenance import serving_store
+from whyphi.service.operations.maintenance import serving_store
 from whyphi.service.settings import SIGNING_KEY_FILE, Settings
 
 if TYPE_CHECKING:

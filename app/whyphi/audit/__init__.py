@@ -1,1 +1,1 @@
-"""Records, the chain that seals them, replay, bundles and erasure."""
+"""The chain that seals records, its verification, replay and bundles."""

@@ -11,13 +11,13 @@ from zipfile import BadZipFile, ZipFile
 import orjson
 
 from whyphi.audit.bundles import BUNDLE_FORMAT, SIGNED_PREFIX
-from whyphi.audit.records import ENVELOPE, hash_envelope, hash_payload
 from whyphi.audit.replay import Evidence, replay
 from whyphi.audit.seals import Seal, is_signed
-from whyphi.audit.search import as_record
 from whyphi.audit.verification import MAX_FINDINGS
 from whyphi.explain.engine import DEFAULT_MEMORY_BUDGET
 from whyphi.models.policy import ModelPolicy
+from whyphi.records.record import ENVELOPE, hash_envelope, hash_payload
+from whyphi.records.search import as_record
 from whyphi.registry.cache import EngineCache
 from whyphi.schemas.audit import BundleVerification, Finding
 from whyphi.schemas.errors import InvalidInput, NotFound

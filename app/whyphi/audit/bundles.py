@@ -16,11 +16,12 @@ import orjson
 from jinja2 import Environment, PackageLoader
 from sqlalchemy import ColumnElement, select
 
-from whyphi.audit.records import ENVELOPE, IdHasher
 from whyphi.audit.sealer import Sealer
 from whyphi.audit.seals import Seal
-from whyphi.audit.search import ROW_KINDS, StoredRow, as_record, matching
-from whyphi.registry.reading import find_version, read_catalogue, read_model
+from whyphi.records.record import ENVELOPE, IdHasher
+from whyphi.records.search import ROW_KINDS, StoredRow, as_record, matching
+from whyphi.registry.reading import read_catalogue, read_model
+from whyphi.registry.resolve import find_version
 from whyphi.schemas.audit import ExportRequest
 from whyphi.schemas.errors import NotFound, TooLarge
 from whyphi.schemas.keys import Caller

@@ -1,19 +1,21 @@
 """Recomputes a recorded explanation from the stored model and background."""
 
-import math
 from typing import Any, NamedTuple
 
-from whyphi.explain.answers import Inquiry
+import numpy as np
+
+from whyphi.explain.engine import Engine
 from whyphi.explain.methods import RECIPES
+from whyphi.explain.plan import Plan
+from whyphi.explain.result import Explanations
 from whyphi.registry.cache import EngineCache
 from whyphi.registry.changing import catalogue_hash
-from whyphi.registry.inquiries import inline_background, inquiry_for
+from whyphi.registry.resolve import load_plan
 from whyphi.schemas.errors import Unavailable, WhyphiError
-from whyphi.schemas.explanations import InlineBackground, Question
+from whyphi.schemas.explanations import InlineBackground, Options
 from whyphi.schemas.records import Replay
 from whyphi.schemas.registry import VersionFacts
 from whyphi.schemas.specs import ReasonCatalogue
-from whyphi.tables.rows import ParsedRows
 
 # How far apart two estimates of one value may be, in errors of their difference. A record can hold
 # thousands of values, and none should pass this by chance.
@@ -35,14 +37,15 @@ def unavailable(cause: str) -> Replay:
 
 def replay(evidence: Evidence, cache: EngineCache) -> Replay:
     try:
-        inquiry, parsed = restate(evidence, cache)
-        return compare(evidence, inquiry.answer(parsed)[0], inquiry)
+        engine, plan = restate(evidence, cache)
+        parsed = engine.parser.parse([evidence.record["values"]])
+        return compare(evidence, engine.explain(plan, parsed), engine)
     except WhyphiError as error:
         return unavailable(error.detail)
 
 
-def restate(evidence: Evidence, cache: EngineCache) -> tuple[Inquiry, ParsedRows]:
-    """The question as it was answered, whatever today's defaults are."""
+def restate(evidence: Evidence, cache: EngineCache) -> tuple[Engine, Plan]:
+    """The engine and plan that answered a record, whatever today's defaults are."""
     record, version = evidence.record, evidence.version
     provenance = record["provenance"]
     name = evidence.method.partition("/")[0]
@@ -53,51 +56,53 @@ def restate(evidence: Evidence, cache: EngineCache) -> tuple[Inquiry, ParsedRows
     ):
         raise Unavailable("The registry no longer holds the model or catalogue that was used.")
 
-    asked = {key: value for key, value in record["request"].items() if key in Question.model_fields}
-    stated = asked.pop("background", None)
-    if record["background"]["name"] is not None:
-        engine = cache.get(version, record["background"]["sha256"]).engine
-    elif "rows" in stated:
-        background, _ = inline_background(version, InlineBackground(**stated))
-        engine = cache.engine(version, background, tables=False)
-    else:
-        raise Unavailable("Its inline background was erased or left out.")
-    output = record["output"]
+    request, output = record["request"], record["output"]
+    background: str | InlineBackground = record["background"]["sha256"]
+    if record["background"]["name"] is None:
+        if "rows" not in request["background"]:
+            raise Unavailable("Its inline background was erased or left out.")
+        background = InlineBackground(**request["background"])
+    asked = {key: request[key] for key in request.keys() & Options.model_fields}
     asked |= {"explainer": name, "scale": output["scale"], "target": output["target"]}
-    inquiry = inquiry_for(engine, Question(**asked), evidence.catalogue)
-    least = RECIPES[inquiry.plan.choice.method].cost(engine.prepared(output["scale"]).setting(0))
-    choice = inquiry.plan.choice
-    if RECIPES[choice.method].kind != "exact":
-        choice = choice._replace(max_evaluations=max(provenance["max_evaluations"], least))
-    plan = inquiry.plan._replace(choice=choice)
-    return inquiry._replace(plan=plan), engine.parser.parse([record["values"]])
+    engine, plan = load_plan(cache, version, background, Options(**asked), evidence.catalogue)
+    if (recipe := RECIPES[plan.choice.method]).kind != "exact":
+        least = recipe.cost(engine.prepared(plan.scale).context(0))
+        choice = plan.choice._replace(max_evaluations=max(provenance["max_evaluations"], least))
+        plan = plan._replace(choice=choice)
+    return engine, plan
 
 
-def compare(evidence: Evidence, again: dict[str, Any], inquiry: Inquiry) -> Replay:
+def compare(evidence: Evidence, again: Explanations, engine: Engine) -> Replay:
+    """Judge a record against its row, explained again."""
     record = evidence.record
-    if "error" in again:
-        return unavailable(again["error"]["detail"])
-    if list(again["phi"]) != list(record["phi"]):
+    if again.errors:
+        return unavailable(again.errors[0].detail)
+    if list(again.players) != list(record["phi"]):
         return Replay(outcome="mismatch", max_difference=None, cause="The players differ.")
-    then, now = (
-        [each["prediction"], each["base_value"], *each["phi"].values()] for each in (record, again)
-    )
-    difference = max(abs(old - new) for old, new in zip(then, now, strict=True))
-    magnitude = max(inquiry.engine.prepared(inquiry.plan.scale).magnitude, *map(abs, then))
-    rounding = inquiry.engine.signature.tolerance * magnitude
-    if _sampler_has_changed(evidence):
-        values_agree = _agree_within_errors(record, again, rounding)
-        certain = {reason["code"] for reason in record["reasons"] or () if reason["certain"]}
-        reasons_agree = certain <= set(_reason_codes(again))
-    else:
-        values_agree = difference <= rounding
-        reasons_agree = _reason_codes(record) == _reason_codes(again)
+    then = np.array([record["prediction"], record["base_value"], *record["phi"].values()])
+    differences = np.abs(then - [again.prediction[0], again.base_value[0], *again.phi[0]])
+    magnitude = max(engine.prepared(again.scale).magnitude, np.abs(then).max())
+    allowed = np.full(len(then), engine.signature.tolerance * magnitude)
+    old_reasons = record["reasons"] or ()
+    codes = [reason["code"] for reason in again.reasons[0]] if again.reasons else []
+    reasons_agree = [reason["code"] for reason in old_reasons] == codes
+    if within_errors := _sampler_has_changed(evidence):
+        new = 0.0 if again.sampling_error is None else again.sampling_error[0]
+        old = [*record["sampling_error"].values()] if record["sampling_error"] else 0.0
+        # An earlier version may have understated its error.
+        allowed[2:] += _MOST_ERRORS_APART * np.hypot(np.maximum(old, new), new)
+        reasons_agree = all(each["code"] in codes for each in old_reasons if each["certain"])
     cause = None
-    if not values_agree:
+    if not (differences <= allowed).all():
         cause = "The values differ."
     elif not reasons_agree:
         cause = "The reasons differ."
-    return Replay(outcome="mismatch" if cause else "match", max_difference=difference, cause=cause)
+    return Replay(
+        outcome="mismatch" if cause else "match",
+        max_difference=float(differences.max()),
+        cause=cause,
+        within_errors=within_errors,
+    )
 
 
 def _sampler_has_changed(evidence: Evidence) -> bool:
@@ -108,20 +113,3 @@ def _sampler_has_changed(evidence: Evidence) -> bool:
         RECIPES[method].kind != "exact" and RECIPES[method].version != version
         for method, version in versions.items()
     )
-
-
-def _agree_within_errors(record: dict[str, Any], again: dict[str, Any], rounding: float) -> bool:
-    """Whether both could be estimates of the same values. What is not sampled must be equal."""
-    if any(abs(record[key] - again[key]) > rounding for key in ("prediction", "base_value")):
-        return False
-    for player, value in record["phi"].items():
-        old, new = ((each["sampling_error"] or {}).get(player, 0.0) for each in (record, again))
-        # An earlier version may have understated its error.
-        error = math.hypot(max(old, new), new)
-        if abs(value - again["phi"][player]) > rounding + _MOST_ERRORS_APART * error:
-            return False
-    return True
-
-
-def _reason_codes(answer: dict[str, Any]) -> list[str]:
-    return [reason["code"] for reason in answer["reasons"] or ()]

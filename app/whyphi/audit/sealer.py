@@ -17,8 +17,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from sqlalchemy import Connection, func, insert, select
 from sqlalchemy.exc import IntegrityError
 
-from whyphi.audit.records import ENVELOPE, hash_envelope
 from whyphi.audit.seals import Mark, Seal, make_seal
+from whyphi.records.record import ENVELOPE, hash_envelope
 from whyphi.schemas.errors import InvalidInput, Unavailable
 from whyphi.store.database import Database
 from whyphi.store.tables import records, seals

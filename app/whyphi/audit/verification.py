@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import orjson
 from sqlalchemy import Column, Select, select
 
-from whyphi.audit.erasure import ERASURE_ACT
-from whyphi.audit.records import IdHasher, answer_text, hash_envelope, hash_payload
 from whyphi.audit.sealer import last_seal
 from whyphi.audit.seals import NO_SEAL, Mark, Seal
-from whyphi.audit.search import ROW_KINDS, StoredRow
+from whyphi.records.erasure import ERASURE_ACT
+from whyphi.records.record import IdHasher, answer_text, hash_envelope, hash_payload
+from whyphi.records.search import ROW_KINDS, StoredRow
 from whyphi.schemas.audit import Finding, FindingKind, Verification
 from whyphi.store.database import Database
 from whyphi.store.tables import records, seals

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from whyphi.audit.records import IdHasher
 from whyphi.audit.sealer import kept_checkpoint
 from whyphi.audit.seals import Mark
 from whyphi.audit.verification import verify_chain
 from whyphi.cli.terminal import warn
+from whyphi.records.record import IdHasher
 from whyphi.schemas.audit import Verification
 from whyphi.schemas.errors import NotFound
 from whyphi.service.credentials import ID_HASHES, find_signing_key, trusted_keys
-from whyphi.service.maintenance import existing_store
+from whyphi.service.operations.maintenance import existing_store
 from whyphi.service.settings import Settings, read_settings
 from whyphi.store.secrets import read_shared
 from whyphi.store.upgrade import require_known_revision

@@ -41,7 +41,7 @@ def backup(
     data_dir: DataDir = None,
 ) -> None:
     """Copy a SQLite store and its key files, even while it serves."""
-    from whyphi.service.maintenance import back_up
+    from whyphi.service.operations.maintenance import back_up
     from whyphi.service.settings import read_settings
 
     settings = read_settings(data_dir=data_dir)
@@ -68,16 +68,16 @@ def restore(
     ] = True,
 ) -> None:
     """Put a backup in the store's place, and record that. The old store is set aside."""
-    from whyphi.service import restoring
+    from whyphi.service.operations import restore
     from whyphi.service.settings import read_settings
 
     if in_place == (backup is not None):
         raise typer.BadParameter("Give either a backup or --in-place.")
     settings = read_settings(data_dir=data_dir)
     if backup is None:
-        done = restoring.restore_in_place(settings)
+        done = restore.restore_in_place(settings)
     else:
-        done = restoring.restore(settings, backup, repeat_erasures=repeat_erasures)
+        done = restore.restore(settings, backup, repeat_erasures=repeat_erasures)
     typer.echo("The restore is recorded and sealed. Check the chain with `whyphi audit verify`.")
     if done.set_aside:
         typer.echo(f"What it replaced is in {done.set_aside}, where erasure doesn't reach.")
@@ -96,7 +96,7 @@ def restore(
 @commands.command()
 def compact(data_dir: DataDir = None) -> None:
     """Give back the space of erased records. On SQLite, explanations wait meanwhile."""
-    from whyphi.service.maintenance import existing_store
+    from whyphi.service.operations.maintenance import existing_store
     from whyphi.service.settings import read_settings
 
     with existing_store(read_settings(data_dir=data_dir), read_only=False) as database:
@@ -110,8 +110,8 @@ def upgrade_check(data_dir: DataDir = None) -> None:
 
     Exits with 0 if all of them run, and with 1 if some don't.
     """
+    from whyphi.service.operations.upgrade_check import check_versions
     from whyphi.service.settings import read_settings
-    from whyphi.service.upgrade_check import check_versions
 
     total = failed = 0
     for version, failure in check_versions(read_settings(data_dir=data_dir)):

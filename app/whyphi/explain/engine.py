@@ -1,54 +1,48 @@
-"""A model with a background, prepared once. A row, a batch and a job all come through here."""
+"""Explains rows of one model against one background.
 
-import copy
+A single row, a batch, a job's block, a replay and `whyphi.Explainer` all call `Engine.plan` once
+and then `Engine.explain`, which predicts, solves, checks the values and picks the reasons.
+"""
+
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import Literal, NamedTuple
+from hashlib import blake2b
 
-from whyphi.explain import costs
-from whyphi.explain.background import Background
-from whyphi.explain.choice import Choice, choose, default_budget
-from whyphi.explain.players import form_players
-from whyphi.explain.prepared import PreparedScale
-from whyphi.explain.results import Explanations
-from whyphi.explain.row_notices import RowNotices
-from whyphi.explain.solving import Solving
-from whyphi.explain.targets import resolve_scale, resolve_target
-from whyphi.explain.typical import anonymous_typical
+import numpy as np
+
+from whyphi.explain.background.rows import Background
+from whyphi.explain.methods import RECIPES
+from whyphi.explain.methods.games import GameSolver
+from whyphi.explain.methods.recipe import BulkSolver, OutOfReach, RowSolver
+from whyphi.explain.plan import Choice, Plan, choose
+from whyphi.explain.prepared import PreparedScale, form_players
+from whyphi.explain.reasons import catalogued_reasons, plain_reasons
+from whyphi.explain.result import Explanations, RowWarnings, SolverStats
 from whyphi.models.model import Model
-from whyphi.schemas.base import Cell, Label, Method, Scale
-from whyphi.schemas.errors import InvalidInput, WhyphiError
-from whyphi.shapley.game import Solution
+from whyphi.schemas.base import Cell, Method, Scale
+from whyphi.schemas.errors import Conflict, InvalidInput, WhyphiError, invalid_field
+from whyphi.schemas.explanations import ExpectedPrediction, Options
+from whyphi.schemas.specs import ReasonCatalogue
+from whyphi.shapley.arrays import Floats, Integers
+from whyphi.shapley.game import Budget, Game, Solution
 from whyphi.tables.parser import RowParser
 from whyphi.tables.rows import ParsedRows, Rows
 
 DEFAULT_MEMORY_BUDGET = 256 * 2**20
+
 _CHOICES_KEPT = 256  # callers choose the budget, so there is no end to them
-
-
-class Options(NamedTuple):
-    """A question as it was asked, less its rows."""
-
-    explainer: Method | Literal["auto"] = "auto"
-    scale: Scale | None = None
-    target: Label | None = None
-    max_evaluations: int | None = None
-    tolerance: float | None = None
-    seed: int | None = None
-
-
-class Plan(NamedTuple):
-    """A question, checked and with its defaults filled in."""
-
-    options: Options
-    scale: Scale
-    target: int | None  # None: the class that is predicted for each row
-    choice: Choice
+# Adding up cancels terms far larger than the output (a timestamp times its coefficient, say).
+_LEAST_ADDITIVITY_TOLERANCE = 1e-7
 
 
 class Engine:
-    """A model, a background and players. Safe to use from several threads."""
+    """A model with a background and its players. Safe to use from several threads.
+
+    `budgets` are the default `max_evaluations` for each scale, and `memory_budget` is the bytes
+    that one scale's prepared tables may take.
+    """
 
     def __init__(
         self,
@@ -64,96 +58,355 @@ class Engine:
         self.background = background
         self.players = form_players(model.signature.features, groups)
         self.parser = RowParser(model.signature.features, background.rows.unseen)
-        self.feature_names = tuple(feature.name for feature in model.signature.features)
-        self.notices = RowNotices(background, model.signature.features)
-        self.budgets = budgets or {
-            scale: default_budget(scorer.head) for scale, scorer in model.scorers.items()
-        }
-        self.known: Mapping[Plan, Solution | InvalidInput] = {}
+        traits = {scale: scorer.traits for scale, scorer in model.scorers.items()}
+        self.budgets = budgets or {scale: each.default_budget for scale, each in traits.items()}
+        self.runs_in = {each.runs_in for each in traits.values()}
+        # What a lone row last took, for callers that decide where to run the next one.
+        self.row_seconds: dict[Hashable, float] = {}
+        self._find_warnings = RowWarnings(background, model.signature.features)
         self._memory_budget = memory_budget
         self._scales: dict[Scale, PreparedScale] = {}
-        self._choices: dict[tuple[str, Scale, int | None], Choice] = {}
-        self._lock = threading.Lock()
+        self._solvers: dict[tuple[Scale, Method, int], BulkSolver | RowSolver] = {}
+        self._choices: dict[tuple[str, Scale, int | None, Method | None], Choice] = {}
+        self._locks = {scale: threading.Lock() for scale in model.scorers}
 
-    @property
-    def nbytes(self) -> int:
-        prepared = sum(scale.nbytes for scale in list(self._scales.values()))
-        return prepared + self.background.rows.values.nbytes
+    def plan(self, options: Options, catalogue: ReasonCatalogue | None = None) -> Plan:
+        """Check options against the model. A catalogue's adverse class is the default target."""
+        signature, adverse_class = self.signature, catalogue.adverse_class if catalogue else None
+        scale = signature.find_scale(options.scale)
+        target = signature.find_target(adverse_class if options.target is None else options.target)
+        plan = Plan(options, scale, target, self._choose(options, scale), catalogue)
+        if not options.reasons or adverse_class is None or self._is_mirrored(scale):
+            return plan
+        # Among more than two classes, one's raw score can rise while its probability falls.
+        adverse = signature.find_target(adverse_class)
+        if (scale, target) == ("probability", adverse):
+            return plan
+        scale = "probability" if "probability" in signature.units else scale
+        options = options.model_copy(update={"explainer": "auto"})
+        return plan._replace(adverse=Plan(options, scale, adverse, self._choose(options, scale)))
 
-    @cached_property
-    def anonymous_typical(self) -> dict[str, Cell]:
-        return anonymous_typical(self.background, self.signature.features)
+    def explain(
+        self,
+        plan: Plan,
+        parsed: ParsedRows,
+        *,
+        expected: Mapping[int, ExpectedPrediction] = {},
+        enumerated: Mapping[int, Solution | InvalidInput] = {},
+        threads: int = 1,
+    ) -> Explanations:
+        """Explain rows. One that fails costs only itself, and is listed in the result's `errors`.
+
+        `expected` has, by row, the predictions that the caller acted on. `enumerated` is for a lone
+        row whose values a job has summed from many blocks; it has them by index in `plan.parts`.
+        """
+        with np.errstate(all="ignore"):  # numbers that are not finite become the rows' errors
+            result = self._attribute(plan, parsed, enumerated.get(0), threads)
+            for index in expected.keys() - result.errors.keys():
+                try:
+                    self._check_expected(expected[index], result, index)
+                except (Conflict, InvalidInput) as error:
+                    result.errors[index] = error
+            if (count := plan.options.reasons) and plan.catalogue:
+                source = result
+                if plan.adverse is not None:
+                    source = self._attribute(plan.adverse, parsed, enumerated.get(1), threads)
+                    result.errors = source.errors | result.errors
+                result.reasons = catalogued_reasons(source, plan.catalogue, count)
+            elif count:
+                result.reasons = plain_reasons(result, self.players, self._typical, count)
+        return result
+
+    def games(self, plan: Plan, rows: Rows, *, predict: bool = True) -> Iterator[Game]:
+        """The game that `exact` would enumerate for each row, so that a job can split it.
+
+        Without `predict` the model isn't called, and a game only tells which players differ.
+        """
+        encoded = self.prepared(plan.scale).scorer.encoder.encode(rows)
+        targets, predictions = [plan.target or 0] * len(rows.values), [0.0] * len(rows.values)
+        if predict:
+            result = self._predict(plan, rows, {})[0]
+            targets, predictions = result.target_index.tolist(), result.prediction.tolist()
+        for row, target, prediction in zip(encoded.values, targets, predictions, strict=True):
+            solver = self._solver(plan.scale, "exact", target)
+            assert isinstance(solver, GameSolver)
+            prediction = self._mirrored(plan.scale, target, prediction)
+            yield solver.game(encoded._replace(values=row[None]), prediction)
 
     def prepared(self, scale: Scale) -> PreparedScale:
+        """The background as the model sees it on this scale. It is computed on first use."""
         if scale not in self._scales:
-            with self._lock:
+            solvers = 1 if self._is_mirrored(scale) else max(len(self.signature.targets), 1)
+            scorer, memory = self.model.scorers[scale], self._memory_budget // solvers
+            with self._locks[scale]:
                 if scale not in self._scales:
-                    solved_targets = 1 if self.is_mirrored(scale) else len(self.signature.targets)
                     self._scales[scale] = PreparedScale(
-                        self.model.scorers[scale],
-                        self.background,
-                        self.players,
-                        self._memory_budget // max(solved_targets, 1),
+                        scorer, self.background, self.players, memory
                     )
         return self._scales[scale]
 
-    def plan(self, options: Options) -> Plan:
-        scale = resolve_scale(self.signature, options.scale)
-        target = resolve_target(self.signature, options.target)
-        key = (options.explainer, scale, options.max_evaluations)
-        if (choice := self._choices.get(key)) is None:
-            if len(self._choices) >= _CHOICES_KEPT:
-                self._choices.clear()
-            choice = self._choices[key] = self.choose(options, scale)
-        return Plan(options, scale, target, choice)
-
     def prepare(self, plan: Plan) -> None:
-        """Do now whatever the plan's first row would otherwise wait for."""
-        for target in self.solved_targets(plan):
-            self.prepared(plan.scale).solver(plan.choice.method, target)
+        """Build now the solvers that the plan's first row would otherwise wait for."""
+        for key in self._solver_keys(plan):
+            self._solver(*key)
 
-    def is_ready(self, plan: Plan) -> bool:
-        has_solver = self.prepared(plan.scale).has_solver
-        return all(has_solver(plan.choice.method, t) for t in self.solved_targets(plan))
+    def is_prepared(self, plan: Plan) -> bool:
+        return all(key in self._solvers for key in self._solver_keys(plan))
 
-    def knowing(self, known: Mapping[Plan, Solution | InvalidInput]) -> "Engine":
-        """This engine, for one row whose values were enumerated elsewhere, or failed there."""
-        engine = copy.copy(self)
-        engine.known = known
-        return engine
+    @property
+    def nbytes(self) -> int:
+        """The memory held by the background, and by what has been prepared so far."""
+        scales = sum(scale.nbytes for scale in list(self._scales.values()))
+        solvers = sum(solver.nbytes for solver in list(self._solvers.values()))
+        return self.background.rows.values.nbytes + scales + solvers
 
-    def explain(self, plan: Plan, parsed: ParsedRows, *, threads: int = 1) -> Explanations:
-        """A row that can't be explained costs only itself: see `Explanations.errors`."""
-        return Solving(self, plan, threads).explain(parsed)
+    @cached_property
+    def _typical(self) -> dict[str, Cell]:
+        return self.background.anonymous_typical(self.signature.features)
 
-    def evaluations_needed(self, plan: Plan, rows: Rows) -> int:
-        """The most model evaluations that these rows can take, or their equal in time."""
-        return sum(costs.evaluations_by_row(self, plan, rows))
+    def _attribute(
+        self, plan: Plan, parsed: ParsedRows, known: Solution | InvalidInput | None, threads: int
+    ) -> Explanations:
+        """The predictions and Shapley values for one part of a plan."""
+        errors: dict[int, WhyphiError] = dict(parsed.errors)
+        rows = self.background.stand_in(parsed.rows, errors) if errors else parsed.rows
+        try:
+            result, encoded = self._predict(plan, rows, errors)
+        except InvalidInput:
+            self._find_refused_rows(plan, rows, errors)
+            result, encoded = self._predict(plan, self.background.stand_in(rows, errors), errors)
+        for target in sorted(set(result.target_index.tolist())):
+            chosen: Integers | slice = slice(None)
+            if plan.target is None:
+                [chosen] = (result.target_index == target).nonzero()
+            solver = self._solver(plan.scale, plan.choice.method, target)
+            if isinstance(solver, BulkSolver):
+                result.phi[chosen] = solver.solve(encoded.values[chosen], threads)
+            else:
+                self._solve_rows(plan, result, encoded, chosen, known, threads)
+            if target == 0 and self._is_mirrored(plan.scale):
+                result.phi[chosen] = 0.0 - result.phi[chosen]  # plain negation would give -0.0
+        self._check_additivity(result)
+        return result
 
-    def choose(self, options: Options, scale: Scale, skip: Method | None = None) -> Choice:
-        return choose(
-            self.prepared(scale).setting(0),
-            options.explainer,
-            cap=options.max_evaluations,
-            default=self.budgets[scale],
-            skip=skip,
+    def _predict(
+        self, plan: Plan, rows: Rows, errors: dict[int, WhyphiError]
+    ) -> tuple[Explanations, Rows]:
+        """A result that has everything but its Shapley values, and the encoded rows."""
+        scorers, prepared = self.model.scorers, self.prepared(plan.scale)
+        encoded = prepared.scorer.encoder.encode(rows)
+        scores = prepared.scorer.scores(encoded)
+        outputs: dict[Scale, Floats] = {}
+
+        def on_scale(scale: Scale) -> Floats:
+            if scale not in outputs:
+                own, other = scorers[plan.scale], scorers[scale]
+                if own.head is other.head and own.encoder is other.encoder:
+                    outputs[scale] = other.link.apply(scores)
+                else:
+                    outputs[scale] = self.prepared(scale).scorer.predict(rows)
+            return outputs[scale]
+
+        count = len(scores)
+        at_target: tuple[Integers | slice, Integers | int]
+        if plan.target is None:
+            targets = on_scale(self.signature.default_scale).argmax(axis=1)
+            at_target = np.arange(count), targets
+        else:
+            targets = np.array([plan.target]).repeat(count)
+            at_target = slice(None), plan.target
+        result = Explanations(
+            signature=self.signature,
+            players=self.players.names,
+            scale=plan.scale,
+            explainer=plan.choice.method,
+            rows=rows,
+            target_index=targets,
+            prediction=on_scale(plan.scale)[at_target],
+            probability=on_scale("probability")[at_target] if "probability" in scorers else None,
+            base_value=prepared.base_values[targets],
+            phi=np.zeros((count, len(self.players.names))),
+            stats=[SolverStats(plan.choice.method)] * count,
+            errors=errors,
+            find_warnings=self._find_warnings,
+        )
+        return result, encoded
+
+    def _find_refused_rows(self, plan: Plan, rows: Rows, errors: dict[int, WhyphiError]) -> None:
+        """Add to `errors` each row that the model refuses, found by halving the batch."""
+        spans = [(0, len(rows.values))]
+        while spans:
+            start, stop = spans.pop()
+            try:
+                self._predict(plan, rows._replace(values=rows.values[start:stop]), {})
+            except InvalidInput as error:
+                middle = (start + stop) // 2
+                if middle == start:
+                    errors.setdefault(start, error)
+                else:
+                    spans += [(start, middle), (middle, stop)]
+
+    def _solve_rows(
+        self,
+        plan: Plan,
+        result: Explanations,
+        encoded: Rows,
+        chosen: Integers | slice,
+        known: Solution | InvalidInput | None,
+        threads: int,
+    ) -> None:
+        """Fill in the values of the chosen rows, by a method that takes one row at a time."""
+
+        def solve(index: int) -> None:
+            if index in result.errors or not np.isfinite(result.prediction[index]):
+                return
+            try:
+                with np.errstate(all="ignore"):  # each thread has its own setting
+                    self._solve_row(plan, result, encoded, index, known)
+            except InvalidInput as error:
+                result.errors[index] = error
+
+        indices = np.arange(len(result))[chosen].tolist()
+        if threads > 1 and len(indices) > 1:
+            with ThreadPoolExecutor(threads) as pool:
+                list(pool.map(solve, indices))
+        else:
+            for index in indices:
+                solve(index)
+
+    def _solve_row(
+        self,
+        plan: Plan,
+        result: Explanations,
+        encoded: Rows,
+        index: int,
+        known: Solution | InvalidInput | None,
+    ) -> None:
+        if isinstance(known, InvalidInput):
+            raise known
+        options, choice, target = plan.options, plan.choice, int(result.target_index[index])
+        prediction = self._mirrored(plan.scale, target, float(result.prediction[index]))
+        raw, row = (r._replace(values=r.values[index : index + 1]) for r in (result.rows, encoded))
+        reported_seed, seed = _seeds(self.parser.cells(raw)[0], options.seed)
+
+        def attempt(choice: Choice) -> Solution:
+            solver = self._solver(plan.scale, choice.method, target)
+            assert isinstance(solver, RowSolver)
+            budget = Budget(choice.max_evaluations, options.tolerance, seed)
+            return solver.solve(row, prediction, budget)
+
+        try:
+            solution = known or attempt(choice)
+        except OutOfReach as error:
+            if options.explainer != "auto":
+                message = f"{choice.method!r} can't be exact for this row; use 'auto'. {error}"
+                raise invalid_field("explainer", message, code="explainer_does_not_fit") from error
+            choice = self._choose(options, plan.scale, skip=choice.method)
+            solution = attempt(choice)
+        result.phi[index] = solution.phi
+        result.stats[index] = SolverStats(
+            method=choice.method,
+            approximate=RECIPES[choice.method].kind == "approximate",
+            evaluations=int(solution.evaluations),
+            converged=bool(solution.converged),
+            seed=None if solution.standard_error is None else reported_seed,
+            standard_error=solution.standard_error,
         )
 
-    def is_mirrored(self, scale: Scale) -> bool:
-        """Whether the first class's values are the second's, negated."""
+    def _check_additivity(self, result: Explanations) -> None:
+        """Withhold numbers that are not finite, and exact ones that don't add up."""
+        magnitude = 1.0 if result.scale == "probability" else self.prepared(result.scale).magnitude
+        tolerance = max(self.signature.tolerance, _LEAST_ADDITIVITY_TOLERANCE)
+        gaps = result.additivity_error
+        if np.count_nonzero(gaps <= tolerance * magnitude) == len(gaps):
+            return
+        allowed = tolerance * (magnitude + np.abs(result.phi).sum(axis=1))
+        for index in np.flatnonzero(~(np.isfinite(gaps) & (gaps <= allowed))).tolist():
+            if not np.isfinite(gaps[index]):
+                detail = "The model's output is not a finite number on or around this row."
+                result.errors.setdefault(index, InvalidInput(detail, code="prediction_not_finite"))
+            elif result.stats[index].exact:
+                detail = (
+                    f"The values miss the prediction by {gaps[index]:.3g}, so they are withheld. "
+                    "Check that the model gives the same answer for the same row every time."
+                )
+                result.errors.setdefault(index, InvalidInput(detail, code="additivity_failed"))
+
+    def _check_expected(
+        self, expected: ExpectedPrediction, result: Explanations, index: int
+    ) -> None:
+        """Raise `Conflict` unless the model gives one row the score that its caller acted on."""
+        scale = self.signature.find_scale(expected.scale, "expected_prediction.scale")
+        target: int | None = int(result.target_index[index])
+        if expected.target is not None:
+            target = self.signature.find_target(expected.target, "expected_prediction.target")
+        prepared, rows = self.prepared(scale), result.rows
+        outputs = prepared.scorer.predict(rows._replace(values=rows.values[index : index + 1]))
+        actual = float(outputs[0, target])
+        # Near zero, the library's own rounding is more than any share of the value.
+        rounding = self.signature.tolerance * prepared.magnitude
+        if not abs(actual - expected.value) <= expected.tolerance * abs(expected.value) + rounding:
+            raise Conflict(
+                f"The model gives {actual:.9g} on the scale {scale!r}, not the expected "
+                f"{expected.value:.9g}. The decision was made with another version or other "
+                "values.",
+                code="prediction_mismatch",
+            )
+
+    def _choose(self, options: Options, scale: Scale, skip: Method | None = None) -> Choice:
+        explainer, cap = options.explainer, options.max_evaluations
+        if (choice := self._choices.get(key := (explainer, scale, cap, skip))) is None:
+            if len(self._choices) >= _CHOICES_KEPT:
+                self._choices.clear()
+            context, default = self.prepared(scale).context(0), self.budgets[scale]
+            choice = self._choices[key] = choose(
+                context, explainer, cap=cap, default=default, skip=skip
+            )
+        return choice
+
+    def _solver(self, scale: Scale, method: Method, target: int) -> BulkSolver | RowSolver:
+        target = 1 if self._is_mirrored(scale) else target
+        if (key := (scale, method, target)) not in self._solvers:
+            context = self.prepared(scale).context(target)
+            with self._locks[scale]:
+                if key not in self._solvers:
+                    self._solvers[key] = RECIPES[method].prepare(context)
+        return self._solvers[key]
+
+    def _solver_keys(self, plan: Plan) -> list[tuple[Scale, Method, int]]:
+        keys = []
+        for _, scale, target, choice, *_ in plan.parts:
+            targets = range(len(self.signature.targets)) if target is None else [target]
+            keys += [
+                (scale, choice.method, t) for t in ([1] if self._is_mirrored(scale) else targets)
+            ]
+        return keys
+
+    def _is_mirrored(self, scale: Scale) -> bool:
+        """Whether there are two classes, and the first one's values are the second's negated.
+
+        Only the second class is then solved.
+        """
         if self.signature.task != "classification" or len(self.signature.targets) != 2:
             return False
         return scale == "probability" or self.model.scorers[scale].link.kind == "margin"
 
-    def solved_targets(self, plan: Plan) -> Sequence[int]:
-        if self.is_mirrored(plan.scale):
-            return [1]
-        return range(len(self.signature.targets)) if plan.target is None else [plan.target]
+    def _mirrored(self, scale: Scale, target: int, prediction: float) -> float:
+        """Turn a prediction for `target` into one for the class that is solved."""
+        if target == 1 or not self._is_mirrored(scale):
+            return prediction
+        return 1 - prediction if scale == "probability" else -prediction
 
-    def with_stand_ins(self, rows: Rows, errors: Mapping[int, WhyphiError]) -> Rows:
-        """Bad rows keep their places, holding a row that the model is known to take."""
-        if not errors:
-            return rows
-        values = rows.values.copy()
-        values[list(errors)] = self.background.rows.values[0]
-        return Rows(values, rows.unseen)
+
+def _seeds(cells: Sequence[Cell], asked: int | None) -> tuple[int, int]:
+    """The seed to report for a row, and the one to draw with.
+
+    Both come from the row's content, so a retry or another place in a batch draws the same
+    sample, and rows that were given one seed still have independent errors.
+    """
+
+    def digest(value: object, size: int) -> int:
+        return int.from_bytes(blake2b(repr(value).encode(), digest_size=size).digest())
+
+    reported = digest(cells, 4) if asked is None else asked
+    return reported, digest((reported, cells), 7)

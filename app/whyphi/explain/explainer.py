@@ -7,18 +7,20 @@ from loky import cpu_count
 from numpy.typing import ArrayLike
 from pydantic import Field
 
-from whyphi.explain.background import build_background
-from whyphi.explain.engine import DEFAULT_MEMORY_BUDGET, Engine, Options, Plan
-from whyphi.explain.results import Explanations
+from whyphi.explain.background.rows import build_background
+from whyphi.explain.cost import evaluations_by_row
+from whyphi.explain.engine import DEFAULT_MEMORY_BUDGET, Engine
+from whyphi.explain.result import Explanations
 from whyphi.models.building import build_model
 from whyphi.schemas.base import Label, Method, Scale
 from whyphi.schemas.errors import invalid_field
-from whyphi.schemas.explanations import Question
+from whyphi.schemas.explanations import Options
 from whyphi.schemas.signature import Offset
 from whyphi.schemas.specs import ModelFacts, Summary
 from whyphi.schemas.validation import validate
 from whyphi.tables.table import as_table
 
+_METHODS = get_args(Method)
 # Days of work for the cheapest model.
 _MAX_EVALUATIONS_PER_ROW = 10**12
 
@@ -107,7 +109,6 @@ class Explainer:
         )
         self.players = self._engine.players.names
         self._threads = arguments.threads or cpu_count()
-        self._last_plan: tuple[str, Plan | None] = ("", None)
 
     @property
     def nbytes(self) -> int:
@@ -116,7 +117,7 @@ class Explainer:
 
     def why(self, scale: Scale | None = None) -> str:
         """Which explainer `auto` uses on a scale, and why."""
-        choice = self._plan("auto", scale).choice
+        choice = self._engine.plan(_options(scale=scale)).choice
         return f"{choice.method}: {choice.why}"
 
     def explain(
@@ -135,10 +136,18 @@ class Explainer:
         The result always has a line for each row, so one row's values are ``result.phi[0]``.
         Raises `WhyphiError` for the first row that can't be explained.
         """
-        plan = self._plan(explainer, scale, target, max_evaluations, tolerance, seed)
+        options = _options(
+            explainer=explainer,
+            scale=scale,
+            target=target,
+            max_evaluations=max_evaluations,
+            tolerance=tolerance,
+            seed=seed,
+        )
+        plan = self._engine.plan(options)
         parsed = self._engine.parser.parse_any(rows)
         if explainer == "exact" and not parsed.errors:
-            needed = self._engine.evaluations_needed(plan, parsed.rows)
+            needed = sum(evaluations_by_row(self._engine, plan, parsed))
             if needed > _MAX_EVALUATIONS_PER_ROW * len(parsed.rows.values):
                 message = f"Enumeration would take about 2^{needed.bit_length()} evaluations."
                 raise invalid_field("explainer", f"{message} Use 'auto'.", code="too_costly")
@@ -149,22 +158,12 @@ class Explainer:
             raise result.errors[index]
         return result
 
-    def _plan(self, *options: Any) -> Plan:
-        """Checking options takes as long as solving a row, and a loop repeats the same ones."""
-        asked = repr(options)  # tells True from 1, and takes what can't be hashed
-        last_asked, plan = self._last_plan
-        if plan is None or asked != last_asked:
-            plan = self._engine.plan(_checked(Options(*options)))
-            self._last_plan = asked, plan
-        return plan
 
-
-def _checked(options: Options) -> Options:
-    """By the rules of `POST /explain`."""
-    if options.explainer not in (None, "auto", *get_args(Method)):
-        raise invalid_field("explainer", f"It is one of: auto, {', '.join(get_args(Method))}.")
-    question = validate(Question, {"model": "local", **_plain(options._asdict())})
-    return Options(*(getattr(question, name) for name in Options._fields))
+def _options(**given: Any) -> Options:
+    """Check options by the rules of `POST /explain`. None stands for the default."""
+    if given.get("explainer") not in (None, "auto", *_METHODS):
+        raise invalid_field("explainer", f"It is one of: auto, {', '.join(_METHODS)}.")
+    return validate(Options, _plain(given))
 
 
 def _plain(value: Any) -> Any:

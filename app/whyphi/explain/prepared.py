@@ -1,34 +1,60 @@
 """The work that depends on a model and a background but on no row, done once and kept."""
 
-import threading
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from whyphi.explain.background import Background
-from whyphi.explain.methods import RECIPES
-from whyphi.explain.players import Players
-from whyphi.explain.recipe import BulkSolver, RowSolver, Setting
-from whyphi.models.model import BlackBox, Scorer
-from whyphi.schemas.base import Method
-from whyphi.schemas.errors import InvalidInput, WhyphiError
-from whyphi.shapley.arrays import Floats
-from whyphi.shapley.game import References
+from whyphi.explain.background.rows import Background
+from whyphi.explain.methods.recipe import SolverContext
+from whyphi.models.model import BlackBox, Head, Scorer
+from whyphi.schemas.errors import InvalidInput, WhyphiError, did_you_mean, invalid_field
+from whyphi.schemas.signature import Feature
+from whyphi.shapley.arrays import Floats, Integers
+from whyphi.shapley.game import EncodedBackground
 from whyphi.tables.rows import Rows
 
 # Keeps a network's hidden layers, or an RBF machine's distances, small for a huge background.
 _ROWS_PER_CALL = 20_000
 
 
+class Players(NamedTuple):
+    """What gets a Shapley value: each raw feature, or a declared group of them."""
+
+    names: tuple[str, ...]  # in the order of each one's first feature
+    of_feature: Integers  # (features,), indices into `names`
+
+
+def form_players(features: Sequence[Feature], groups: Mapping[str, Sequence[str]]) -> Players:
+    known = dict.fromkeys(feature.name for feature in features)
+    group_of: dict[str, str] = {}
+    for group, members in groups.items():
+        field = f"groups.{group}"
+        if isinstance(members, str) or not members:
+            raise invalid_field(field, "A group is a list of at least one feature.")
+        if group in known and group not in members:
+            raise invalid_field(field, "A feature outside this group has the same name.")
+        for member in members:
+            if member not in known:
+                hint = did_you_mean(member, known)
+                raise invalid_field(field, f"The model has no feature {member!r}.{hint}")
+            if member in group_of:
+                raise invalid_field(field, f"{member!r} is already in {group_of[member]!r}.")
+            group_of[member] = group
+    position: dict[str, int] = {}
+    of_feature = [position.setdefault(group_of.get(name, name), len(position)) for name in known]
+    return Players(tuple(position), np.array(of_feature, dtype=np.int64))
+
+
 class PreparedScale:
-    """One scale of a model against one background."""
+    """The background, encoded and scored on one scale of a model."""
 
     def __init__(
         self, scorer: Scorer, background: Background, players: Players, memory_budget: int
     ) -> None:
         self.scorer = scorer._replace(head=_guarded(scorer.head))
-        self._references = _references(scorer, background, players)
-        rows, unseen = self._references.rows, background.rows.unseen
+        self.references = _encode(scorer, background, players)
+        rows, unseen = self.references.rows, background.rows.unseen
         with np.errstate(all="ignore"):
             self._outputs = np.concatenate(
                 [
@@ -41,38 +67,22 @@ class PreparedScale:
                 "The model's output is not a finite number on some background rows. Remove them.",
                 code="prediction_not_finite",
             )
-        self.base_values: Floats = self._references.weights @ self._outputs
+        self.base_values: Floats = self.references.weights @ self._outputs  # (targets,)
         self.magnitude = float(np.abs(self._outputs).max())
         self._memory_budget = memory_budget
-        self._solvers: dict[tuple[Method, int], BulkSolver | RowSolver] = {}
-        self._lock = threading.Lock()
+        self.nbytes = rows.nbytes + self._outputs.nbytes
 
-    def setting(self, target: int) -> Setting:
+    def context(self, target: int) -> SolverContext:
         outputs = np.ascontiguousarray(self._outputs[:, target])
-        return Setting(self.scorer, target, self._references, outputs, self._memory_budget)
-
-    def solver(self, method: Method, target: int) -> BulkSolver | RowSolver:
-        if (method, target) not in self._solvers:
-            with self._lock:
-                if (method, target) not in self._solvers:
-                    self._solvers[method, target] = RECIPES[method].prepare(self.setting(target))
-        return self._solvers[method, target]
-
-    def has_solver(self, method: Method, target: int) -> bool:
-        return (method, target) in self._solvers
-
-    @property
-    def nbytes(self) -> int:
-        solvers = sum(solver.nbytes for solver in list(self._solvers.values()))
-        return solvers + self._references.rows.nbytes + self._outputs.nbytes
+        return SolverContext(self.scorer, target, self.references, outputs, self._memory_budget)
 
 
-def _references(scorer: Scorer, background: Background, players: Players) -> References:
+def _encode(scorer: Scorer, background: Background, players: Players) -> EncodedBackground:
     encoded = scorer.encoder.encode(background.rows).values
     as_bytes = np.ascontiguousarray(encoded).view(f"V{encoded.itemsize * encoded.shape[1]}")
     _, first, group = np.unique(as_bytes[:, 0], return_index=True, return_inverse=True)
     weights = np.bincount(group, background.weights)
-    return References(
+    return EncodedBackground(
         rows=np.ascontiguousarray(encoded[first]),
         weights=weights / weights.sum(),
         player_of_column=players.of_feature[scorer.encoder.sources],
@@ -80,7 +90,7 @@ def _references(scorer: Scorer, background: Background, players: Players) -> Ref
     )
 
 
-def _guarded(head: Any) -> Any:
+def _guarded(head: Head) -> Head:
     """The same head, except that whatever a black box raises is blamed on its input."""
     if not isinstance(head, BlackBox):
         return head

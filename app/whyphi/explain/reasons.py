@@ -1,22 +1,16 @@
 """Shapley values become a short list of reasons."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from whyphi.explain.engine import Engine, Plan
-from whyphi.explain.methods import RECIPES
-from whyphi.explain.results import Effort, Explanations
-from whyphi.explain.targets import resolve_target
+from whyphi.explain.prepared import Players
+from whyphi.explain.result import Explanations, ReasonJSON, SolverStats
 from whyphi.schemas.base import Cell
 from whyphi.schemas.errors import did_you_mean, invalid_field
 from whyphi.schemas.signature import Signature
 from whyphi.schemas.specs import ReasonCatalogue
 from whyphi.shapley.arrays import Floats
-from whyphi.tables.rows import ParsedRows
-
-ReasonData = dict[str, Any]  # a `Reason`
 
 # The standard errors either side of a value within which its truth is taken to lie (95%).
 _INTERVAL = 1.96
@@ -34,7 +28,7 @@ def check_catalogue(
         message = f"A {signature.task} model declares `{needed}`, and not `{other}`."
         raise invalid_field(f"reasons.{needed}", message)
     if is_classifier:
-        resolve_target(signature, catalogue.adverse_class, "reasons.adverse_class")
+        signature.find_target(catalogue.adverse_class, "reasons.adverse_class")
         if len(signature.targets) > 2 and "probability" not in signature.units:
             message = "With more than two classes, reasons need a model that gives probabilities."
             raise invalid_field("reasons", message)
@@ -50,117 +44,89 @@ def check_catalogue(
         raise invalid_field("reasons.codes", message, code="unmapped_player")
 
 
-def adverse_plan(engine: Engine, plan: Plan, catalogue: ReasonCatalogue) -> Plan:
-    """The question that catalogued reasons come from, where it is not the one that was asked."""
-    if engine.signature.task != "classification":
-        return plan
-    adverse = resolve_target(engine.signature, catalogue.adverse_class)
-    # A class's raw score can rise while its probability falls, unless there are only two.
-    is_opposed = engine.is_mirrored(plan.scale)
-    if is_opposed or (plan.scale == "probability" and plan.target == adverse):
-        return plan
-    scale = "probability" if "probability" in engine.signature.units else plan.scale
-    return engine.plan(
-        plan.options._replace(explainer="auto", scale=scale, target=catalogue.adverse_class)
-    )
-
-
 def catalogued_reasons(
-    engine: Engine,
-    plan: Plan,
-    parsed: ParsedRows,
-    result: Explanations,
-    catalogue: ReasonCatalogue,
-    count: int,
-    threads: int,
-) -> list[list[ReasonData]]:
-    """For each row, the codes that pushed most toward the adverse outcome."""
-    needed = adverse_plan(engine, plan, catalogue)
-    source = result if needed is plan else engine.explain(needed, parsed, threads=threads)
-    result.errors.update(source.errors | result.errors)
-    if engine.signature.task == "classification":
-        is_toward = needed.target == resolve_target(engine.signature, catalogue.adverse_class)
+    result: Explanations, catalogue: ReasonCatalogue, count: int
+) -> list[list[ReasonJSON]]:
+    """For each row, the `count` codes that pushed most toward the adverse outcome.
+
+    `result` explains the adverse class, or the other one of two, or a regressor's output.
+    """
+    if result.signature.task == "classification":
+        is_toward = result.target_index[0] == result.signature.find_target(catalogue.adverse_class)
     else:
         is_toward = catalogue.adverse_direction == "higher"
 
     members: dict[str, list[int]] = {}
-    for position, player in enumerate(source.players):
+    for position, player in enumerate(result.players):
         members.setdefault(catalogue.codes[player].code, []).append(position)
     order = [position for positions in members.values() for position in positions]
     starts = np.cumsum([0, *map(len, members.values())])[:-1]
-    headings = [
-        {
-            "code": code,
-            "text": catalogue.codes[source.players[positions[0]]].text,
-            "players": [source.players[position] for position in positions],
-        }
-        for code, positions in members.items()
-    ]
+    players = [[result.players[at] for at in positions] for positions in members.values()]
 
     def by_code(numbers: Floats) -> Floats:
         summed: Floats = np.add.reduceat(numbers[..., order], starts, axis=-1)
         return summed
 
+    def reason(names: list[str], push: float, certain: bool) -> ReasonJSON:
+        entry = catalogue.codes[names[0]]
+        return {
+            "code": entry.code,
+            "text": entry.text,
+            "players": names,
+            "phi": push,
+            "certain": certain,
+        }
+
     reasons = []
-    pushes = by_code(source.phi if is_toward else -source.phi)
-    for push, effort in zip(pushes, source.efforts, strict=True):
+    pushes = by_code(result.phi if is_toward else -result.phi)
+    for push, stats in zip(pushes, result.stats, strict=True):
         # The errors of one code's players may move together, so their sum is the safe bound.
-        error = None if effort.standard_error is None else by_code(effort.standard_error)
-        reasons.append(
-            [
-                {**headings[index], "phi": float(push[index]), "certain": certain}
-                for index, certain in _strongest(push, error, effort, count)
-            ]
-        )
+        error = None if stats.standard_error is None else by_code(stats.standard_error)
+        strongest = _strongest(push, error, stats, count)
+        reasons.append([reason(players[at], float(push[at]), certain) for at, certain in strongest])
     return reasons
 
 
 def plain_reasons(
-    engine: Engine, phi: Floats, effort: Effort, cells: Sequence[Cell], count: int
-) -> list[ReasonData]:
-    """One row's largest contributions, either way, put in words."""
-    reasons = []
-    for player, certain in _strongest(np.abs(phi), effort.standard_error, effort, count):
-        facts = "; ".join(
-            _fact(engine, feature, cells[feature])
-            for feature in np.flatnonzero(engine.players.of_feature == player)[:5].tolist()
-        )
-        name = engine.players.names[player]
-        effect = "raised" if phi[player] > 0 else "lowered"
-        reasons.append(
-            {
-                "code": name,
-                "text": f"{facts}, which {effect} the prediction",
-                "players": [name],
-                "phi": float(phi[player]),
-                "certain": certain,
-            }
-        )
-    return reasons
+    result: Explanations, players: Players, typical: Mapping[str, Cell], count: int
+) -> list[list[ReasonJSON]]:
+    """For each row, its `count` largest contributions in either direction, put in words."""
+
+    def fact(feature: int, cell: Cell) -> str:
+        name = result.signature.features[feature].name
+        usually = f" (typically {_worded(typical[name])})" if name in typical else ""
+        return f"{name} is {_worded(cell)}{usually}"
+
+    def reason(player: int, phi: float, cells: list[Cell], certain: bool) -> ReasonJSON:
+        features = np.flatnonzero(players.of_feature == player)[:5].tolist()
+        facts = "; ".join(fact(feature, cells[feature]) for feature in features)
+        text = f"{facts}, which {'raised' if phi > 0 else 'lowered'} the prediction"
+        name = players.names[player]
+        return {"code": name, "text": text, "players": [name], "phi": phi, "certain": certain}
+
+    return [
+        [
+            reason(player, float(phi[player]), cells, certain)
+            for player, certain in _strongest(np.abs(phi), stats.standard_error, stats, count)
+        ]
+        for phi, stats, cells in zip(result.phi, result.stats, result.values, strict=True)
+    ]
 
 
 def _strongest(
-    strength: Floats, error: Floats | None, effort: Effort, count: int
+    strength: Floats, error: Floats | None, stats: SolverStats, count: int
 ) -> list[tuple[int, bool]]:
     """The `count` largest positive entries, each with whether it surely belongs among them."""
     floor = _NEGLIGIBLE * np.abs(strength).max()
     top = [i for i in np.argsort(-strength, kind="stable")[:count].tolist() if strength[i] > floor]
-    if error is None or RECIPES[effort.method].kind == "approximate":
-        return [(index, effort.exact) for index in top]
+    if error is None or stats.approximate:
+        return [(index, stats.exact) for index in top]
     lowest, highest = strength - _INTERVAL * error, strength + _INTERVAL * error
     # An entry's own highest value is counted too, so `count` in all still leaves it a place.
     return [
         (index, bool(lowest[index] > 0 and (highest >= lowest[index]).sum() <= count))
         for index in top
     ]
-
-
-def _fact(engine: Engine, position: int, cell: Cell) -> str:
-    name = engine.feature_names[position]
-    fact = f"{name} is {_worded(cell)}"
-    if name not in engine.anonymous_typical:
-        return fact
-    return f"{fact} (typically {_worded(engine.anonymous_typical[name])})"
 
 
 def _worded(cell: Cell) -> str:

@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from whyphi.explain.background import build_background
-from whyphi.explain.choice import fitting_methods
-from whyphi.explain.engine import Engine, Options
+from whyphi.explain.background.rows import build_background
+from whyphi.explain.engine import Engine
+from whyphi.explain.plan import fitting_methods
 from whyphi.models.encoders import unchanged
 from whyphi.models.links import Link
 from whyphi.models.model import BlackBox, Head, Model, Scorer
 from whyphi.models.trees import Tree, build_forest
+from whyphi.schemas.explanations import Options
 from whyphi.schemas.signature import Feature, Signature
 from whyphi.shapley.forms import Layer, Linear, Network, RbfMachine
 from whyphi.shapley.tree.warm_up import warm_up as warm_up_trees
@@ -37,8 +38,8 @@ def compile_kernels() -> None:
         engine = Engine(model, background, {}, budgets=dict.fromkeys(signature.units, _BUDGET))
         row = engine.parser.parse_any(rng.normal(size=_COLUMNS))
         for scale in signature.units:
-            for method in fitting_methods(engine.prepared(scale).setting(1)):
-                engine.explain(engine.plan(Options(method, scale)), row)
+            for method in fitting_methods(engine.prepared(scale).context(1)):
+                engine.explain(engine.plan(Options(explainer=method, scale=scale)), row)
     warm_up_trees()
 
 

@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from whyphi.jobs.pools import relay
 from whyphi.jobs.settings import JobSettings
-from whyphi.jobs.worker import Order, Outcome, run_block
+from whyphi.jobs.worker import Outcome, Task, run_block
 
 logger = logging.getLogger(__name__)
 
@@ -33,12 +33,12 @@ class DaskPool:
         self._thread = threading.Thread(target=self._stay_connected, name="dask", daemon=True)
         self._thread.start()
 
-    def submit(self, order: Order) -> Future[Outcome]:
+    def submit(self, task: Task) -> Future[Outcome]:
         call: Future[Outcome] = Future()
         with self._lock:
             if self._executor is not None and self._client.status == "running":
                 niceness = self._settings.job_niceness
-                call = relay(self._executor, KilledWorker, _run_modestly, order, niceness)
+                call = relay(self._executor, KilledWorker, _run_modestly, task, niceness)
                 self._calls = {each for each in self._calls if not each.done()} | {call}
             else:
                 self.size = 0
@@ -96,10 +96,10 @@ class DaskPool:
                 client.close(timeout=_WAIT_SECONDS)
 
 
-def _run_modestly(order: Order, niceness: int) -> Outcome:
+def _run_modestly(task: Task, niceness: int) -> Outcome:
     """At low priority, with one math thread. Linux lowers only the thread that runs tasks."""
     if not hasattr(_this_thread, "is_modest"):
         _this_thread.is_modest = True
         os.nice(max(niceness - os.nice(0), 0))
         threadpool_limits(1)
-    return run_block(order)
+    return run_block(task)

@@ -11,11 +11,11 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from whyphi.jobs import ledger
+from whyphi.jobs import job_store
 from whyphi.jobs.pools import LocalPool, Pool, WorkerDied
-from whyphi.jobs.runs import Block, Run
+from whyphi.jobs.runs import Block, JobRun
 from whyphi.jobs.settings import JobSettings
-from whyphi.jobs.worker import FAULT, Outcome, Outfit, trace_of
+from whyphi.jobs.worker import FAULT, Outcome, WorkerConfig, trace_of
 from whyphi.schemas.errors import RemoteFailure, RemoteTimeout, Unavailable, WhyphiError
 from whyphi.store.blobs import get_blob
 from whyphi.store.database import Database
@@ -43,18 +43,18 @@ class Dispatcher:
         database: Database,
         data_dir: Path,
         settings: JobSettings,
-        outfit: Outfit,
+        config: WorkerConfig,
         news: threading.Event,
     ) -> None:
         self._database = database
         self._settings = settings
-        self._outfit = outfit
+        self._config = config
         self._news = news
         self._name = secrets.token_hex(8)
         self._lock_file = (data_dir / _LOCK_FILE).open("ab")
         self._pool: Pool | None = None
-        self._runs: dict[str, Run] = {}
-        self._out: dict[Future[Outcome], tuple[Run, Block]] = {}
+        self._runs: dict[str, JobRun] = {}
+        self._out: dict[Future[Outcome], tuple[JobRun, Block]] = {}
         self._unwanted: dict[Future[Outcome], float] = {}  # each with the end of its grace
 
     def turn(self) -> None:
@@ -70,14 +70,14 @@ class Dispatcher:
 
     def renew_leases(self) -> None:
         if self._runs:
-            ledger.renew(self._database, self._name, self._settings.job_lease_seconds)
+            job_store.renew(self._database, self._name, self._settings.job_lease_seconds)
 
     def close(self) -> None:
         """Jobs are left at their checkpoints, for any replica to take at once."""
         with self._lock_file:
             if self._pool is not None:
                 self._pool.close()
-                ledger.renew(self._database, self._name, 0)
+                job_store.renew(self._database, self._name, 0)
 
     def _leads(self) -> bool:
         """Of the processes that share a data directory, and so a machine, one has the pool."""
@@ -88,8 +88,8 @@ class Dispatcher:
         return True
 
     def _follow_the_store(self) -> None:
-        accepted = ledger.accepted_jobs(self._database)
-        standing = {ledger.Lease(job.id, job.epoch) for job in accepted}
+        accepted = job_store.accepted_jobs(self._database)
+        standing = {job_store.Lease(job.id, job.epoch) for job in accepted}
         for run in [run for run in self._runs.values() if run.lease not in standing]:
             self._drop(run)
         for job in accepted:
@@ -97,9 +97,9 @@ class Dispatcher:
             # A replica that can't reach its workers leaves new jobs to the others.
             if is_free and job.id not in self._runs and self._open_pool().size:
                 seconds = self._settings.job_lease_seconds
-                if claimed := ledger.claim(self._database, job.id, self._name, seconds):
-                    with suppress(ledger.Superseded):
-                        self._runs[job.id] = Run(self._database, claimed)
+                if claimed := job_store.claim(self._database, job.id, self._name, seconds):
+                    with suppress(job_store.Superseded):
+                        self._runs[job.id] = JobRun(self._database, claimed)
 
     def _open_pool(self) -> Pool:
         if self._pool is None:
@@ -124,7 +124,7 @@ class Dispatcher:
             elif time.monotonic() > deadline:
                 self._open_pool().stop(future)
 
-    def _settle(self, run: Run, block: Block, future: Future[Outcome]) -> None:
+    def _settle(self, run: JobRun, block: Block, future: Future[Outcome]) -> None:
         if future.cancelled():
             return  # lost through no fault of its own, so it goes again
         if isinstance(future.exception(), WorkerDied):
@@ -162,38 +162,38 @@ class Dispatcher:
             if not is_sent:
                 wanting.remove(run)
 
-    def _send_one(self, run: Run, workers: int) -> bool:
+    def _send_one(self, run: JobRun, workers: int) -> bool:
         block = run.next_block(_BLOCKS_HELD_PER_WORKER * workers)
         if block is None:
             return False
         # Dask blames all the blocks on a worker that dies, so suspects take turns.
         if block.crashes and any(other.crashes for _, other in self._out.values()):
             return False
-        order = run.order(block, self._outfit)
-        order.files = {sha256: get_blob(self._database, sha256) for sha256 in block.wanted_files}
-        future = self._open_pool().submit(order)
+        task = run.task(block, self._config)
+        task.files = {sha256: get_blob(self._database, sha256) for sha256 in block.wanted_files}
+        future = self._open_pool().submit(task)
         block.is_out = True
         self._out[future] = run, block
         future.add_done_callback(lambda _: self._news.set())
         return True
 
     @contextmanager
-    def _minding(self, run: Run) -> Iterator[None]:
+    def _minding(self, run: JobRun) -> Iterator[None]:
         """What goes wrong with one job stays with it. A dropped run resumes from its checkpoint."""
         try:
             yield
             if not run.has_ended:
                 return
-        except ledger.Superseded:
+        except job_store.Superseded:
             pass
         except Exception as error:
             if not (isinstance(error, Unavailable) and error.code == Unavailable.code):
                 logger.error("The job %s failed:\n%s", run.lease.job_id, trace_of(error))
-                with suppress(ledger.Superseded, Unavailable):
+                with suppress(job_store.Superseded, Unavailable):
                     run.fail(error.problem() if isinstance(error, Unavailable) else FAULT)
         self._drop(run)
 
-    def _drop(self, run: Run) -> None:
+    def _drop(self, run: JobRun) -> None:
         del self._runs[run.lease.job_id]
         for future in [future for future, (owner, _) in self._out.items() if owner is run]:
             del self._out[future]

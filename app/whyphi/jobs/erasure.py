@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection, select, update
 
-from whyphi.audit.acts import record_act
-from whyphi.audit.erasure import ERASED_ROW, free_keys
-from whyphi.audit.records import IdHasher
-from whyphi.audit.search import StoredRow
-from whyphi.audit.storing import StillStoring
-from whyphi.jobs import ledger
+from whyphi.jobs import job_store
 from whyphi.jobs.pieces import LINK_BYTES, Piece, links_of
+from whyphi.records.acts import record_act
+from whyphi.records.erasure import ERASED_ROW, free_keys
+from whyphi.records.record import IdHasher
+from whyphi.records.search import StoredRow
+from whyphi.records.storing import StillStoring
 from whyphi.schemas.errors import Conflict
 from whyphi.schemas.keys import Caller
 from whyphi.store.ids import request_id_of, row_id
@@ -27,11 +27,11 @@ def erase_from_jobs(
     """Remove the rows that have this subject's or decision's hash, that became these records, or
     that derive from them. Returns how many of them were still to become records.
     """
-    ledger.wipe(connection, ledger.IS_LEFT_OVER)
+    job_store.wipe(connection, job_store.IS_LEFT_OVER)
     wanted = {each for each in (link, *(hasher(b"record", r) for r in record_ids)) if each}
     recorded, requests = set(record_ids), set(map(request_id_of, record_ids))
     count = 0
-    for job in connection.execute(select(jobs).where(ledger.IS_OPEN)).all():
+    for job in connection.execute(select(jobs).where(job_store.IS_OPEN)).all():
         waiting: list[int] = []
         for position, first_row in _suspects(connection, job, wanted, job.id in requests):
             this_part = job_parts.c.position == position
@@ -51,9 +51,9 @@ def erase_from_jobs(
             _check_holds(connection, job, set().union(*(links[row] for row in rows)))
             # Written anew, since a row that is changed in place may leave a copy in the file.
             piece = piece.without(rows)
-            ledger.wipe(connection, this_part)
+            job_store.wipe(connection, this_part)
             data = piece.to_bytes()
-            ledger.add_part(connection, job.id, "rows", data, first_row, piece.links(hasher))
+            job_store.add_part(connection, job.id, "rows", data, first_row, piece.links(hasher))
             waiting += [first_row + row for row in rows if first_row + row >= job.rows_done]
         if waiting:
             _interrupt(connection, job, waiting)
@@ -70,7 +70,7 @@ def _suspects(
     return [
         (position, first_row)
         for position, first_row, links in connection.execute(
-            pieces.where(ledger.parts_of(job.id, "rows"))
+            pieces.where(job_store.parts_of(job.id, "rows"))
         )
         if (has_erased_records and first_row < job.rows_done)
         or not wanted.isdisjoint(
@@ -89,9 +89,9 @@ def _check_holds(connection: Connection, job: StoredRow, links: set[bytes]) -> N
 def _interrupt(connection: Connection, job: StoredRow, erased_rows: list[int]) -> None:
     """See that nothing computed from these rows is kept, or stored from now on."""
     if job.kind != "batch":
-        ledger.end(connection, job.id, "cancelled", ERASED_ROW.problem())
+        job_store.end(connection, job.id, "cancelled", ERASED_ROW.problem())
     else:
         if job.rows_done in erased_rows:
-            ledger.wipe(connection, ledger.parts_of(job.id, "sums"))
+            job_store.wipe(connection, job_store.parts_of(job.id, "sums"))
         free_keys(connection, [job.id])
         connection.execute(update(jobs).filter_by(id=job.id).values(epoch=jobs.c.epoch + 1))

@@ -1,47 +1,38 @@
-"""Which work is answered inline, which is a job, and which is refused."""
+"""How large a job is, which of its rows are split between workers, and when it is refused."""
 
-from whyphi.explain.answers import Inquiry
-from whyphi.explain.choice import estimator_for, fitting_methods
-from whyphi.explain.costs import closed_form_seconds, evaluations_by_row, evaluations_per_second
+from whyphi.explain.cost import evaluations_by_row, evaluations_per_second, tree_seconds_per_row
+from whyphi.explain.engine import Engine
 from whyphi.explain.methods import RECIPES
+from whyphi.explain.plan import Plan, estimator_for, fitting_methods
 from whyphi.jobs.settings import JobSettings
 from whyphi.schemas.errors import TooLarge
 from whyphi.store.ids import MAX_ROWS
 from whyphi.tables.rows import ParsedRows
 
-# All in the rough seconds of one core that `explain.costs` works out.
-_INLINE_SECONDS = 5
-_INLINE_CLOSED_FORM_SECONDS = 16  # these use every core, and their estimate errs high
+# All in the rough seconds of one core that `explain.cost` works out.
 _WHOLE_ROW_SECONDS = 0.2  # a row that takes longer is split, if it is enumerated
 _UNSPLIT_ROW_SECONDS = 100
 _GRAIN_SECONDS = 0.025
 
 
-def fits_inline(inquiry: Inquiry, evaluations: int, rows: int) -> bool:
-    if evaluations > _INLINE_SECONDS * evaluations_per_second(inquiry.engine, inquiry.plan):
-        return False
-    return rows == 1 or rows * _closed_form_seconds(inquiry) <= _INLINE_CLOSED_FORM_SECONDS
-
-
-class Bill:
+class JobCost:
     """Adds up a job's cost as its rows arrive, and refuses it as soon as that passes a limit."""
 
-    def __init__(self, inquiry: Inquiry, settings: JobSettings) -> None:
-        self._inquiry = inquiry
+    def __init__(self, engine: Engine, plan: Plan, settings: JobSettings) -> None:
+        self._engine, self._plan = engine, plan
         self._settings = settings
-        self._per_second = evaluations_per_second(inquiry.engine, inquiry.plan)
-        self._seconds_per_row = _closed_form_seconds(inquiry)
+        self._per_second = evaluations_per_second(engine, plan)
+        self._seconds_per_row = tree_seconds_per_row(engine, plan)
         # A power of two, in which forests share the most work.
         self.grain = 1 << max(int(self._per_second * _GRAIN_SECONDS).bit_length() - 1, 0)
         self.rows = self.evaluations = self.split_evaluations = 0
 
     def add(self, parsed: ParsedRows) -> dict[int, list[int]]:
-        """The rows to split, each with the hybrids to enumerate for each of the inquiry's plans."""
-        engine, plans = self._inquiry.engine, self._inquiry.plans()
-        rows = engine.with_stand_ins(parsed.rows, parsed.errors)
+        """Count more rows. Returns those to split, with their hybrids for each part of the plan."""
+        engine, plans = self._engine, self._plan.parts
         splits: dict[int, list[int]] = {}
         for place, plan in enumerate(plans):
-            for row, count in enumerate(evaluations_by_row(engine, plan, rows)):
+            for row, count in enumerate(evaluations_by_row(engine, plan, parsed)):
                 if row in parsed.errors:
                     continue
                 self.evaluations += count
@@ -50,7 +41,7 @@ class Bill:
                 elif count > _WHOLE_ROW_SECONDS * self._per_second:
                     splits.setdefault(row, [0] * len(plans))[place] = count
                     self.split_evaluations += count
-        self.rows += len(rows.values)
+        self.rows += len(parsed.rows.values)
         self._check_total()
         return splits
 
@@ -81,16 +72,12 @@ class Bill:
             )
 
     def _advice(self) -> str:
-        engine, plan = self._inquiry.engine, self._inquiry.plan
+        engine, plan = self._engine, self._plan
         if plan.choice.method != "exact":
             return "Send fewer rows, or lower max_evaluations."
-        setting = engine.prepared(plan.scale).setting(0)
-        for method in fitting_methods(setting):
+        context = engine.prepared(plan.scale).context(0)
+        for method in fitting_methods(context):
             if method != "exact" and RECIPES[method].kind == "exact":
                 return f"Use the explainer {method!r}, which is also exact."
-        estimator = estimator_for(setting, engine.budgets[plan.scale])
+        estimator = estimator_for(context, engine.budgets[plan.scale])
         return f"Use the explainer {estimator!r}, which estimates the values and states its error."
-
-
-def _closed_form_seconds(inquiry: Inquiry) -> float:
-    return sum(closed_form_seconds(inquiry.engine, plan) for plan in inquiry.plans())

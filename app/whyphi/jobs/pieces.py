@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import orjson
 
-from whyphi.audit.erasure import ERASED_ROW
-from whyphi.audit.issuing import Chunk
-from whyphi.audit.records import IdHasher
+from whyphi.records.erasure import ERASED_ROW
+from whyphi.records.issuing import Chunk
+from whyphi.records.record import IdHasher
 from whyphi.schemas.errors import InvalidInput, Problem, from_problem
 from whyphi.tables.rows import ParsedRows, Rows
 

@@ -10,7 +10,7 @@ from loky import ProcessPoolExecutor
 from loky.backend.context import LokyContext
 
 from whyphi.jobs.processes import MATH_THREADS, start_local_worker
-from whyphi.jobs.worker import Order, Outcome, run_block
+from whyphi.jobs.worker import Outcome, Task, run_block
 
 _ENVIRONMENT = {
     **{f"{library}_NUM_THREADS": "1" for library in MATH_THREADS},
@@ -28,7 +28,7 @@ class Pool(Protocol):
     def size(self) -> int:
         """How many blocks can run at once just now."""
 
-    def submit(self, order: Order) -> Future[Outcome]:
+    def submit(self, task: Task) -> Future[Outcome]:
         """The future raises `WorkerDied`, or is cancelled if the block was lost in another way."""
 
     def stop(self, future: Future[Outcome]) -> None:
@@ -67,7 +67,7 @@ class LocalPool:
         self._niceness = niceness
         self._last_calls: dict[Any, Future[Outcome]] = {}  # by executor, the oldest first
 
-    def submit(self, order: Order) -> Future[Outcome]:
+    def submit(self, task: Task) -> Future[Outcome]:
         idle = (each for each, call in self._last_calls.items() if call.done())
         executor = next(idle, None) or ProcessPoolExecutor(
             max_workers=1,
@@ -77,10 +77,10 @@ class LocalPool:
             env=_ENVIRONMENT,
         )
         try:
-            self._last_calls[executor] = relay(executor, BrokenExecutor, run_block, order)
+            self._last_calls[executor] = relay(executor, BrokenExecutor, run_block, task)
         except BrokenExecutor:  # it died earlier
             self._end(executor)
-            return self.submit(order)
+            return self.submit(task)
         # While this process holds the pipe's other end too, loky waits for ever for the rest of a
         # result whose worker was killed as it sent it.
         executor._result_queue._writer.close()

@@ -13,18 +13,18 @@ from typing import Any
 import numpy as np
 import orjson
 
-from whyphi.audit.acts import SERVICE
-from whyphi.audit.counts import count_committed
-from whyphi.audit.erasure import ERASED_ROW, blank
-from whyphi.audit.issuing import Chunk
-from whyphi.audit.recorder import RECORDS_PER_COMMIT
-from whyphi.audit.records import Record, insert_records
 from whyphi.audit.replay import unavailable
-from whyphi.audit.search import StoredRow
-from whyphi.jobs import ledger
+from whyphi.jobs import job_store
 from whyphi.jobs.pace import Forecast, Pace
 from whyphi.jobs.pieces import Piece
-from whyphi.jobs.worker import Hybrids, Order, Outcome, Outfit, Sum
+from whyphi.jobs.worker import HybridRange, Outcome, Sum, Task, WorkerConfig
+from whyphi.records.acts import SERVICE
+from whyphi.records.counts import count_committed
+from whyphi.records.erasure import ERASED_ROW, blank
+from whyphi.records.issuing import Chunk
+from whyphi.records.record import Record, insert_records
+from whyphi.records.recorder import RECORDS_PER_COMMIT
+from whyphi.records.search import StoredRow
 from whyphi.schemas.errors import Problem
 from whyphi.schemas.records import Replay
 from whyphi.store.database import Database
@@ -37,7 +37,7 @@ _CHECKPOINT_SECONDS = 0.5
 class Block:
     first_row: int
     chunk: Chunk
-    hybrids: Hybrids | None = None  # None: it answers its rows
+    hybrids: HybridRange | None = None  # None: it answers its rows
     needs_sums: bool = False
     ends_piece: bool = False
     is_out: bool = False
@@ -55,17 +55,17 @@ class Block:
         return len(range(*self.hybrids[1:]))
 
 
-class Run:
+class JobRun:
     def __init__(self, database: Database, job: StoredRow) -> None:
-        self.lease = ledger.Lease(job.id, job.epoch)
+        self.lease = job_store.Lease(job.id, job.epoch)
         self.last_turn = 0.0
         self.has_ended = False
         self._database = database
         self._job = job
         self._done: int = job.done
-        self._brief: bytes = self._part("brief", 0).data
+        self._spec = job.kind, self._part("brief", 0).data
         # Of the row that is being enumerated, by plan.
-        saved = ledger.read_part(database, job.id, "sums", job.rows_done)
+        saved = job_store.read_part(database, job.id, "sums", job.rows_done)
         self._sums = {p: Sum(*each) for p, each in orjson.loads(saved.data)} if saved else {}
         self._failed_row: int | None = None
         self._saved_at = 0.0
@@ -95,13 +95,13 @@ class Run:
                 return coming
         return None
 
-    def order(self, block: Block, outfit: Outfit) -> Order:
+    def task(self, block: Block, config: WorkerConfig) -> Task:
         if self.last_turn == 0:
             with self.lease.write(self._database, status="running"):
                 pass
         self.last_turn = time.monotonic()
         work = block.hybrids or (dict(self._sums) if block.needs_sums else {})
-        return Order(outfit, self._brief, block.first_row, block.chunk, work)
+        return Task(config, self._spec, block.first_row, block.chunk, work)
 
     def finish(self, block: Block, outcome: Outcome) -> None:
         block.outcome = outcome
@@ -127,7 +127,7 @@ class Run:
             self._end_replay(unavailable(problem.detail))
             return
         with self.lease.write(self._database) as connection:
-            ledger.end(connection, self._job.id, "failed", problem)
+            job_store.end(connection, self._job.id, "failed", problem)
         self.has_ended = True
 
     def _can_go(self, block: Block) -> bool:
@@ -139,7 +139,7 @@ class Run:
             first, data = self._part("rows", row)
             piece = Piece.from_bytes(data)
             if row >= first + piece.size:
-                raise ledger.Superseded
+                raise job_store.Superseded
             while (start := row - first) < piece.size:
                 stop = start + 1
                 if start in piece.splits:
@@ -160,10 +160,10 @@ class Run:
             start = sums.get(plan, Sum()).hybrids
             while start < count and self._failed_row != row:
                 stop = min(start + self._grain_pace.size * piece.grain, count)
-                yield Block(row, chunk, Hybrids(plan, start, stop, piece.grain))
+                yield Block(row, chunk, HybridRange(plan, start, stop, piece.grain))
                 start = stop
 
-    def _add_terms(self, row: int, hybrids: Hybrids, outcome: Outcome) -> None:
+    def _add_terms(self, row: int, hybrids: HybridRange, outcome: Outcome) -> None:
         _, phi, error = self._sums.get(hybrids.plan, Sum())
         if outcome.terms is None:
             self._failed_row = row
@@ -175,8 +175,8 @@ class Run:
         if self._failed_row != row and time.monotonic() > self._saved_at + _CHECKPOINT_SECONDS:
             data = orjson.dumps(list(self._sums.items()), default=tuple)
             with self.lease.write(self._database, **self._progress()) as connection:
-                ledger.wipe(connection, ledger.parts_of(self._job.id, "sums"))
-                ledger.add_part(connection, self._job.id, "sums", data, row)
+                job_store.wipe(connection, job_store.parts_of(self._job.id, "sums"))
+                job_store.add_part(connection, self._job.id, "sums", data, row)
             self._saved_at = time.monotonic()
 
     def _record(self, block: Block, records: list[Record]) -> None:
@@ -189,29 +189,29 @@ class Run:
             insert_records(store, records)
             blank(store, SERVICE, erased, "erasure while its job was open")
             if block.needs_sums:
-                ledger.wipe(store, ledger.parts_of(job.id, "sums"))
+                job_store.wipe(store, job_store.parts_of(job.id, "sums"))
             if block.ends_piece:
-                ledger.wipe(
-                    store, ledger.parts_of(job.id, "rows") & (job_parts.c.first_row < rows_done)
+                job_store.wipe(
+                    store, job_store.parts_of(job.id, "rows") & (job_parts.c.first_row < rows_done)
                 )
             if rows_done == job.rows:
                 is_good = job.kind == "batch" or records[0].kind == "explanation"
-                ledger.end(store, job.id, "succeeded" if is_good else "failed")
+                job_store.end(store, job.id, "succeeded" if is_good else "failed")
         count_committed(records)
         self._sums = {}
         self.has_ended = rows_done == job.rows
 
     def _end_replay(self, replay: Replay) -> None:
         with self.lease.write(self._database) as connection:
-            ledger.end(connection, self._job.id, "succeeded", replay=replay.model_dump_json())
+            job_store.end(connection, self._job.id, "succeeded", replay=replay.model_dump_json())
         self.has_ended = True
 
     def _progress(self) -> dict[str, Any]:
         left = self._forecast.seconds_left(self._done, self._job.total)
         return {"done": self._done, "seconds_left": left}
 
-    def _part(self, kind: ledger.PartKind, row: int) -> StoredRow:
-        part = ledger.read_part(self._database, self._job.id, kind, row)
+    def _part(self, kind: job_store.PartKind, row: int) -> StoredRow:
+        part = job_store.read_part(self._database, self._job.id, kind, row)
         if part is None:
-            raise ledger.Superseded
+            raise job_store.Superseded
         return part

@@ -5,10 +5,10 @@ from typing import Any
 import orjson
 from sqlalchemy import ColumnElement, select
 
-from whyphi.audit.batches import read_pieces, render_batch
-from whyphi.audit.erasure import ERASED_ROW
-from whyphi.audit.issuing import Heading, Issued
-from whyphi.audit.search import StoredRow
+from whyphi.records.batches import read_pieces, render_batch
+from whyphi.records.erasure import ERASED_ROW
+from whyphi.records.issuing import RequestMetadata, RowJSON
+from whyphi.records.search import StoredRow
 from whyphi.schemas.errors import Conflict, NotFound
 from whyphi.schemas.jobs import JobSearch
 from whyphi.schemas.keys import Caller
@@ -57,7 +57,7 @@ def describe(database: Database, job: StoredRow, *, with_result: bool = True) ->
     result: dict[str, Any] | None = None
     error = job.error and orjson.loads(job.error)
     if job.status == "failed" and error is None:
-        error = read_answer(database, job.id)["error"]  # it may quote the row, so it is a record
+        error = _result(database, job)["error"]  # it may quote the row, so it is a record
     elif job.status == "succeeded" and with_result and job.rows <= _ROWS_IN_A_RESULT:
         found = _result(database, job)
         result, error = (None, found["error"]) if "error" in found else (found, None)
@@ -73,10 +73,10 @@ def describe(database: Database, job: StoredRow, *, with_result: bool = True) ->
     }
 
 
-def read_answer(database: Database, job_id: str) -> Issued:
+def read_answer(database: Database, job_id: str) -> RowJSON:
     """Of a job that recorded its one row."""
-    [[issued]] = read_pieces(database, job_id, 1)
-    return issued
+    [[answer]] = read_pieces(database, job_id, 1)
+    return answer
 
 
 def rows_recorded(database: Database, batch_id: str) -> int | None:
@@ -97,15 +97,15 @@ def check_ended(job: StoredRow) -> None:
 
 def _result(database: Database, job: StoredRow) -> dict[str, Any]:
     if job.kind == "explanation":
-        return read_answer(database, job.id)
+        return dict(read_answer(database, job.id))
     if job.kind == "replay":
         return dict(orjson.loads(job.replay))
     with database.read() as connection:
         payload = connection.scalar(select(records.c.payload).filter_by(id=job.id))
     if payload is None:
         return {"error": ERASED_ROW.problem().model_dump()}
-    heading = Heading(**orjson.loads(payload)["heading"])
-    rendered = render_batch(heading, read_pieces(database, job.id, job.rows), "json")
+    metadata = RequestMetadata(**orjson.loads(payload)["heading"])
+    rendered = render_batch(metadata, read_pieces(database, job.id, job.rows), "json")
     return dict(orjson.loads(b"".join(rendered)))
 
 

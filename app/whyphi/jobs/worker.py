@@ -12,24 +12,24 @@ import orjson
 from cachetools import TTLCache, cached
 
 from whyphi import __version__
-from whyphi.audit.issuing import Chunk, Heading, Issuer
-from whyphi.audit.records import IdHasher, Record
 from whyphi.audit.replay import compare, unavailable
-from whyphi.explain.answers import Inquiry
-from whyphi.explain.engine import Plan
-from whyphi.explain.solving import Solving
-from whyphi.jobs.briefs import Brief
+from whyphi.explain.engine import Engine
+from whyphi.explain.plan import Plan
+from whyphi.explain.result import Explanations
 from whyphi.jobs.pieces import as_row_error
+from whyphi.jobs.spec import JobSpec, read_spec
 from whyphi.models.policy import ModelPolicy
+from whyphi.records.issuing import Chunk, issue
+from whyphi.records.record import IdHasher, Record
 from whyphi.registry.cache import EngineCache
 from whyphi.schemas.errors import InvalidInput, Problem, Unavailable, WhyphiError
 from whyphi.schemas.records import Replay
 from whyphi.shapley.arrays import Floats
-from whyphi.shapley.exact import solve_block
+from whyphi.shapley.enumeration import solve_block
 from whyphi.shapley.game import Solution
 
 
-class Outfit(NamedTuple):
+class WorkerConfig(NamedTuple):
     """What a server's workers need of its settings."""
 
     policy: ModelPolicy
@@ -39,8 +39,8 @@ class Outfit(NamedTuple):
     version: str = __version__
 
 
-class Hybrids(NamedTuple):
-    """A block that enumerates a range of one row's hybrids, for one of the inquiry's plans."""
+class HybridRange(NamedTuple):
+    """A block that enumerates a range of one row's hybrids, for one part of the plan."""
 
     plan: int
     start: int
@@ -56,19 +56,19 @@ class Sum(NamedTuple):
     error: dict[str, Any] | None = None  # a `Problem`
 
 
-class Order:
+class Task:
     """A block, with all that it takes. Not a tuple, which Dask would search and log."""
 
     def __init__(
         self,
-        outfit: Outfit,
-        brief: bytes,
+        config: WorkerConfig,
+        spec: tuple[str, bytes],
         first_row: int,
         chunk: Chunk,
-        work: Hybrids | dict[int, Sum],
+        work: HybridRange | dict[int, Sum],
     ) -> None:
-        self.outfit = outfit
-        self.brief = brief
+        self.config = config
+        self.spec = spec  # the arguments of `read_spec`
         self.first_row = first_row
         self.chunk = chunk
         self.work = work  # to answer rows: the sums by plan, if it is one row that was split
@@ -81,7 +81,7 @@ class Outcome(NamedTuple):
     row_error: dict[str, Any] | None = None  # a `Problem` that costs only the row
     records: list[Record] | None = None
     replay: Replay | None = None
-    missing_file: str | None = None  # send the order again, with the file of this hash
+    missing_file: str | None = None  # send the task again, with the file of this hash
     failure: Problem | None = None
     trace: str | None = None  # of an unforeseen failure, for the server's log
 
@@ -93,22 +93,24 @@ class _MissingFile(Exception):
 _files: ContextVar[Mapping[str, bytes]] = ContextVar("files")
 
 
-def run_block(order: Order) -> Outcome:
+def run_block(task: Task) -> Outcome:
     """Never raises, since an engine would log what the exception says about the row."""
-    _files.set(order.files)
+    _files.set(task.files)
     try:
-        if order.outfit.version != __version__:
+        if task.config.version != __version__:
             raise Unavailable(
-                f"A worker has whyphi {__version__}, and the server {order.outfit.version}. "
+                f"A worker has whyphi {__version__}, and the server {task.config.version}. "
                 "Install the same version on both.",
                 code="worker_version",
             )
-        brief, inquiry = _open(order)
+        spec, engine, plan = _open(task)
         start = time.perf_counter()
-        if isinstance(order.work, Hybrids):
-            outcome = _enumerate(inquiry, order.chunk, order.work)
+        if isinstance(task.work, HybridRange):
+            outcome = _enumerate(engine, plan, task.chunk, task.work)
         else:
-            outcome = _answer(brief, _knowing(inquiry, order.work), order)
+            chunk, known = task.chunk, _enumerated(plan, task.work)
+            result = engine.explain(plan, chunk.parsed, expected=chunk.expected(), enumerated=known)
+            outcome = _answer(spec, engine, result, task)
         return outcome._replace(seconds=time.perf_counter() - start)
     except _MissingFile as error:
         return Outcome(missing_file=str(error))
@@ -129,11 +131,11 @@ def trace_of(error: BaseException) -> str:
     return "".join([*traceback.format_tb(error.__traceback__), type(error).__name__])
 
 
-def _enumerate(inquiry: Inquiry, chunk: Chunk, hybrids: Hybrids) -> Outcome:
-    plan, start, stop, grain = hybrids
+def _enumerate(engine: Engine, plan: Plan, chunk: Chunk, hybrids: HybridRange) -> Outcome:
+    part, start, stop, grain = hybrids
     try:
         with np.errstate(all="ignore"):
-            game = Solving(inquiry.engine, inquiry.plans()[plan]).game(chunk.parsed.rows)
+            [game] = engine.games(plan.parts[part], chunk.parsed.rows)
             terms = [
                 solve_block(game, at, min(at + grain, stop)) for at in range(start, stop, grain)
             ]
@@ -142,53 +144,45 @@ def _enumerate(inquiry: Inquiry, chunk: Chunk, hybrids: Hybrids) -> Outcome:
     return Outcome(terms=np.array(terms))
 
 
-def _knowing(inquiry: Inquiry, sums: dict[int, Sum]) -> Inquiry:
-    plans = inquiry.plans()
-    known: dict[Plan, Solution | InvalidInput] = {}
-    for place, (hybrids, phi, error) in sums.items():
-        if error is not None:  # the row is lost, so none of its plans is worth more work
-            known = dict.fromkeys(plans, as_row_error(error))
-            break
-        known[plans[place]] = Solution(np.array(phi, float), evaluations=hybrids)
-    return inquiry._replace(engine=inquiry.engine.knowing(known))
+def _enumerated(plan: Plan, sums: dict[int, Sum]) -> dict[int, Solution | InvalidInput]:
+    for _, _, error in sums.values():
+        if error is not None:  # the row is lost, so no part of its plan is worth more work
+            return dict.fromkeys(range(len(plan.parts)), as_row_error(error))
+    return {
+        part: Solution(np.array(phi, float), evaluations=hybrids)
+        for part, (hybrids, phi, _) in sums.items()
+    }
 
 
-def _answer(brief: Brief, inquiry: Inquiry, order: Order) -> Outcome:
-    chunk = order.chunk
-    answers = inquiry.answer(chunk.parsed, chunk.expected())
-    if brief.kind == "replay":
-        if error := answers[0].get("error"):  # its detail may quote the row, and would be kept
-            return Outcome(replay=unavailable(f"The row now fails, with {error['code']!r}."))
-        return Outcome(replay=compare(brief.evidence, answers[0], inquiry))
-    issuer = Issuer(Heading(**brief.heading), order.outfit.hasher)
-    return Outcome(
-        records=[
-            issuer.row(order.first_row + index, answer, chunk.recorded_with(index, answer))[1]
-            for index, answer in enumerate(answers)
-        ]
-    )
+def _answer(spec: JobSpec, engine: Engine, result: Explanations, task: Task) -> Outcome:
+    if spec.kind != "replay":
+        issued = issue(spec.metadata, task.config.hasher, task.chunk, result, task.first_row)
+        return Outcome(records=[record for _, record in issued])
+    if error := result.errors.get(0):  # its detail may quote the row, and would be kept
+        return Outcome(replay=unavailable(f"The row now fails, with {error.code!r}."))
+    return Outcome(replay=compare(spec.evidence, result, engine))
 
 
 # Kept briefly, since the next block is likely of the same job and an inline background is dear.
-@cached(TTLCache(maxsize=8, ttl=60), key=lambda order: order.brief, lock=threading.Lock())
-def _open(order: Order) -> tuple[Brief, Inquiry]:
-    brief = Brief(**orjson.loads(order.brief))
-    return brief, brief.inquiry(_engines(order.outfit))
+@cached(TTLCache(maxsize=8, ttl=60), key=lambda task: task.spec, lock=threading.Lock())
+def _open(task: Task) -> tuple[JobSpec, Engine, Plan]:
+    spec = read_spec(*task.spec)
+    return spec, *spec.load(_engines(task.config))
 
 
 # Servers that share a Dask cluster may trust different types, so they don't share loaded models.
-@cached({}, key=lambda outfit: _settings_key(outfit), lock=threading.Lock())
-def _engines(outfit: Outfit) -> EngineCache:
+@cached({}, key=lambda config: _settings_key(config), lock=threading.Lock())
+def _engines(config: WorkerConfig) -> EngineCache:
     return EngineCache(
-        _read_file, outfit.policy, max_bytes=outfit.cache_bytes, memory_budget=outfit.memory_budget
+        _read_file, config.policy, max_bytes=config.cache_bytes, memory_budget=config.memory_budget
     )
 
 
-def _settings_key(outfit: Outfit) -> bytes:
+def _settings_key(config: WorkerConfig) -> bytes:
     """Keyed by the store's hasher, since another store has other models of the same name."""
-    settings = [vars(outfit.policy), outfit.cache_bytes, outfit.memory_budget]
+    settings = [vars(config.policy), config.cache_bytes, config.memory_budget]
     spelt = orjson.dumps(settings, default=lambda secret: secret.get_secret_value())
-    return outfit.hasher(b"outfit", spelt) or b""
+    return config.hasher(b"outfit", spelt) or b""
 
 
 def _read_file(sha256: str) -> bytes:

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from whyphi.models import offsets
-from whyphi.models.asking import Predict, as_accepted, quietly
+from whyphi.models.adapters import function, library_of, source_for
+from whyphi.models.adapters.categories import background_places
 from whyphi.models.codes import with_text_codes
 from whyphi.models.encoders import unchanged
 from whyphi.models.fitted_dtypes import evident_dtypes
-from whyphi.models.libraries import function, library_of, source_for
-from whyphi.models.libraries.categories import background_places
 from whyphi.models.model import BlackBox, Model, Scorer
-from whyphi.models.probes import Prober, sample_size
 from whyphi.models.source import Hints, NoFastPath, Source
-from whyphi.models.verification import discrepancy, probes_for
+from whyphi.models.verify.comparison import discrepancy, probes_for
+from whyphi.models.verify.input_checks import Predict, as_accepted, quietly
+from whyphi.models.verify.probes import Prober, sample_size
 from whyphi.schemas.base import Scale
 from whyphi.schemas.errors import InvalidInput, ModelRefused, TooLarge, WhyphiError, invalid_field
 from whyphi.schemas.signature import MAX_FEATURES, Offset, Signature
@@ -71,7 +71,7 @@ def build_model(fitted: Any, background: Table, facts: ModelFacts = ModelFacts()
 def _has_own_steps(fitted: Any) -> bool:
     if library_of(fitted) != "scikit_learn":
         return False
-    from whyphi.models.libraries.scikit_learn.structure import has_user_code
+    from whyphi.models.adapters.scikit_learn.structure import has_user_code
 
     return has_user_code(fitted)
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from whyphi.models.libraries.categories import background_places
+from whyphi.models.adapters.categories import background_places
 from whyphi.models.source import Hints
 from whyphi.schemas.errors import RemoteTimeout, invalid_field
 from whyphi.schemas.signature import Signature

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from whyphi.models.asking import answers
+from whyphi.models.adapters import library_of, source_for
 from whyphi.models.dtypes import EVERY_NUMBER, fits_bits, is_fine, own_dtypes, with_narrow_floats
-from whyphi.models.libraries import library_of, source_for
 from whyphi.models.model import Model, Scorer
-from whyphi.models.probes import Prober
 from whyphi.models.source import Hints
-from whyphi.models.verification import disagrees
+from whyphi.models.verify.comparison import disagrees
+from whyphi.models.verify.input_checks import answers
+from whyphi.models.verify.probes import Prober
 from whyphi.schemas.errors import InvalidInput, invalid_field
 from whyphi.schemas.signature import Feature, Signature
 from whyphi.shapley.arrays import Flags, Floats
@@ -59,7 +59,7 @@ def evident_dtypes(fitted: Any, model: Model, hints: Hints, rows: Rows) -> dict[
         ]
         probes = cache(partial(_probes, prober, trees))
     else:
-        from whyphi.models.libraries.scikit_learn import traces
+        from whyphi.models.adapters.scikit_learn import traces
 
         if traces.kept_dtype(fitted) == "float16" and readings("float16", choices):
             raise _refusal("float16")
@@ -98,7 +98,7 @@ def _readings(
         dtypes = {features[column].name: dtype for column in columns}
         facts = hints.facts.model_copy(update={"dtypes": hints.facts.dtypes | dtypes})
         if library_of(fitted) == "scikit_learn":
-            from whyphi.models.libraries.scikit_learn import traces
+            from whyphi.models.adapters.scikit_learn import traces
 
             found.setdefault(traces.retyped(fitted, features, hints._replace(facts=facts)), dtypes)
         else:

@@ -1,14 +1,16 @@
 """A model as the engine sees it: for each output scale, an encoder, a head and a link."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+import numpy as np
 
 from whyphi.models.encoders import Encoder
 from whyphi.models.links import Link
 from whyphi.schemas.base import Scale
 from whyphi.schemas.signature import Signature
-from whyphi.shapley.arrays import Floats
-from whyphi.shapley.forest import Forest
+from whyphi.shapley.arrays import Flags, Floats
+from whyphi.shapley.forest import LEAF, Forest
 from whyphi.shapley.forms import Linear, Network, RbfMachine
 from whyphi.tables.rows import Rows
 
@@ -40,6 +42,25 @@ def forest_of(head: Head) -> Forest | None:
     return head if isinstance(head, Forest) else None
 
 
+class Traits(NamedTuple):
+    """What planning needs to know about a kind of head."""
+
+    default_budget: int  # model evaluations for a row: about 100 ms for a typical model
+    runs_in: Literal["kernels", "library", "remote"] = "kernels"
+    enumeration_discount: int = 1  # how many enumerated hybrids take as long as one sampled
+    why_no_closed_form: str = "No closed form applies on this scale."
+
+
+_KERNEL_TRAITS = {
+    Linear: Traits(150_000),
+    # Enumerated hybrids share most of their paths through a tree, and sampled ones don't.
+    Forest: Traits(120_000, enumeration_discount=8),
+    OffsetForest: Traits(120_000, enumeration_discount=8),
+    Network: Traits(100_000),
+    RbfMachine: Traits(30_000),
+}
+
+
 class Scorer(NamedTuple):
     """Computes one scale. Scales that differ only by link share the same encoder and head."""
 
@@ -47,7 +68,28 @@ class Scorer(NamedTuple):
     head: Head
     link: Link = Link()
 
+    @property
+    def traits(self) -> Traits:
+        if not isinstance(self.head, BlackBox):
+            return _KERNEL_TRAITS[type(self.head)]
+        if self.head.is_remote:
+            return Traits(10_000, "remote", why_no_closed_form=self.head.reason)
+        return Traits(50_000, "library", why_no_closed_form=self.head.reason)
+
+    def columns_read(self) -> Flags:
+        """A flag for each encoded column, false if it can't change any score."""
+        head, n_columns = self.head, len(self.encoder.sources)
+        if forest := forest_of(head):
+            is_read = np.bincount(forest.column[forest.left != LEAF], minlength=n_columns) > 0
+            is_read[-1] |= isinstance(head, OffsetForest)
+            return is_read
+        if isinstance(head, Linear | Network):
+            weights = head.coefficients if isinstance(head, Linear) else head.layers[0].weights
+            return np.asarray(weights.any(axis=1))
+        return np.ones(n_columns, np.bool_)
+
     def scores(self, encoded: Rows) -> Floats:
+        """Encoded rows to the head's (n, scores), before the link."""
         if isinstance(self.head, BlackBox):
             return self.head.predict(encoded)
         return self.head.scores(encoded.values)

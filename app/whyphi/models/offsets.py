@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from whyphi.models.adapters import library_of, source_for
+from whyphi.models.adapters.objectives import LOG_VALUE, Objective
 from whyphi.models.encoders import Branch, Branches, Encoder, OffsetTerm, Select, Steps
-from whyphi.models.libraries import library_of, source_for
-from whyphi.models.libraries.objectives import LOG_VALUE, Objective
 from whyphi.models.model import BlackBox, Head, OffsetForest, Scorer
 from whyphi.schemas.base import Scale
 from whyphi.schemas.errors import InvalidInput, invalid_field
@@ -30,7 +30,7 @@ BOOSTERS = ("xgboost", "lightgbm", "catboost")
 def final_booster(fitted: Any) -> Any:
     """The booster that gives the model's output. Any other model can't have an offset."""
     if library_of(fitted) == "scikit_learn":
-        from whyphi.models.libraries.scikit_learn.structure import is_booster, stages
+        from whyphi.models.adapters.scikit_learn.structure import is_booster, stages
 
         if is_booster(final := next(reversed(stages(fitted)), None)):
             return final

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from whyphi.models import offsets
-from whyphi.models.asking import quietly
+from whyphi.models.adapters import library_of, source_for
 from whyphi.models.building import (
     as_found,
     black_box,
@@ -31,10 +31,10 @@ from whyphi.models.files.examples import examples
 from whyphi.models.files.formats import MANIFEST
 from whyphi.models.files.manifest import FORMAT, Manifest, read_manifest
 from whyphi.models.files.structure import require
-from whyphi.models.libraries import library_of, source_for
 from whyphi.models.model import BlackBox, Model, Scorer
 from whyphi.models.policy import ModelPolicy
-from whyphi.models.verification import disagrees
+from whyphi.models.verify.comparison import disagrees
+from whyphi.models.verify.input_checks import quietly
 from whyphi.schemas.base import Scale
 from whyphi.schemas.errors import InvalidInput, ModelRefused
 from whyphi.schemas.signature import Signature
@@ -84,8 +84,8 @@ def pack_remote(
     spec: RemoteSpec, background: Table, facts: ModelFacts, policy: ModelPolicy
 ) -> bytes:
     """Holds the address and the server's answers on the probes, but no credential."""
-    from whyphi.models.libraries import remote
-    from whyphi.models.libraries.remote.connection import Rejected
+    from whyphi.models.adapters import remote
+    from whyphi.models.adapters.remote.connection import Rejected
 
     if facts.offset is not None:
         raise offsets.not_a_booster()
@@ -171,7 +171,7 @@ def _from_origin(
     if contents.origin is None:
         return {}
     if isinstance(contents.origin, RemoteSpec):
-        from whyphi.models.libraries import remote
+        from whyphi.models.adapters import remote
 
         connected = remote.connect(contents.origin, policy)
         expected = contents.expected[signature.default_scale]

@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from whyphi.plots import wording
+from whyphi.plots.bar_layout import MOST_PLAYERS, Entry, Ledger
 from whyphi.plots.importance import overview_caption
-from whyphi.plots.ledger import MOST_PLAYERS, Entry, Ledger
 from whyphi.plots.sheet import MARGIN, RULE, SMALL, text_width
 from whyphi.schemas.importance import ModelImportance
 

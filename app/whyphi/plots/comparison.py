@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from whyphi.plots import wording
-from whyphi.plots.ledger import MOST_PLAYERS, Entry, Ledger
+from whyphi.plots.bar_layout import MOST_PLAYERS, Entry, Ledger
 from whyphi.plots.pairing import pair_up
 from whyphi.plots.sheet import MARGIN, RULE, SLATE
 from whyphi.schemas.errors import InvalidInput

@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from whyphi.plots import wording
+from whyphi.plots.bar_layout import MOST_PLAYERS, Entry, Ledger
 from whyphi.plots.importance import overview_caption
-from whyphi.plots.ledger import MOST_PLAYERS, Entry, Ledger
 from whyphi.plots.sheet import FAINT, MARGIN, RULE, SLATE, Sheet
 from whyphi.plots.ticks import ticks, widest
 from whyphi.schemas.base import Cell

@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from whyphi.plots import wording
-from whyphi.plots.ledger import Entry, Ledger
+from whyphi.plots.bar_layout import Entry, Ledger
 from whyphi.plots.sheet import SLATE
 from whyphi.schemas.importance import ModelImportance
 

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from whyphi.plots import wording
-from whyphi.plots.ledger import MOST_PLAYERS, Entry, Ledger
+from whyphi.plots.bar_layout import MOST_PLAYERS, Entry, Ledger
 from whyphi.plots.sheet import INK, LOWERS, RAISES, RULE
 from whyphi.schemas.base import Cell
 from whyphi.schemas.explanations import Explanation

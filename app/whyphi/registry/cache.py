@@ -11,12 +11,14 @@ from zipfile import ZipFile
 
 from cachetools import LRUCache
 
-from whyphi.explain.background import Background
-from whyphi.explain.engine import Engine, Options, Plan
+from whyphi.explain.background.rows import Background
+from whyphi.explain.engine import Engine
+from whyphi.explain.plan import Plan
 from whyphi.models.model import Model
 from whyphi.models.package import open_package
 from whyphi.models.policy import ModelPolicy
 from whyphi.schemas.errors import ModelRefused, Unavailable
+from whyphi.schemas.explanations import Options
 from whyphi.schemas.registry import VersionFacts
 
 # More would keep warm models waiting for the GIL, and each takes memory outside the budget.
@@ -26,14 +28,12 @@ _give_back_memory = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
 
 
 @dataclass
-class Loaded:
+class CachedEngine:
     """A version with one of its backgrounds."""
 
     key: Hashable
     engine: Engine
     model_bytes: int
-    # What a row last took, for closed forms. Decides where work runs, never what it answers.
-    seconds: dict[Hashable, float] = field(default_factory=dict)
     preparing: threading.Lock = field(default_factory=threading.Lock)
 
     @property
@@ -67,27 +67,27 @@ class EngineCache:
         )
         self._loading: dict[Hashable, Future[Any]] = {}
         self._lock = threading.Lock()
-        self._turns = threading.Semaphore(_PREPARED_AT_ONCE)
+        self._preparing = threading.Semaphore(_PREPARED_AT_ONCE)
 
     @property
     def nbytes(self) -> int:
         return int(self._entries.currsize)
 
-    def peek(self, version: VersionFacts, background_sha256: str) -> Loaded | None:
+    def peek(self, version: VersionFacts, background_sha256: str) -> CachedEngine | None:
         """Never loads anything."""
         with self._lock:
-            loaded: Loaded | None = self._entries.get(_key(version, background_sha256))
-        return loaded
+            cached: CachedEngine | None = self._entries.get(_key(version, background_sha256))
+        return cached
 
-    def get(self, version: VersionFacts, background_sha256: str) -> Loaded:
-        def load() -> Loaded:
+    def get(self, version: VersionFacts, background_sha256: str) -> CachedEngine:
+        def load() -> CachedEngine:
             background = Background.from_bytes(self._read_file(background_sha256))
             model = self._model(version)
-            return Loaded(key, self.engine(version, background), model.nbytes)
+            return CachedEngine(key, self.engine(version, background), model.nbytes)
 
         key = _key(version, background_sha256)
-        loaded: Loaded = self._once(key, load)
-        return loaded
+        cached: CachedEngine = self._once(key, load)
+        return cached
 
     def engine(
         self, version: VersionFacts, background: Background, *, tables: bool = True
@@ -118,16 +118,16 @@ class EngineCache:
             model = _LoadedModel(engine.model, _unpacked_size(package))
             self._once(version.package_sha256, lambda: model)
         key = _key(version, background_sha256)
-        loaded = self._once(key, lambda: Loaded(key, engine, self._model(version).nbytes))
-        self.prepare(loaded, loaded.engine.plan(Options()))
+        cached = self._once(key, lambda: CachedEngine(key, engine, self._model(version).nbytes))
+        self.prepare(cached, cached.engine.plan(Options()))
 
-    def prepare(self, loaded: Loaded, plan: Plan) -> None:
+    def prepare(self, cached: CachedEngine, plan: Plan) -> None:
         """Prepare a plan's solvers, and count their size."""
-        if not loaded.engine.is_ready(plan):
-            with loaded.preparing, self._turns:
-                loaded.engine.prepare(plan)
+        if not cached.engine.is_prepared(plan):
+            with cached.preparing, self._preparing:
+                cached.engine.prepare(plan)
             with self._lock:
-                self._entries[loaded.key] = loaded
+                self._entries[cached.key] = cached
             _give_back_memory(0)
 
     def _model(self, version: VersionFacts) -> _LoadedModel:

@@ -5,7 +5,8 @@ from hashlib import sha256
 import orjson
 from sqlalchemy import Connection, delete, func, insert, select, update
 
-from whyphi.registry.reading import find_live_version, find_version, read_model
+from whyphi.registry.reading import read_model
+from whyphi.registry.resolve import find_live_version, find_version
 from whyphi.schemas.errors import Conflict, NotFound, invalid_field
 from whyphi.schemas.registry import (
     CatalogueRevision,

@@ -1,11 +1,11 @@
-"""Reading the registry, and finding what a request names in it."""
+"""Reading the registry from the store."""
 
 from collections import defaultdict
 
 import orjson
 from sqlalchemy import Connection, select
 
-from whyphi.schemas.errors import Conflict, NotFound, did_you_mean
+from whyphi.schemas.errors import NotFound, did_you_mean
 from whyphi.schemas.registry import (
     CatalogueRevision,
     ModelListing,
@@ -74,38 +74,3 @@ def read_catalogue(
     if stored is None:
         raise NotFound(f"Version {version} of {name!r} has no reason catalogue {revision}.")
     return CatalogueRevision.model_validate_json(stored)
-
-
-def find_version(model: RegisteredModel, wanted: str) -> ModelVersion:
-    """`wanted` is a number or an alias."""
-    number = int(wanted) if wanted.isdecimal() else model.aliases.get(wanted)
-    for version in model.versions:
-        if version.version == number:
-            return version
-    raise NotFound(
-        f"{model.name!r} has no version or alias {wanted!r}. Its latest version is "
-        f"{len(model.versions)}, and its aliases are: {', '.join(model.aliases) or 'none'}.",
-        code="version_not_found",
-    )
-
-
-def find_live_version(model: RegisteredModel, wanted: str) -> ModelVersion:
-    version = find_version(model, wanted)
-    if version.retired_at is not None:
-        raise Conflict(
-            f"Version {version.version} of {model.name!r} is retired. Use another version.",
-            code="version_retired",
-        )
-    return version
-
-
-def find_background(version: ModelVersion, name: str | None) -> RegisteredBackground:
-    for background in version.backgrounds:
-        if name in (None, background.name):
-            return background
-    names = ", ".join(background.name for background in version.backgrounds)
-    raise NotFound(
-        f"Version {version.version} of {version.name!r} has no background {name!r}. "
-        f"It has: {names}.",
-        code="background_not_found",
-    )

@@ -47,14 +47,19 @@ class ExpectedPrediction(Request):
     tolerance: float = Field(default=1e-5, ge=0, description="Relative to `value`.")
 
 
-class Question(Request):
-    """What a request for one row and one for many have in common."""
+class ModelChoice(Request):
+    """Which version of which model to explain, and against which background."""
 
     model: Name
     version: VersionName = Field(default="default", description="A number or an alias.")
     background: Name | InlineBackground | None = Field(
         default=None, description="By default, the version's first."
     )
+
+
+class Options(Request):
+    """What to explain about a row, and how."""
+
     scale: Scale | None = None
     target: Label | None = Field(default=None, description="A class, or an output's name or index.")
     explainer: Literal["auto", Method] = "auto"
@@ -66,6 +71,10 @@ class Question(Request):
     )
     seed: int | None = Field(default=None, ge=0, lt=2**53)
     reasons: int | None = Field(default=None, ge=1, le=1000, description="How many to return.")
+
+
+class CommonRequest(Options, ModelChoice):
+    """What a request for one row and one for many have in common."""
 
     @model_validator(mode="before")
     @classmethod
@@ -88,11 +97,11 @@ class RowTags(Request):
     )
 
 
-class ExplainRequest(RowTags, Question):
+class ExplainRequest(RowTags, CommonRequest):
     row: Row = Field(description="Values by name, or a list in the model's order.")
 
 
-class BatchRequest(Question):
+class BatchRequest(CommonRequest):
     """The keys of `RowTags` are lists here, with an entry or `null` for each row."""
 
     rows: list[Row] = Field(min_length=1)
@@ -110,7 +119,7 @@ class BatchRequest(Question):
         return self
 
 
-class FileBatchQuery(Question):
+class FileBatchQuery(CommonRequest):
     """The query of a batch whose body is a file."""
 
     background: Name | None = None

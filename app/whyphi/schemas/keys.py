@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import Field
 
 from whyphi.schemas.base import Name, Request, Response
+from whyphi.schemas.errors import Forbidden
 
 # The client looks for the first key where the server keeps it.
 DEFAULT_DATA_DIR = Path("whyphi-data")
@@ -47,6 +48,16 @@ class Caller(Response):
     def reaches(self, model: str | None) -> bool:
         """`None` stands for what belongs to no one model."""
         return self.models is None or model in self.models
+
+    def require(self, ability: Ability) -> None:
+        if not self.can(ability):
+            roles = " or ".join(ROLES_WITH[ability])
+            raise Forbidden(f"This needs a key with the role {roles}; yours is {self.role}.")
+
+    def require_model(self, model: str | None) -> None:
+        """`None` is for what concerns every model."""
+        if not self.reaches(model):
+            raise Forbidden(f"This key is limited to the models {', '.join(self.models or ())}.")
 
 
 class Key(Caller):

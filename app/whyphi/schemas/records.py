@@ -74,3 +74,8 @@ class Replay(Response):
     outcome: Literal["match", "mismatch", "unavailable"]
     max_difference: float | None = Field(description="Over phi, base value and prediction.")
     cause: str | None = Field(description="Why it is not a match.")
+    within_errors: bool = Field(
+        default=False,
+        description="True if an older version of the explainer sampled the record, so that it was "
+        "compared with a fresh estimate within their errors.",
+    )

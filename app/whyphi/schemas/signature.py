@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, StringConstraints
 
 from whyphi.schemas.base import Label, Request, Response, Scale
+from whyphi.schemas.errors import did_you_mean, invalid_field
 
 MAX_FEATURES = 10_000
 
@@ -76,3 +77,46 @@ class Signature(Response):
     def tolerance(self) -> float:
         """How far two computations of one output may differ, as a share of the output's scale."""
         return 1e-5 if self.precision == "float32" else 1e-9
+
+    def find_scale(self, scale: Scale | None, field: str = "scale") -> Scale:
+        """The scale that a request means. An error names `field` as its cause."""
+        if scale is None:
+            return self.default_scale
+        if scale not in self.units:
+            offered = ", ".join(self.units)
+            message = f"This model has no scale {scale!r}. It has: {offered}."
+            raise invalid_field(field, message, code="unknown_scale")
+        return scale
+
+    def find_target(self, target: Label | None, field: str = "target") -> int | None:
+        """The target's position, or None for whichever class is predicted for each row."""
+        is_classifier = self.task == "classification"
+        if target is None:
+            if not is_classifier:
+                return 0
+            return 1 if len(self.targets) == 2 else None
+        # A query string or a CSV has only text, so a label also answers to how it is written.
+        spellings: list[list[Label]] = [
+            list(self.targets),
+            [_as_text(label) for label in self.targets],
+        ]
+        if not is_classifier:
+            spellings.append([str(index) for index in range(len(self.targets) or 1)])
+        for labels in spellings:
+            for spelling in (target, _as_text(target)):
+                if spelling in labels:
+                    return labels.index(spelling)
+        if not self.targets:
+            message = "This model has one output, so leave the target out."
+        else:
+            kind = "class" if is_classifier else "output"
+            listed = ", ".join(map(repr, self.targets[:20]))
+            hint = did_you_mean(target, self.targets)
+            message = f"This model has no {kind} {target!r}. It has: {listed}.{hint}"
+        raise invalid_field(field, message, code="unknown_target")
+
+
+def _as_text(label: Label) -> str:
+    if isinstance(label, bool) or label in ("True", "False"):
+        return str(label).lower()
+    return str(label).removesuffix(".0") if isinstance(label, float) else str(label)

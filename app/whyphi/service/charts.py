@@ -5,17 +5,16 @@ from typing import TYPE_CHECKING
 
 from whyphi.schemas.errors import NotFound
 from whyphi.schemas.keys import Caller
-from whyphi.service.core import require
-from whyphi.service.importance import Overview
-from whyphi.service.lanes import Lane
-from whyphi.service.views import RecordView
+from whyphi.service.models.importance import Overview
+from whyphi.service.records.views import RecordView
+from whyphi.service.thread_pools import ThreadPool
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # Drawing holds the GIL and a lock, so in any shared lane it would keep explanations waiting.
 # There is one for the process, as there is one matplotlib.
-lane = Lane("drawing", threads=1, waiting=64)
+lane = ThreadPool("drawing", threads=1, waiting=64)
 
 
 async def warm_up() -> None:
@@ -60,16 +59,16 @@ async def beeswarm(caller: Caller, overview: Overview, *, narrow: bool) -> bytes
     def draw() -> "Figure":
         from whyphi.plots.beeswarm import beeswarm
 
-        phi = dict(zip(version.players, survey.explanations.phi.T, strict=True))
+        phi = dict(zip(version.players, measured.explanations.phi.T, strict=True))
         numbers = {
             feature.name: column
-            for feature, column in zip(version.features, survey.rows.values.T, strict=True)
+            for feature, column in zip(version.features, measured.rows.values.T, strict=True)
             if feature.type == "number" and feature.name not in version.groups
         }
         return beeswarm(importance, phi, numbers, narrow=narrow)
 
-    require(caller, "investigate")
-    importance, version, survey = overview
+    caller.require("investigate")
+    importance, version, measured = overview
     return await _svg(draw)
 
 
@@ -80,12 +79,12 @@ async def dependence(caller: Caller, overview: Overview, name: str, *, narrow: b
         feature = version.features[place]
         groups = (group for group, members in version.groups.items() if name in members)
         player = next(groups, name)
-        cells = [survey.rows.cell(feature, x) for x in survey.rows.values[:, place].tolist()]
-        phi = survey.explanations.phi[:, version.players.index(player)]
+        cells = [measured.rows.cell(feature, x) for x in measured.rows.values[:, place].tolist()]
+        phi = measured.explanations.phi[:, version.players.index(player)]
         return dependence(importance, feature, player, cells, phi, narrow=narrow)
 
-    require(caller, "investigate")
-    importance, version, survey = overview
+    caller.require("investigate")
+    importance, version, measured = overview
     names = [feature.name for feature in version.features]
     if name not in names:
         raise NotFound("The model has no such feature.")

@@ -9,16 +9,15 @@ from typing import Any, Concatenate
 
 from sqlalchemy import Connection
 
-from whyphi.audit.recorder import Recorder
-from whyphi.audit.records import IdHasher
 from whyphi.audit.sealer import Sealer
+from whyphi.records.record import IdHasher
+from whyphi.records.recorder import Recorder
 from whyphi.registry.cache import EngineCache
-from whyphi.schemas.errors import Forbidden
-from whyphi.schemas.keys import ADMIN_KEY_FILE, ROLES_WITH, Ability, Caller
+from whyphi.schemas.keys import ADMIN_KEY_FILE, Ability, Caller
 from whyphi.service.credentials import ID_HASHES, agree_on_signing_key, trusted_keys
-from whyphi.service.lanes import LaneName, Parameters, Result, open_lanes
-from whyphi.service.repeats import Turns
+from whyphi.service.idempotency import InFlightLocks
 from whyphi.service.settings import Settings
+from whyphi.service.thread_pools import Parameters, PoolName, Result, open_pools
 from whyphi.store.blobs import get_blob
 from whyphi.store.database import Database
 from whyphi.store.memory import Memory, announce_change
@@ -27,7 +26,7 @@ from whyphi.store.upgrade import upgrade
 
 
 class Service:
-    """Opens the store. `Upkeep` does the background work that a server adds to this."""
+    """Opens the store. `BackgroundTasks` does the background work that a server adds to this."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -48,8 +47,8 @@ class Service:
             memory_budget=settings.model_memory_mb * 2**20,
         )
         self.recorder = Recorder(self.database)
-        self.lanes = open_lanes()
-        self.turns = Turns()
+        self.pools = open_pools()
+        self.in_flight = InFlightLocks()
         self.job_news = threading.Event()  # set to make the dispatcher look at the jobs now
 
     @contextmanager
@@ -63,7 +62,7 @@ class Service:
             self.memory.forget()
 
     def close(self) -> None:
-        for lane in self.lanes.values():
+        for lane in self.pools.values():
             lane.close()
         self.recorder.close()
         self.database.close()
@@ -78,20 +77,8 @@ def new_key() -> str:
     return f"wp_{secrets.token_urlsafe(32)}"
 
 
-def require(caller: Caller, ability: Ability) -> None:
-    if not caller.can(ability):
-        roles = " or ".join(ROLES_WITH[ability])
-        raise Forbidden(f"This needs a key with the role {roles}; yours is {caller.role}.")
-
-
-def require_model(caller: Caller, model: str | None) -> None:
-    """`None` is for what concerns every model."""
-    if not caller.reaches(model):
-        raise Forbidden(f"This key is limited to the models {', '.join(caller.models or ())}.")
-
-
 def use_case(
-    ability: Ability, lane: LaneName = "light"
+    ability: Ability, lane: PoolName = "light"
 ) -> Callable[
     [Callable[Concatenate[Service, Caller, Parameters], Result]],
     Callable[Concatenate[Service, Caller, Parameters], Coroutine[Any, Any, Result]],
@@ -105,8 +92,8 @@ def use_case(
         async def run(
             service: Service, caller: Caller, /, *args: Parameters.args, **kwargs: Parameters.kwargs
         ) -> Result:
-            require(caller, ability)
-            return await service.lanes[lane].run(work, service, caller, *args, **kwargs)
+            caller.require(ability)
+            return await service.pools[lane].run(work, service, caller, *args, **kwargs)
 
         return run
 

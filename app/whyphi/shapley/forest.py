@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from whyphi.shapley import simd
 from whyphi.shapley.arrays import Flags, Floats, Indices
-from whyphi.shapley.compiled import compiled
+from whyphi.shapley.native import simd
+from whyphi.shapley.native.compiled import compiled
 
 LEAF = -1
 

@@ -8,7 +8,7 @@ from scipy.spatial.distance import cdist
 from scipy.special import expit
 
 from whyphi.shapley.arrays import Floats
-from whyphi.shapley.compiled import compiled
+from whyphi.shapley.native.compiled import compiled
 
 Activation = Literal["identity", "relu", "tanh", "logistic"]
 

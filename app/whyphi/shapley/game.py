@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from whyphi.shapley.arrays import Flags, Floats, Integers
-from whyphi.shapley.compiled import compiled
+from whyphi.shapley.native.compiled import compiled
 
 
-class References(NamedTuple):
+class EncodedBackground(NamedTuple):
     """A background as the model's head sees it: encoded, with equal rows merged."""
 
     rows: Floats  # (references, columns)
@@ -31,7 +31,7 @@ class Game(NamedTuple):
     evaluate: Callable[[Integers, Flags], Floats]
     differs: Flags  # (references, players); false where the player is a dummy for that reference
     weights: Floats  # (references,)
-    prediction: Callable[[], float]  # the output on x; may cost a call if asked before `evaluate`
+    prediction: float  # the output on x
     reference_outputs: Floats  # (references,)
 
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from whyphi.shapley.arrays import Floats, Integers
-from whyphi.shapley.compiled import compiled
-from whyphi.shapley.game import References
+from whyphi.shapley.game import EncodedBackground
+from whyphi.shapley.native.compiled import compiled
 
 
 class PreparedLinear(NamedTuple):
@@ -16,7 +16,7 @@ class PreparedLinear(NamedTuple):
     n_players: int
 
 
-def prepare(coefficients: Floats, references: References) -> PreparedLinear:
+def prepare(coefficients: Floats, references: EncodedBackground) -> PreparedLinear:
     # Measured from one reference, so that a constant column's mean is exactly that constant.
     origin = references.rows[0]
     mean = origin + references.weights @ (references.rows - origin)

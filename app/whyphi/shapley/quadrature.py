@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from scipy.special import roots_sh_legendre
 
 from whyphi.shapley.arrays import Floats
-from whyphi.shapley.compiled import compiled
 from whyphi.shapley.forms import RbfMachine
-from whyphi.shapley.game import References
+from whyphi.shapley.game import EncodedBackground
 from whyphi.shapley.hybrids.dense import Units, player_terms, similarities
+from whyphi.shapley.native.compiled import compiled
 
 # A sigmoid is summed from waves whose period is this far beyond the largest score that a hybrid
 # reaches, and up to this frequency. Each leaves an error below 1e-15.
@@ -35,7 +35,7 @@ def _rule(n_players: int) -> Rule:
     return Rule(*roots_sh_legendre(max((n_players + 1) // 2, 1)))
 
 
-def machine_values(machine: RbfMachine, references: References, row: Floats) -> Floats:
+def machine_values(machine: RbfMachine, references: EncodedBackground, row: Floats) -> Floats:
     """phi (players,) of a machine with one score: a product for each support vector."""
     phi, rule = np.zeros(references.n_players), _rule(references.n_players)
     for block, units in similarities(machine):
@@ -44,7 +44,9 @@ def machine_values(machine: RbfMachine, references: References, row: Floats) -> 
 
 
 @compiled()
-def _similarity_values(units: Units, references: References, row: Floats, rule: Rule) -> Floats:
+def _similarity_values(
+    units: Units, references: EncodedBackground, row: Floats, rule: Rule
+) -> Floats:
     """(players, units)."""
     rows, weights, player_of_column, n_players = references
     own = player_terms(units, row, player_of_column, n_players)

@@ -10,7 +10,7 @@ from whyphi.schemas.keys import Caller
 from whyphi.schemas.records import ExplanationRecord
 from whyphi.service import charts
 from whyphi.service.core import Service
-from whyphi.service.views import view_record
+from whyphi.service.records.views import view_record
 from whyphi.web.headers import secured
 from whyphi.web.templating import templates
 
@@ -31,7 +31,7 @@ async def report_response(service: Service, caller: Caller, record_id: str) -> R
     if isinstance(view.record, ExplanationRecord):
         wide = b64encode(await charts.waterfall(view)).decode()
         narrow = b64encode(await charts.waterfall(view, narrow=True)).decode()
-    html = await service.lanes["light"].run(
+    html = await service.pools["light"].run(
         templates.get_template("report.html").render,
         view=view,
         wide=wide,

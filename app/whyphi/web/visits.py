@@ -13,14 +13,14 @@ from starlette.responses import HTMLResponse, RedirectResponse
 from starlette.responses import Response as Response
 from starlette.routing import Route
 
-from whyphi.api.bodies import limited
-from whyphi.api.guard import service_of
+from whyphi.http.bodies import limited
+from whyphi.http.guard import service_of
 from whyphi.schemas.errors import Forbidden, NotFound, TooLarge, Unauthorized, WhyphiError
 from whyphi.schemas.keys import Ability, Caller
 from whyphi.schemas.signature import MAX_FEATURES
 from whyphi.schemas.validation import Schema, validate
-from whyphi.service.core import Service, require
-from whyphi.service.sessions import signed_in
+from whyphi.service.access.sessions import signed_in
+from whyphi.service.core import Service
 from whyphi.service.settings import MB
 from whyphi.web.headers import PAGE_POLICY, origin_of, secured
 from whyphi.web.templating import link, templates
@@ -70,7 +70,7 @@ class Visit:
 
     async def page(self, template: str, status: int = 200, /, **context: Any) -> Response:
         # A page can have ten thousand lines, which is too long a wait for the event loop.
-        html = await self.service.lanes["light"].run(self.html, template, context)
+        html = await self.service.pools["light"].run(self.html, template, context)
         return HTMLResponse(html, status)
 
     def html(self, template: str, context: dict[str, Any]) -> str:
@@ -123,7 +123,7 @@ async def _handle(request: Request, ability: Ability | None, handler: Handler) -
     try:
         if ability is not None:
             visit.caller = await signed_in(visit.service, visit.token)
-            require(visit.caller, ability)
+            visit.caller.require(ability)
         visit.fields = await _posted(visit) if is_post else dict(request.query_params)
         return await handler(visit)
     except Unauthorized:

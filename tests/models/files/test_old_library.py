@@ -12,7 +12,7 @@ import sklearn
 from tests.support.packages import SPEC, mixed, phi_of
 from whyphi.models.package import open_package, read_manifest
 from whyphi.models.policy import ModelPolicy
-from whyphi.models.sandbox import inspect_upload
+from whyphi.models.runtimes.sandbox import inspect_upload
 from whyphi.schemas.errors import ModelRefused
 from whyphi.tables.table import as_table
 

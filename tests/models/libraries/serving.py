@@ -5,10 +5,11 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from tests.support.oracle import brute_force
-from whyphi.explain.background import build_background
-from whyphi.explain.engine import Engine, Options
+from whyphi.explain.background.rows import build_background
+from whyphi.explain.engine import Engine
 from whyphi.models.package import open_package, pack_remote
 from whyphi.models.policy import ModelPolicy
+from whyphi.schemas.explanations import Options
 from whyphi.schemas.specs import ModelFacts, RemoteSpec
 from whyphi.tables.table import as_table
 

@@ -10,9 +10,9 @@ from tests.support import boosters
 from tests.support.boosters import CATEGORICAL, as_codes, assert_explained, pick
 from tests.support.models import mixed, numbers, outcome
 from tests.support.oracle import brute_force
-from whyphi.models.libraries import catboost as source
-from whyphi.models.libraries.catboost.document import Document
-from whyphi.models.libraries.catboost.hashing import label_key
+from whyphi.models.adapters import catboost as source
+from whyphi.models.adapters.catboost.document import Document
+from whyphi.models.adapters.catboost.hashing import label_key
 from whyphi.models.package import open_package, pack
 from whyphi.models.policy import ModelPolicy
 from whyphi.schemas.errors import InvalidInput, ModelRefused

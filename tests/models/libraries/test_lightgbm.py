@@ -11,7 +11,7 @@ import whyphi
 from tests.support import boosters
 from tests.support.boosters import as_codes, assert_explained, categorical, pick, saved
 from tests.support.models import assert_matches, fit, numbers, outcome
-from whyphi.models.libraries import lightgbm as source
+from whyphi.models.adapters import lightgbm as source
 from whyphi.schemas.errors import InvalidInput, ModelRefused
 
 SMALL = {"n_estimators": 8, "num_leaves": 8, "min_child_samples": 5, "verbose": -1, "n_jobs": 1}

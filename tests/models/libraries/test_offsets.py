@@ -20,7 +20,7 @@ from tests.support.boosters import saved
 from tests.support.models import assert_matches, quietly
 from tests.support.oracle import brute_force
 from tests.support.server import ADMIN_KEY, ok, problem
-from whyphi.models.libraries import source_for
+from whyphi.models.adapters import source_for
 from whyphi.models.package import open_package, pack
 from whyphi.models.policy import ModelPolicy
 from whyphi.schemas.errors import InvalidInput

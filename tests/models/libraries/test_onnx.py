@@ -20,8 +20,8 @@ from sklearn.svm import LinearSVC
 import whyphi
 from tests.support.boosters import assert_explained
 from tests.support.models import assert_matches, fit, mixed, numbers, outcome, quietly
+from whyphi.models.adapters import onnx as source
 from whyphi.models.building import build_model
-from whyphi.models.libraries import onnx as source
 from whyphi.schemas.errors import InvalidInput, ModelRefused
 from whyphi.shapley.forms import Network
 from whyphi.tables.table import as_table

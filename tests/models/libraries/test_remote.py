@@ -9,8 +9,8 @@ import pytest
 from scipy.special import expit
 
 from tests.models.libraries.serving import assert_served, register
-from whyphi.models.libraries import remote
-from whyphi.models.libraries.remote import connection
+from whyphi.models.adapters import remote
+from whyphi.models.adapters.remote import connection
 from whyphi.models.policy import ModelPolicy
 from whyphi.schemas.errors import InvalidInput, ModelRefused, RemoteFailure, RemoteTimeout
 from whyphi.schemas.specs import RemoteSpec

@@ -15,7 +15,7 @@ import whyphi
 from tests.support import boosters
 from tests.support.boosters import as_codes, assert_explained, categorical, pick, saved
 from tests.support.models import assert_predicts, fit, numbers, outcome, quietly
-from whyphi.models.libraries import xgboost as source
+from whyphi.models.adapters import xgboost as source
 from whyphi.models.source import Hints
 from whyphi.schemas.errors import InvalidInput, ModelRefused
 from whyphi.tables.rows import Rows

@@ -7,7 +7,7 @@ import pytest
 from tests.support.packages import SPEC, assert_explains, members_of, numbers
 from whyphi.models.package import open_package, read_manifest
 from whyphi.models.policy import ModelPolicy
-from whyphi.models.sandbox import inspect_upload
+from whyphi.models.runtimes.sandbox import inspect_upload
 from whyphi.schemas.errors import InvalidInput, RemoteFailure
 from whyphi.schemas.specs import RemoteSpec
 from whyphi.tables.table import as_table

@@ -20,11 +20,11 @@ from sklearn.neighbors import KNeighborsRegressor
 from xgboost import XGBRegressor
 
 from tests.support.packages import SPEC, Unruly, assert_explains, members_of, numbers, zipped
+from whyphi.models.adapters import catboost
 from whyphi.models.files.contents import LibraryFile
-from whyphi.models.libraries import catboost
 from whyphi.models.package import open_package, pack, pack_file
 from whyphi.models.policy import ModelPolicy
-from whyphi.models.sandbox import inspect_upload
+from whyphi.models.runtimes.sandbox import inspect_upload
 from whyphi.schemas.errors import InvalidInput, ModelRefused, TooLarge
 from whyphi.tables.files import read_table
 from whyphi.tables.table import as_table
@@ -144,7 +144,7 @@ def test_a_spec_may_not_contradict_a_package():
 
 def test_a_missing_extra_is_named(monkeypatch):
     file = LibraryFile("lightgbm", saved("lightgbm"))
-    monkeypatch.delitem(sys.modules, "whyphi.models.libraries.lightgbm", raising=False)
+    monkeypatch.delitem(sys.modules, "whyphi.models.adapters.lightgbm", raising=False)
     monkeypatch.setitem(sys.modules, "lightgbm", None)  # as if it were not installed
     with pytest.raises(ModelRefused, match=r"pip install 'whyphi\[lightgbm\]'"):
         pack_file(file, TABLE, SPEC, ModelPolicy())
@@ -185,7 +185,7 @@ def test_a_launcher_that_died_is_replaced():
         child
         for child in psutil.Process().children()
         if child.status() != psutil.STATUS_ZOMBIE
-        and "whyphi.models.sandbox.launcher" in child.cmdline()
+        and "whyphi.models.runtimes.sandbox.launcher" in child.cmdline()
     ]
     launcher.kill()
     wait_until(lambda: has_ended(launcher))
@@ -199,7 +199,7 @@ def test_the_worker_has_no_secrets_and_ends_with_a_killed_server(tmp_path, monke
 import pathlib, sys
 from tests.support.packages import SPEC, Unruly, as_table, numbers
 from whyphi.models.policy import ModelPolicy
-from whyphi.models.sandbox import inspect_upload
+from whyphi.models.runtimes.sandbox import inspect_upload
 policy = ModelPolicy(trusted_types=[Unruly.TYPE])
 inspect_upload(pathlib.Path(sys.argv[1]).read_bytes(), SPEC, as_table(numbers()[0]), policy)
 """

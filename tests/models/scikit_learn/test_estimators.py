@@ -26,7 +26,7 @@ from tests.support.models import (
     numbers,
     outcome,
 )
-from whyphi.models.libraries import scikit_learn
+from whyphi.models.adapters import scikit_learn
 from whyphi.models.source import Hints, NoFastPath
 from whyphi.shapley.forms import Network, RbfMachine
 from whyphi.tables.rows import Rows

@@ -30,8 +30,8 @@ from tests.support.models import (
     outcome,
     quietly,
 )
+from whyphi.models.adapters import scikit_learn
 from whyphi.models.files.contents import is_portable
-from whyphi.models.libraries import scikit_learn
 from whyphi.models.package import open_package, pack
 from whyphi.models.policy import ModelPolicy
 from whyphi.models.source import Hints, NoFastPath

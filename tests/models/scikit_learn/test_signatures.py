@@ -16,7 +16,7 @@ from sklearn.svm import SVC
 
 import whyphi
 from tests.support.models import assert_matches, fit, mixed, numbers, outcome
-from whyphi.models.libraries.scikit_learn import signature
+from whyphi.models.adapters.scikit_learn import signature
 from whyphi.models.source import Hints
 from whyphi.schemas.errors import InvalidInput, ModelRefused
 

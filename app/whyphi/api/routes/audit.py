@@ -2,14 +2,14 @@ from typing import Annotated
 
 from fastapi import Query, Request, Response
 
-from whyphi.api.bodies import json_body
-from whyphi.api.guard import allow, context, new_router
 from whyphi.api.openapi import BINARY, json_request
-from whyphi.api.responses import file_response
+from whyphi.http.bodies import json_body
+from whyphi.http.guard import allow, context, new_router
+from whyphi.http.responses import file_response
 from whyphi.schemas.audit import ActPage, Checkpoint, ExportRequest, Verification
 from whyphi.schemas.base import Request as Strict
 from whyphi.schemas.records import Paging
-from whyphi.service import auditing
+from whyphi.service.records import auditing
 
 router = new_router("Audit")
 

@@ -1,11 +1,11 @@
 from fastapi import Request
 
-from whyphi.api.bodies import json_body
-from whyphi.api.guard import allow, context, new_router
 from whyphi.api.openapi import json_request
+from whyphi.http.bodies import json_body
+from whyphi.http.guard import allow, context, new_router
 from whyphi.schemas.audit import Erasure, ErasureRequest, Hold, HoldList, HoldRequest
 from whyphi.schemas.validation import validate
-from whyphi.service import erasing
+from whyphi.service.records import erasing
 
 router = new_router("Erasure")
 

@@ -2,11 +2,11 @@ from functools import partial
 
 from fastapi import Request, Response
 
-from whyphi.api.bodies import batch_body, file_body, json_body
-from whyphi.api.guard import allow, context, new_router
 from whyphi.api.openapi import json_request
-from whyphi.api.responses import MEDIA_TYPES, accepted_format, body_response, json_response
-from whyphi.api.routes.jobs import ACCEPTED, PREFER, TABLES, accepted, prefers_job
+from whyphi.api.routes.jobs import ACCEPTED, PREFER, TABLES, accepted
+from whyphi.http.bodies import batch_body, file_body, json_body, prefers_job
+from whyphi.http.guard import allow, context, new_router
+from whyphi.http.responses import MEDIA_TYPES, accepted_format, body_response
 from whyphi.schemas.errors import invalid_field
 from whyphi.schemas.explanations import (
     BatchExplanation,
@@ -17,13 +17,14 @@ from whyphi.schemas.explanations import (
 )
 from whyphi.schemas.jobs import Job
 from whyphi.schemas.validation import validate
-from whyphi.service import batches, explaining
-from whyphi.service.batch_rows import FileBatch
-from whyphi.service.repeats import Repeat
+from whyphi.service.explain import pipeline
+from whyphi.service.explain.rows import FileBatch
+from whyphi.service.idempotency import IdempotencyKey
 from whyphi.service.settings import MB
 
 router = new_router("Explain")
 
+_JSON = "application/json"
 _IDEMPOTENCY_KEY = {
     "name": "Idempotency-Key",
     "in": "header",
@@ -49,11 +50,9 @@ async def explain(request: Request) -> Response:
     if request.scope["query_string"]:
         raise invalid_field("query", "Options go in the JSON body.")
     body, canonical = await json_body(request, ExplainRequest)
-    repeat = await repeat_of(request, canonical)
-    answer = await explaining.explain(
-        *context(request), body, repeat, prefer_job=prefers_job(request)
-    )
-    return json_response(answer) if isinstance(answer, dict) else accepted(answer)
+    key = await idempotency_key(request, canonical)
+    answer = await pipeline.explain(*context(request), body, key, prefer_job=prefers_job(request))
+    return accepted(answer) if isinstance(answer, Job) else Response(answer, media_type=_JSON)
 
 
 @router.post(
@@ -74,18 +73,20 @@ async def explain_batch(request: Request) -> Response:
     """
     service, caller = context(request)
     media_type, format = accepted_format(request)
-    explain = partial(batches.explain_batch, service, caller, prefer_job=prefers_job(request))
+    explain = partial(
+        pipeline.explain, service, caller, format=format, prefer_job=prefers_job(request)
+    )
     sent_as = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if not request.query_params and MEDIA_TYPES.get(sent_as, "json") == "json":
         body, canonical = await batch_body(request, BatchRequest, "rows")
-        repeat = await repeat_of(request, canonical)
-        answer = await explain(body, format, repeat)
+        key = await idempotency_key(request, canonical)
+        answer = await explain(body, key)
     else:
         query = validate(FileBatchQuery, dict(request.query_params))
         file, digest = await file_body(request, service.settings.max_upload_mb * MB)
         with file:
-            repeat = await repeat_of(request, digest + query.model_dump_json().encode())
-            answer = await explain(FileBatch(query, file), format, repeat)
+            key = await idempotency_key(request, digest + query.model_dump_json().encode())
+            answer = await explain(FileBatch(query, file), key)
     return accepted(answer) if isinstance(answer, Job) else body_response(answer, media_type)
 
 
@@ -98,13 +99,13 @@ async def explain_batch(request: Request) -> Response:
 async def get_batch(request: Request, id: str) -> Response:
     """A batch's answer again, in the format that `Accept` picks."""
     media_type, format = accepted_format(request)
-    return body_response(await batches.get_batch(*context(request), id, format), media_type)
+    return body_response(await pipeline.get_batch(*context(request), id, format), media_type)
 
 
-async def repeat_of(request: Request, content: bytes) -> Repeat | None:
+async def idempotency_key(request: Request, content: bytes) -> IdempotencyKey | None:
     key = request.headers.get("idempotency-key")
     if not key:
         return None
     service, caller = context(request)
-    hashed = partial(Repeat.of, service.hasher, caller, request.scope["path"], key, content)
-    return hashed() if len(content) <= MB else await service.lanes["light"].run(hashed)
+    hashed = partial(IdempotencyKey.of, service.hasher, caller, request.scope["path"], key, content)
+    return hashed() if len(content) <= MB else await service.pools["light"].run(hashed)

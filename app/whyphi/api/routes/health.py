@@ -3,7 +3,7 @@ from typing import Literal
 
 from fastapi import Request
 
-from whyphi.api.guard import allow, new_router, service_of
+from whyphi.http.guard import allow, new_router, service_of
 from whyphi.schemas.base import Response
 from whyphi.schemas.errors import Overloaded, Unavailable
 
@@ -28,7 +28,7 @@ async def ready(request: Request) -> Health:
     service = service_of(request)
     try:
         async with asyncio.timeout(_PATIENCE_SECONDS):
-            await service.lanes["light"].run(service.memory.watch)
+            await service.pools["light"].run(service.memory.watch)
     except (TimeoutError, Overloaded):
         raise Unavailable("The store doesn't answer in time.") from None
     if trouble := service.sealer.trouble():

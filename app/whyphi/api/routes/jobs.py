@@ -2,13 +2,13 @@ from typing import Annotated, Any
 
 from fastapi import Query, Request, Response
 
-from whyphi.api.guard import allow, context, new_router
 from whyphi.api.openapi import BINARY
-from whyphi.api.responses import accepted_format, body_response, json_response
+from whyphi.http.guard import allow, context, new_router
+from whyphi.http.responses import accepted_format, body_response, json_response
 from whyphi.schemas.explanations import BatchExplanation, Explanation
 from whyphi.schemas.jobs import Job, JobPage, JobSearch
 from whyphi.schemas.records import Replay
-from whyphi.service import batches, jobs
+from whyphi.service.explain import jobs, pipeline
 
 router = new_router("Jobs")
 
@@ -35,14 +35,6 @@ _WAIT = Query(
     allow_inf_nan=False,
     description=f"Seconds to wait for the job to end. More count as {jobs.LONGEST_WAIT}.",
 )
-
-
-def prefers_job(request: Request) -> bool:
-    return any(
-        preference.partition(";")[0].strip().lower() == "respond-async"
-        for header in request.headers.getlist("prefer")
-        for preference in header.split(",")
-    )
 
 
 def accepted(job: Job) -> Response:
@@ -81,4 +73,4 @@ async def get_job_result(request: Request, id: str) -> Response:
     if result := await jobs.get_result(*context(request), id):
         return json_response(result)
     media_type, format = accepted_format(request)
-    return body_response(await batches.get_batch(*context(request), id, format), media_type)
+    return body_response(await pipeline.get_batch(*context(request), id, format), media_type)

@@ -1,10 +1,10 @@
 from fastapi import Request
 
-from whyphi.api.bodies import json_body
-from whyphi.api.guard import allow, context, new_router
 from whyphi.api.openapi import json_request
+from whyphi.http.bodies import json_body
+from whyphi.http.guard import allow, context, new_router
 from whyphi.schemas.keys import KeyList, KeyRequest, NewKey
-from whyphi.service import keys
+from whyphi.service.access import keys
 
 router = new_router("Keys")
 

@@ -5,16 +5,16 @@ from typing import Any
 from fastapi import Request, Response
 from pydantic import Field, create_model
 
-from whyphi.api.bodies import batch_body, validate_batch
-from whyphi.api.guard import allow, context, new_router
 from whyphi.api.openapi import json_request
-from whyphi.api.responses import body_response
-from whyphi.api.routes.explain import repeat_of
+from whyphi.api.routes.explain import idempotency_key
 from whyphi.api.routes.jobs import ACCEPTED, accepted
+from whyphi.http.bodies import batch_body, validate_batch
+from whyphi.http.guard import allow, context, new_router
+from whyphi.http.responses import body_response
 from whyphi.schemas import base
 from whyphi.schemas.explanations import BatchLabels, BatchRequest, RowFailure, RowResult
 from whyphi.schemas.jobs import Job
-from whyphi.service import batches
+from whyphi.service.explain import pipeline
 
 router = new_router("KServe")
 
@@ -48,11 +48,11 @@ async def explain_instances(request: Request, name: base.Name) -> Response:
     body, canonical = await batch_body(request, KServeRequest, "instances")
     given = {key: getattr(body, key) for key in body.model_fields_set}
     given["rows"] = given.pop("instances")
-    batch = await service.lanes["light"].run(
+    batch = await service.pools["light"].run(
         validate_batch, BatchRequest, {**given, "model": name}, "rows"
     )
-    repeat = await repeat_of(request, canonical)
-    answer = await batches.explain_batch(service, caller, batch, "kserve", repeat)
+    key = await idempotency_key(request, canonical)
+    answer = await pipeline.explain(service, caller, batch, key, format="kserve")
     return (
         accepted(answer) if isinstance(answer, Job) else body_response(answer, "application/json")
     )

@@ -1,8 +1,8 @@
 from fastapi import Request
 
-from whyphi.api.bodies import json_body, multipart_body, parse_json
-from whyphi.api.guard import allow, context, new_router
 from whyphi.api.openapi import json_request, multipart_request
+from whyphi.http.bodies import json_body, multipart_body, parse_json
+from whyphi.http.guard import allow, context, new_router
 from whyphi.schemas.base import Name
 from whyphi.schemas.registry import (
     AliasRequest,
@@ -15,7 +15,7 @@ from whyphi.schemas.registry import (
     RetentionRequest,
 )
 from whyphi.schemas.specs import BackgroundSpec, ModelSpec, ReasonCatalogue
-from whyphi.service import models, registration
+from whyphi.service.models import registration, registry
 
 router = new_router("Models")
 
@@ -36,18 +36,18 @@ async def register(request: Request) -> Registration:
 
 @router.get("/models", openapi_extra=allow("read"))
 async def list_models(request: Request) -> ModelList:
-    return await models.list_models(*context(request))
+    return await registry.list_models(*context(request))
 
 
 @router.get("/models/{name}", openapi_extra=allow("read"))
 async def get_model(request: Request, name: str) -> RegisteredModel:
-    return await models.get_model(*context(request), name)
+    return await registry.get_model(*context(request), name)
 
 
 @router.get("/models/{name}/versions/{version}", openapi_extra=allow("read"))
 async def get_version(request: Request, name: str, version: str) -> ModelVersion:
     """`version` is a number or an alias."""
-    return await models.get_version(*context(request), name, version)
+    return await registry.get_version(*context(request), name, version)
 
 
 @router.delete(
@@ -55,7 +55,7 @@ async def get_version(request: Request, name: str, version: str) -> ModelVersion
 )
 async def retire_version(request: Request, name: str, version: str) -> None:
     """Retire a version that has no alias. It explains nothing new; its records still replay."""
-    await models.retire_version(*context(request), name, version)
+    await registry.retire_version(*context(request), name, version)
 
 
 @router.post(
@@ -79,7 +79,7 @@ async def add_background(request: Request, name: str, version: str) -> Registere
 async def revise_reasons(request: Request, name: str, version: str) -> CatalogueRevision:
     """Replace a version's reason catalogue. Records keep naming the revision that they used."""
     catalogue, _ = await json_body(request, ReasonCatalogue)
-    return await models.revise_reasons(*context(request), name, version, catalogue)
+    return await registry.revise_reasons(*context(request), name, version, catalogue)
 
 
 @router.put(
@@ -89,12 +89,12 @@ async def revise_reasons(request: Request, name: str, version: str) -> Catalogue
 async def set_alias(request: Request, name: str, alias: Name) -> RegisteredModel:
     """Point an alias at a version. Requests that name no version use the alias `default`."""
     body, _ = await json_body(request, AliasRequest)
-    return await models.set_alias(*context(request), name, alias, body)
+    return await registry.set_alias(*context(request), name, alias, body)
 
 
 @router.delete("/models/{name}/aliases/{alias}", status_code=204, openapi_extra=allow("administer"))
 async def remove_alias(request: Request, name: str, alias: str) -> None:
-    await models.remove_alias(*context(request), name, alias)
+    await registry.remove_alias(*context(request), name, alias)
 
 
 @router.put(
@@ -104,4 +104,4 @@ async def remove_alias(request: Request, name: str, alias: str) -> None:
 async def set_retention(request: Request, name: str) -> RegisteredModel:
     """Erase the model's records once they are this old, unless they are under a legal hold."""
     body, _ = await json_body(request, RetentionRequest)
-    return await models.set_retention(*context(request), name, body.days)
+    return await registry.set_retention(*context(request), name, body.days)

@@ -2,9 +2,10 @@ from typing import Annotated
 
 from fastapi import Query, Request, Response
 
-from whyphi.api.guard import allow, context, new_router
-from whyphi.api.responses import json_response
-from whyphi.api.routes.jobs import ACCEPTED, PREFER, accepted, prefers_job
+from whyphi.api.routes.jobs import ACCEPTED, PREFER, accepted
+from whyphi.http.bodies import prefers_job
+from whyphi.http.guard import allow, context, new_router
+from whyphi.http.responses import json_response
 from whyphi.schemas.jobs import Job
 from whyphi.schemas.records import (
     ExplanationRecord,
@@ -13,7 +14,7 @@ from whyphi.schemas.records import (
     RefusalRecord,
     Replay,
 )
-from whyphi.service import records
+from whyphi.service.records import reading
 
 router = new_router("Records")
 
@@ -21,7 +22,7 @@ router = new_router("Records")
 @router.get("/explanations", response_model=RecordPage, openapi_extra=allow("read"))
 async def search_records(request: Request, wanted: Annotated[RecordSearch, Query()]) -> Response:
     """Search the records. An `explainer` key finds only its own."""
-    return json_response(await records.search_records(*context(request), wanted))
+    return json_response(await reading.search_records(*context(request), wanted))
 
 
 @router.get(
@@ -31,7 +32,7 @@ async def search_records(request: Request, wanted: Annotated[RecordSearch, Query
 )
 async def get_record(request: Request, id: str) -> Response:
     """An explanation as it was issued, with its request and its caller."""
-    return json_response(await records.get_record(*context(request), id))
+    return json_response(await reading.get_record(*context(request), id))
 
 
 @router.post(
@@ -42,5 +43,5 @@ async def get_record(request: Request, id: str) -> Response:
 )
 async def replay_record(request: Request, id: str) -> Replay | Response:
     """Compute a record again from the stored model and background, and compare."""
-    outcome = await records.replay_record(*context(request), id, prefer_job=prefers_job(request))
+    outcome = await reading.replay_record(*context(request), id, prefer_job=prefers_job(request))
     return accepted(outcome) if isinstance(outcome, Job) else outcome

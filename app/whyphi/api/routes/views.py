@@ -2,11 +2,13 @@ from typing import Annotated
 
 from fastapi import Query, Request, Response
 
-from whyphi.api.guard import allow, context, new_router
+from whyphi.http.guard import allow, context, new_router
 from whyphi.schemas.importance import ImportanceQuery, ModelImportance
 from whyphi.schemas.sessions import SignInLink
-from whyphi.service import charts, importance, sessions
-from whyphi.service.views import view_record
+from whyphi.service import charts
+from whyphi.service.access import sessions
+from whyphi.service.models import importance
+from whyphi.service.records.views import view_record
 from whyphi.web.headers import chart_response, origin_of
 from whyphi.web.report import report_response
 

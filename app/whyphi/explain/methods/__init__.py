@@ -1,13 +1,21 @@
-"""One module for each method, named as on the wire, which joins `shapley` to a `Scorer`."""
+"""Every method, by its name on the wire. Each joins some mathematics in `shapley` to a model."""
 
-from importlib import import_module
-from pkgutil import iter_modules
-from typing import cast
-
-from whyphi.explain.recipe import Recipe
+from whyphi.explain.methods import closed_forms, games, networks
+from whyphi.explain.methods.recipe import Recipe
 from whyphi.schemas.base import Method
+from whyphi.shapley.sampling import background_rows, kernel, permutation
 
 RECIPES: dict[Method, Recipe] = {
-    cast(Method, module.name): import_module(f"{__name__}.{module.name}").RECIPE
-    for module in iter_modules(__path__)
+    "linear": closed_forms.LINEAR,
+    "tree": closed_forms.TREE,
+    "quadrature": closed_forms.QUADRATURE,
+    "exact": games.ENUMERATION,
+    "kernel": games.estimator_recipe(kernel.ESTIMATOR, version=3),
+    "permutation": games.estimator_recipe(permutation.ESTIMATOR, version=2),
+    "sampling": games.estimator_recipe(background_rows.ESTIMATOR, version=2),
+    "deep": networks.DEEP,
+    "gradient": networks.GRADIENT,
 }
+
+EXACT_METHODS = tuple(method for method, recipe in RECIPES.items() if recipe.kind == "exact")
+"""In the order in which `auto` tries them, the cheapest first."""

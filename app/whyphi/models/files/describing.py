@@ -71,7 +71,7 @@ def _may_embed_rows(contents: Contents) -> bool:
 
 def _module_of(each: Any) -> str:
     """Our own wrapper of a library's model counts as that library's."""
-    return type(each).__module__.removeprefix("whyphi.models.libraries.").partition(".")[0]
+    return type(each).__module__.removeprefix("whyphi.models.adapters.").partition(".")[0]
 
 
 def _version(name: str) -> str | None:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from whyphi.models.asking import Predict, answers
-from whyphi.models.probes import Prober
+from whyphi.models.verify.input_checks import Predict, answers
+from whyphi.models.verify.probes import Prober
 from whyphi.schemas.base import Scale
 from whyphi.schemas.errors import ModelRefused
 from whyphi.schemas.signature import Signature

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from whyphi.models.crossings import unguarded
 from whyphi.models.encoders import Steps
 from whyphi.models.model import OffsetForest, Scorer
+from whyphi.models.verify.threshold_search import unguarded
 from whyphi.schemas.signature import Signature
 from whyphi.shapley.forest import LEAF, Forest
 from whyphi.shapley.forms import Linear, Network, RbfMachine

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from whyphi.shapley.arrays import Flags, Floats, Integers
-from whyphi.shapley.compiled import compiled
+from whyphi.shapley.native.compiled import compiled
 
 
 class Hybrids(NamedTuple):

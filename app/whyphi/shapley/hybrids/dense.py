@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from whyphi.shapley.arrays import Flags, Floats, Integers
-from whyphi.shapley.compiled import compiled
 from whyphi.shapley.forms import Linear, Network, RbfMachine
 from whyphi.shapley.hybrids.batch import Hybrids, end_of_run
+from whyphi.shapley.native.compiled import compiled
 
 _GROUP = 4  # players
 # Blocks that stay in the processor's cache, yet are long enough to repay their tables.

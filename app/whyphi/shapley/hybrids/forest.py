@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from whyphi.shapley import simd
 from whyphi.shapley.arrays import Flags, Floats, Integers
-from whyphi.shapley.compiled import compiled
 from whyphi.shapley.forest import LEAF, Forest, goes_left
 from whyphi.shapley.hybrids.batch import Hybrids, end_of_run
+from whyphi.shapley.native import simd
+from whyphi.shapley.native.compiled import compiled
 
 _PLAYERS_PER_SET = 62
 _LARGEST_TABLE = 20  # players

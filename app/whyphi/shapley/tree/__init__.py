@@ -10,13 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from whyphi.schemas.errors import ModelRefused
-from whyphi.shapley import simd
 from whyphi.shapley.arrays import Floats, Integers
 from whyphi.shapley.forest import LEAF, Forest
-from whyphi.shapley.game import References
+from whyphi.shapley.game import EncodedBackground
+from whyphi.shapley.native import simd
 from whyphi.shapley.tree import tables
+from whyphi.shapley.tree.batch import MAX_BLOCK_ROWS, WORKING_BYTES, TreeBatch
 from whyphi.shapley.tree.layout import Layout, Problem, lay_out
-from whyphi.shapley.tree.stand import MAX_BLOCK_ROWS, WORKING_BYTES, Stand
 
 _MAX_STAND_NODES = 2**19  # which bounds the memory that preparing takes
 _MIN_ROWS_PER_THREAD = 128
@@ -29,7 +29,12 @@ class PreparedForest:
     """
 
     def __init__(
-        self, forest: Forest, score: int, factor: float, references: References, memory_budget: int
+        self,
+        forest: Forest,
+        score: int,
+        factor: float,
+        references: EncodedBackground,
+        memory_budget: int,
     ) -> None:
         _check_links(forest)
         references = references._replace(
@@ -41,12 +46,12 @@ class PreparedForest:
         problem = Problem(forest, score, references)
         outputs, sizes = problem.outputs(np.arange(len(forest.roots))), problem.tree_sizes()
         trees = np.flatnonzero((outputs >= 0) & (outputs < forest.value.shape[1]))
-        self.stands: list[Stand] = []
+        self.stands: list[TreeBatch] = []
         self.nbytes, nodes_left, rank_bytes = 0, int(sizes[trees].sum()), 0
         for layout in _divide(problem, trees):
             nodes = int(sizes[layout.trees].sum())
             share = (memory_budget - self.nbytes) * nodes // nodes_left
-            self.stands.append(Stand(problem, layout, share))
+            self.stands.append(TreeBatch(problem, layout, share))
             self.nbytes, nodes_left = self.nbytes + self.stands[-1].nbytes, nodes_left - nodes
             rank_bytes = max(rank_bytes, layout.splits.rank_bytes(1))
         self._factor, self._n_players = factor, references.n_players

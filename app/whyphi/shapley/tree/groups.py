@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from whyphi.shapley.arrays import Floats, Integers
-from whyphi.shapley.compiled import compiled
+from whyphi.shapley.native.compiled import compiled
 from whyphi.shapley.tree.layout import NO_PARENT, Layout
 
 # Larger groups mean fewer look-ups for a row, but more memory, and more of it out of the cache.

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from whyphi.shapley.arrays import Floats, Indices, Integers
-from whyphi.shapley.compiled import compiled
 from whyphi.shapley.forest import LEAF, Forest
-from whyphi.shapley.game import References
+from whyphi.shapley.game import EncodedBackground
+from whyphi.shapley.native.compiled import compiled
 from whyphi.shapley.tree.splits import Splits, find_splits
 
 NO_PARENT = -1
@@ -42,7 +42,7 @@ class Problem(NamedTuple):
 
     forest: Forest
     score: int
-    references: References
+    references: EncodedBackground
 
     def outputs(self, trees: Integers) -> Integers:
         """The column of `forest.value` that each of these trees adds to the score."""

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from whyphi.shapley import simd
 from whyphi.shapley.arrays import Floats
-from whyphi.shapley.compiled import compiled
-from whyphi.shapley.simd import LANES, WORD
+from whyphi.shapley.native import simd
+from whyphi.shapley.native.compiled import compiled
+from whyphi.shapley.native.simd import LANES, WORD
 
 Masks = NDArray[np.uint32]
 # numba compiles a function anew for each literal that it is passed, but not for np.int64(0).

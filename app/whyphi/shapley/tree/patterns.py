@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from whyphi.shapley import simd
 from whyphi.shapley.arrays import Floats, Indices, Integers
-from whyphi.shapley.compiled import compiled
 from whyphi.shapley.forest import LEAF
-from whyphi.shapley.simd import LANES, WORD
+from whyphi.shapley.native import simd
+from whyphi.shapley.native.compiled import compiled
+from whyphi.shapley.native.simd import LANES, WORD
 from whyphi.shapley.tree.layout import MAX_LEVELS, Layout
 from whyphi.shapley.tree.leaf import (
     CONSTANTS,

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from whyphi.shapley.arrays import Floats, Indices, Integers
-from whyphi.shapley.compiled import compiled
 from whyphi.shapley.forest import LEAF
+from whyphi.shapley.native.compiled import compiled
 from whyphi.shapley.tree.layout import Layout
 from whyphi.shapley.tree.leaf import MAX_SLOTS, Masks
 

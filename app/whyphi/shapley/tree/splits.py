@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from whyphi.shapley import simd
 from whyphi.shapley.arrays import Floats, Indices
-from whyphi.shapley.compiled import compiled
 from whyphi.shapley.forest import Forest, goes_left, has_categories
+from whyphi.shapley.native import simd
+from whyphi.shapley.native.compiled import compiled
 
 _ROWS_PER_PASS = 64  # few, so that wide rows stay in the cache from one family to the next
 

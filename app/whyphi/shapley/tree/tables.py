@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from whyphi.shapley import simd
 from whyphi.shapley.arrays import Floats, Indices, Integers
-from whyphi.shapley.compiled import compiled
-from whyphi.shapley.simd import LANES, WORD
+from whyphi.shapley.native import simd
+from whyphi.shapley.native.compiled import compiled
+from whyphi.shapley.native.simd import LANES, WORD
 from whyphi.shapley.tree.groups import Groups, find_groups
 from whyphi.shapley.tree.layout import NO_PARENT, Layout
 from whyphi.shapley.tree.leaf import (

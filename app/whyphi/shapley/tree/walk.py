@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from whyphi.shapley import simd
 from whyphi.shapley.arrays import Flags, Floats, Indices, Integers
-from whyphi.shapley.compiled import compiled
 from whyphi.shapley.forest import LEAF, Forest, goes_left, has_categories
-from whyphi.shapley.game import References
-from whyphi.shapley.simd import WORD
+from whyphi.shapley.game import EncodedBackground
+from whyphi.shapley.native import simd
+from whyphi.shapley.native.compiled import compiled
+from whyphi.shapley.native.simd import WORD
 from whyphi.shapley.tree.leaf import CONSTANTS, MAX_SLOTS, gain_shares
 
 _NODES_AHEAD = 16
@@ -65,7 +65,7 @@ class _State(NamedTuple):
     gains: Floats  # (WORD,)
 
 
-def add_values(trees: Trees, references: References, rows: Floats, phi: Floats) -> None:
+def add_values(trees: Trees, references: EncodedBackground, rows: Floats, phi: Floats) -> None:
     """Add the values of (n, columns) rows to the (players, n) `phi`."""
     state = _State(
         forks=np.empty(trees.depth, _FORK),
@@ -81,7 +81,7 @@ def add_values(trees: Trees, references: References, rows: Floats, phi: Floats) 
 @compiled(_nrt=False)
 def _add_trees(
     trees: Trees,
-    references: References,
+    references: EncodedBackground,
     shares: Floats,
     columns: Floats,
     rows: Floats,

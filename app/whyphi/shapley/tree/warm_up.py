@@ -3,7 +3,7 @@
 import numpy as np
 
 from whyphi.shapley.forest import LEAF, Forest
-from whyphi.shapley.game import References
+from whyphi.shapley.game import EncodedBackground
 from whyphi.shapley.tree import PreparedForest
 from whyphi.shapley.tree.leaf import MAX_SLOTS
 
@@ -28,7 +28,7 @@ def warm_up() -> None:
         )
         rows = np.zeros((64, length))
         forest.scores(rows)
-        references = References(rows, np.full(64, 1 / 64), np.arange(length), length)
+        references = EncodedBackground(rows, np.full(64, 1 / 64), np.arange(length), length)
         PreparedForest(forest, 0, 1.0, references, 0).shapley_values(rows[:1])
         prepared = PreparedForest(forest, 0, 1.0, references, 2**20)
         prepared.shapley_values(rows[:1])

@@ -1,10 +1,11 @@
 """Verification, exports, and the acts of administrators."""
 
-from whyphi.api.responses import file_response
+from whyphi.http.responses import file_response
 from whyphi.schemas.audit import Erasure, ErasureRequest, ExportRequest, Verification
 from whyphi.schemas.errors import InvalidInput
 from whyphi.schemas.records import Paging
-from whyphi.service import auditing, erasing, models
+from whyphi.service.models import registry
+from whyphi.service.records import auditing, erasing
 from whyphi.web.visits import Pages, Response, Visit
 
 pages = Pages()
@@ -45,5 +46,5 @@ async def _page(
         verification=verification,
         erasure=erasure,
         acts=await auditing.list_acts(*visit.context, paging),
-        models=(await models.list_models(*visit.context)).items,
+        models=(await registry.list_models(*visit.context)).items,
     )

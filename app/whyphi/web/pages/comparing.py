@@ -3,7 +3,7 @@
 from whyphi.plots.pairing import pair_up
 from whyphi.schemas.errors import NotFound, WhyphiError
 from whyphi.service import charts
-from whyphi.service.views import RecordView, look_up, view_record
+from whyphi.service.records.views import RecordView, look_up, view_record
 from whyphi.web.headers import chart_response
 from whyphi.web.visits import Pages, Response, Visit
 

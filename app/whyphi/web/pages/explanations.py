@@ -8,8 +8,10 @@ from whyphi.schemas.explanations import ExplainRequest
 from whyphi.schemas.jobs import Job
 from whyphi.schemas.records import RecordSearch, RefusalRecord, Replay
 from whyphi.schemas.validation import validate
-from whyphi.service import charts, explaining, records, revisiting
-from whyphi.service.views import RecordView, view_record
+from whyphi.service import charts
+from whyphi.service.explain import pipeline, rerun
+from whyphi.service.records import reading
+from whyphi.service.records.views import RecordView, view_record
 from whyphi.web.headers import chart_response, origin_of
 from whyphi.web.report import report_response
 from whyphi.web.visits import Pages, Response, Visit, redirect
@@ -36,7 +38,7 @@ async def show_report(visit: Visit) -> Response:
 
 @pages.post(f"{_RECORD}/replay", "investigate")
 async def replay(visit: Visit) -> Response:
-    outcome = await records.replay_record(*visit.context, visit.part("id"))
+    outcome = await reading.replay_record(*visit.context, visit.part("id"))
     if isinstance(outcome, Job):
         return redirect(f"/console/jobs/{outcome.id}")
     return await _page(visit, outcome)
@@ -44,24 +46,23 @@ async def replay(visit: Visit) -> Response:
 
 @pages.post(f"{_RECORD}/exactly", "explain")
 async def compute_exactly(visit: Visit) -> Response:
-    return await explain(visit, revisiting.exact_question(await _view(visit)), prefer_job=True)
+    return await explain(visit, rerun.exact_request(await _view(visit)), prefer_job=True)
 
 
 @pages.post(f"{_RECORD}/against", "explain")
 async def explain_against(visit: Visit) -> Response:
     version, _, background = visit.fields.get("against", "").partition("/")
-    return await explain(
-        visit, revisiting.question_against(await _view(visit), version, background)
-    )
+    return await explain(visit, rerun.request_against(await _view(visit), version, background))
 
 
 async def explain(visit: Visit, question: dict[str, Any], *, prefer_job: bool = False) -> Response:
     """Leads to the new record, or to the job that will make it."""
     request = validate(ExplainRequest, question)
-    answer = await explaining.explain(*visit.context, request, prefer_job=prefer_job)
+    answer = await pipeline.explain(*visit.context, request, prefer_job=prefer_job)
     if isinstance(answer, Job):
         return redirect(f"/console/jobs/{answer.id}")
-    return redirect(f"/console/explanations/{answer['id']}")
+    assert isinstance(answer, bytes)
+    return redirect(f"/console/explanations/{json.loads(answer)['id']}")
 
 
 async def _view(visit: Visit) -> RecordView:
@@ -73,11 +74,11 @@ async def _page(visit: Visit, replayed: Replay | None = None) -> Response:
     history: dict[str, Any] = {"items": [], "next_cursor": None}
     if (decision_id := view.record.decision_id) is not None:
         wanted = RecordSearch(decision_id=decision_id, limit=10)
-        history = await records.search_records(*visit.context, wanted)
+        history = await reading.search_records(*visit.context, wanted)
     if isinstance(view.record, RefusalRecord):
         return await visit.page("refusal.html", view=view, history=history)
     # An inline background can make the command megabytes long.
-    curl = await visit.service.lanes["light"].run(_curl, visit, view)
+    curl = await visit.service.pools["light"].run(_curl, visit, view)
     return await visit.page(
         "explanation.html", view=view, history=history, replayed=replayed, curl=curl
     )
@@ -92,5 +93,5 @@ def _curl(visit: Visit, view: RecordView) -> str:
     return (
         f"curl {shlex.quote(f'{origin}/explain')} {key} \\\n"
         "  -H 'Content-Type: application/json' --data-binary @- <<'JSON'\n"
-        f"{json.dumps(revisiting.same_question(view))}\nJSON"
+        f"{json.dumps(rerun.same_request(view))}\nJSON"
     )

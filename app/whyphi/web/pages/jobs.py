@@ -1,9 +1,9 @@
 """Jobs, with their progress."""
 
-from whyphi.api.responses import body_response
+from whyphi.http.responses import body_response
 from whyphi.schemas.explanations import Explanation
 from whyphi.schemas.jobs import JobSearch
-from whyphi.service import batches, jobs
+from whyphi.service.explain import jobs, pipeline
 from whyphi.web.visits import Pages, Response, Visit, redirect
 
 pages = Pages()
@@ -31,5 +31,5 @@ async def cancel_job(visit: Visit) -> Response:
 
 @pages.get("/console/jobs/{id}/result.csv", "read")
 async def download_batch(visit: Visit) -> Response:
-    table = await batches.get_batch(*visit.context, visit.part("id"), "csv")
+    table = await pipeline.get_batch(*visit.context, visit.part("id"), "csv")
     return body_response(table, "text/csv", "whyphi-batch.csv")

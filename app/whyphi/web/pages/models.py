@@ -4,14 +4,15 @@ import json
 import re
 from contextlib import suppress
 
-from whyphi.registry.reading import find_background, find_version
+from whyphi.registry.resolve import find_background, find_version
 from whyphi.schemas.base import Cell
 from whyphi.schemas.errors import InvalidInput, WhyphiError
 from whyphi.schemas.importance import ImportanceQuery
 from whyphi.schemas.signature import Feature
-from whyphi.service import charts, models
-from whyphi.service.importance import Overview, get_overview
-from whyphi.service.typical import anonymous_values
+from whyphi.service import charts
+from whyphi.service.models import registry
+from whyphi.service.models.importance import Overview, get_overview
+from whyphi.service.models.typical import anonymous_values
 from whyphi.tables.spelling import spell
 from whyphi.web.headers import chart_response
 from whyphi.web.pages.explanations import explain
@@ -26,7 +27,9 @@ _JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?|true|
 
 @pages.get("/console/models", "read")
 async def list_models(visit: Visit) -> Response:
-    return await visit.page("models.html", models=(await models.list_models(*visit.context)).items)
+    return await visit.page(
+        "registry.html", models=(await registry.list_models(*visit.context)).items
+    )
 
 
 @pages.get(_VERSION, "read")
@@ -36,7 +39,7 @@ async def show_model(visit: Visit) -> Response:
 
 @pages.post(_VERSION, "explain")
 async def explain_row(visit: Visit) -> Response:
-    version = await models.get_version(*visit.context, visit.part("name"), visit.part("version"))
+    version = await registry.get_version(*visit.context, visit.part("name"), visit.part("version"))
     question = {
         **visit.filled(ImportanceQuery).model_dump(exclude_none=True),
         "model": version.name,
@@ -89,7 +92,7 @@ async def _overview(visit: Visit) -> Overview:
 
 
 async def _page(visit: Visit, refusal: WhyphiError | None = None) -> Response:
-    model = await models.get_model(*visit.context, visit.part("name"))
+    model = await registry.get_model(*visit.context, visit.part("name"))
     version = find_version(model, visit.part("version"))
     background = find_background(version, visit.filled(ImportanceQuery).background)
     typical = await anonymous_values(*visit.context, version, background.sha256)

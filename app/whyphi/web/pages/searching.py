@@ -3,7 +3,9 @@
 from starlette.background import BackgroundTask
 
 from whyphi.schemas.records import RecordSearch
-from whyphi.service import charts, models, records, views
+from whyphi.service import charts
+from whyphi.service.models import registry
+from whyphi.service.records import reading, views
 from whyphi.web.visits import Pages, Response, Visit, redirect
 
 pages = Pages()
@@ -12,7 +14,7 @@ pages = Pages()
 @pages.get("/", "read")
 async def search(visit: Visit) -> Response:
     if not (text := visit.fields.get("q", "")).strip():
-        latest = await records.search_records(*visit.context, RecordSearch(limit=8))
+        latest = await reading.search_records(*visit.context, RecordSearch(limit=8))
         response = await visit.page("home.html", records=latest["items"])
         response.background = BackgroundTask(charts.warm_up)
         return response
@@ -28,7 +30,7 @@ async def search(visit: Visit) -> Response:
 @pages.get("/console/records", "read")
 async def list_records(visit: Visit) -> Response:
     return await visit.page(
-        "records.html",
-        page=await records.search_records(*visit.context, visit.filled(RecordSearch)),
-        models=(await models.list_models(*visit.context)).items,
+        "reading.html",
+        page=await reading.search_records(*visit.context, visit.filled(RecordSearch)),
+        models=(await registry.list_models(*visit.context)).items,
     )

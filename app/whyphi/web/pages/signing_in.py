@@ -3,7 +3,7 @@
 import re
 
 from whyphi.schemas.errors import Unauthorized
-from whyphi.service import sessions
+from whyphi.service.access import sessions
 from whyphi.web.visits import COOKIE, SIGN_IN, Pages, Response, Visit, redirect
 
 pages = Pages()

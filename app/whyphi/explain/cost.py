@@ -1,0 +1,64 @@
+"""Estimates the work in a plan without running it. The estimate never depends on load."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from whyphi.explain.engine import Engine
+from whyphi.explain.plan import Plan
+from whyphi.models.model import forest_of
+from whyphi.shapley.enumeration import count_evaluations
+from whyphi.shapley.forest import LEAF
+from whyphi.tables.rows import ParsedRows
+
+# A model's default budget is sized to take this long on one core.
+_SECONDS_PER_BUDGET = 0.1
+# `tree` weighs each leaf against the distinct ways in which background rows meet its path. They
+# grow about as the root of the background's size, until they fill a tree of that size.
+_SECONDS_PER_LEAF_AND_PATTERN = 1e-9
+_REFERENCES_PER_LEAF = 8
+
+
+def evaluations_by_row(engine: Engine, plan: Plan, parsed: ParsedRows) -> list[int]:
+    """The most model evaluations that each row can take for one part of a plan."""
+    if plan.choice.method != "exact" or plan.choice.cost <= engine.budgets[plan.scale]:
+        return [plan.choice.cost] * len(parsed.rows.values)
+    # Only the players that differ from a background row are enumerated, so count those.
+    rows = engine.background.stand_in(parsed.rows, parsed.errors)
+    return [count_evaluations(game.differs) for game in engine.games(plan, rows, predict=False)]
+
+
+def evaluations_per_second(engine: Engine, plan: Plan) -> int:
+    """On one core, for a typical model of this one's family."""
+    return round(engine.budgets[plan.scale] / _SECONDS_PER_BUDGET)
+
+
+def tree_seconds_per_row(engine: Engine, plan: Plan) -> float:
+    """What `tree` takes for each row of a batch on one core. It errs high for shallow trees."""
+    seconds = 0.0
+    for part in plan.parts:
+        prepared = engine.prepared(part.scale)
+        if part.choice.method == "tree" and (forest := forest_of(prepared.scorer.head)):
+            leaves = int(np.count_nonzero(forest.left == LEAF))
+            enough = _REFERENCES_PER_LEAF * leaves / max(len(forest.first_output), 1)
+            references = min(len(prepared.references.rows), enough)
+            seconds += _SECONDS_PER_LEAF_AND_PATTERN * leaves * math.sqrt(references)
+    return seconds
+
+
+class CostEstimate(NamedTuple):
+    """The work in some rows, in rough seconds of one core."""
+
+    rows: int
+    model_seconds: float = 0.0  # spent evaluating the model
+    tree_seconds: float = 0.0  # spent in the method `tree`, if there are several rows
+
+
+def estimate_cost(engine: Engine, plan: Plan, parsed: ParsedRows) -> CostEstimate:
+    rows = len(parsed.rows.values)
+    evaluations = sum(sum(evaluations_by_row(engine, part, parsed)) for part in plan.parts)
+    # An enumeration's count can be too large for a float.
+    model_seconds = min(evaluations, 10**30) / evaluations_per_second(engine, plan)
+    tree_seconds = rows * tree_seconds_per_row(engine, plan) if rows > 1 else 0.0
+    return CostEstimate(rows, model_seconds, tree_seconds)

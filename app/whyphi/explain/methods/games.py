@@ -1,0 +1,148 @@
+"""The methods that work for any model, since they only evaluate it: `exact` and the estimators."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from whyphi.explain.methods.recipe import Recipe, RowSolver, SolverContext
+from whyphi.models.links import Link, LinkKind
+from whyphi.models.model import BlackBox, OffsetForest
+from whyphi.schemas.base import Label
+from whyphi.shapley import enumeration
+from whyphi.shapley.arrays import Flags, Floats, Integers
+from whyphi.shapley.forest import Forest
+from whyphi.shapley.game import Budget, Game, Solution
+from whyphi.shapley.hybrids import dense, forest
+from whyphi.shapley.hybrids.batch import Hybrids, mark_differences, mix
+from whyphi.shapley.sampling.estimation import Estimator
+from whyphi.tables.rows import Rows
+
+COUPLING_LINKS = ("softmax", "one_vs_rest")  # in which each target depends on every score
+
+_CELLS_PER_BLOCK = 1 << 20
+# A library has an overhead for each call. Calls of this size repay it, and still fit the cache.
+_FEWEST_ROWS_PER_CALL, _MOST_ROWS_PER_CALL = 1 << 12, 1 << 14
+_MOST_CELLS_PER_CALL = 3 << 20
+_ROWS_COMPARED = 128
+_ONE_SIDED: dict[LinkKind, LinkKind] = {"margin": "identity", "logistic": "sigmoid"}
+
+Outputs = Callable[[Hybrids, tuple[Label, ...]], Floats]  # also takes the row's unseen labels
+
+
+def count_players_read(context: SolverContext) -> int:
+    """How many players could differ from a reference row."""
+    players = context.references.player_of_column
+    return len(set(players[context.scorer.columns_read()].tolist()))
+
+
+def count_players_differing(context: SolverContext) -> int:
+    """How many players differ between two reference rows, on average and rounded up."""
+    rows, _, players, n_players = context.references
+    sample = rows[:: math.ceil(len(rows) / _ROWS_COMPARED)].copy()
+    # Equal cells lie together, because the rows are sorted. So each meets the one furthest away.
+    others = np.roll(sample, len(sample) // 2, axis=0)
+    differs = np.zeros((len(sample), n_players), np.bool_)
+    is_read = context.scorer.columns_read()
+    mark_differences(others, sample, is_read, players, differs)
+    return math.ceil(np.count_nonzero(differs) / len(sample))
+
+
+class GameSolver(RowSolver):
+    """Builds the game of each row, and passes it to `solve`."""
+
+    def __init__(self, context: SolverContext, solve: Callable[[Game, Budget], Solution]) -> None:
+        self._context = context
+        self._solve = solve
+        self._read = context.scorer.columns_read()
+        self._outputs, width = _prepare_outputs(context)
+        self._step = max(_CELLS_PER_BLOCK // max(width, context.references.n_players), 1)
+        if context.scorer.traits.runs_in == "library":
+            fewest = min(_FEWEST_ROWS_PER_CALL, _MOST_CELLS_PER_CALL // width)
+            self._step = min(max(self._step, fewest), _MOST_ROWS_PER_CALL)
+
+    def solve(self, row: Rows, prediction: float, budget: Budget) -> Solution:
+        return self._solve(self.game(row, prediction), budget)
+
+    def game(self, row: Rows, prediction: float) -> Game:
+        """`row` is one encoded row, and `prediction` is the explained output on it."""
+        rows, weights, player_of_column, n_players = self._context.references
+        own = row.values[0].copy()
+
+        def evaluate(references: Integers, coalitions: Flags) -> Floats:
+            outputs = np.empty(len(references))
+            hybrids = Hybrids(own, rows, player_of_column, references, coalitions)
+            for start in range(0, len(references), self._step):
+                stop = start + self._step
+                outputs[start:stop] = self._outputs(hybrids.between(start, stop), row.unseen)
+            return outputs
+
+        differs = np.zeros((len(rows), n_players), np.bool_)
+        mark_differences(own[None], rows, self._read, player_of_column, differs)
+        return Game(evaluate, differs, weights, prediction, self._context.reference_outputs)
+
+
+def _prepare_outputs(context: SolverContext) -> tuple[Outputs, int]:
+    """The fastest way to the explained output, and how many numbers it holds for each hybrid."""
+    (_, head, link), target = context.scorer, context.target
+    if isinstance(head, BlackBox):
+
+        def call(hybrids: Hybrids, unseen: tuple[Label, ...]) -> Floats:
+            return link.apply(head.predict(Rows(mix(hybrids), unseen)))[:, target]
+
+        return call, context.references.rows.shape[1]
+
+    if link.kind in COUPLING_LINKS:
+        wanted = np.arange(head.scores(context.references.rows[:1]).shape[1])
+    else:  # only one score matters
+        score, factor = link.score_of(target)
+        wanted, target = np.array([score]), 0
+        link = Link(_ONE_SIDED.get(link.kind, link.kind), factor)
+    if isinstance(head, Forest):
+        scores: Callable[[Hybrids], Floats] = partial(forest.scores, head, wanted)
+    elif isinstance(head, OffsetForest):
+        scores = partial(_offset_scores, head.forest, wanted)
+    else:
+        scores = dense.prepare(head, wanted)
+    return lambda hybrids, unseen: link.apply(scores(hybrids))[:, target], len(wanted)
+
+
+def _offset_scores(trees: Forest, wanted: Integers, hybrids: Hybrids) -> Floats:
+    is_own = hybrids.coalitions[:, hybrids.player_of_column[-1]]
+    offsets = np.where(is_own, hybrids.row[-1], hybrids.background[hybrids.references, -1])
+    scores: Floats = forest.scores(trees, wanted, hybrids) + offsets[:, None]
+    return scores
+
+
+def estimator_recipe(estimator: Estimator, *, version: int) -> Recipe:
+    """The recipe of a sampling method. Raise `version` whenever its draws change."""
+
+    def objection(context: SolverContext) -> str | None:
+        count = count_players_read(context)
+        if count <= estimator.max_players:
+            return None
+        return (
+            f"it serves up to {estimator.max_players:,} features or groups, "
+            f"and the model reads {count:,}"
+        )
+
+    def cost(context: SolverContext) -> int:
+        return estimator.minimum(count_players_read(context), len(context.references.rows))
+
+    return Recipe(
+        "estimate", version, objection, cost, lambda context: GameSolver(context, estimator.solve)
+    )
+
+
+def _enumeration_cost(context: SolverContext) -> int:
+    return len(context.references.rows) * enumeration.count_hybrids(count_players_read(context))
+
+
+ENUMERATION = Recipe(
+    "exact",
+    1,
+    lambda context: None,
+    _enumeration_cost,
+    lambda context: GameSolver(context, lambda game, budget: enumeration.solve(game)),
+)

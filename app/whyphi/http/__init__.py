@@ -1,0 +1,1 @@
+"""What the API and the console share: who may call, and how bodies are read and sent."""

@@ -1,0 +1,144 @@
+"""Jobs in the store: their leases, their parts, and how they end."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple
+
+from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, update
+
+from whyphi.records.erasure import blank_if_unused, free_keys
+from whyphi.records.search import StoredRow
+from whyphi.schemas.errors import Problem
+from whyphi.schemas.jobs import JobStatus
+from whyphi.store.database import Database
+from whyphi.store.tables import OPEN_STATUSES, job_parts, jobs
+
+PartKind = Literal["brief", "rows", "sums"]
+
+IS_OPEN = jobs.c.status.in_(OPEN_STATUSES)
+IS_LIVE = job_parts.c.data.is_not(None)
+IS_LEFT_OVER = IS_LIVE & job_parts.c.job.not_in(select(jobs.c.id).where(IS_OPEN))
+
+_IS_ACCEPTED = jobs.c.status.in_(("queued", "running"))
+_PARTS_PER_WIPE = 16
+
+
+class Superseded(Exception):
+    """The job has ended, lost rows to an erasure, or been taken over."""
+
+
+class Lease(NamedTuple):
+    job_id: str
+    epoch: int
+
+    @contextmanager
+    def write(self, database: Database, **changes: Any) -> Iterator[Connection]:
+        """A transaction that changes the job, and happens only while this lease stands."""
+        stands = update(jobs).filter_by(id=self.job_id, epoch=self.epoch).where(IS_OPEN)
+        with database.write() as connection:
+            if not connection.execute(stands.values(epoch=self.epoch, **changes)).rowcount:
+                raise Superseded
+            yield connection
+
+
+def count_open(connection: Connection) -> int:
+    return connection.scalar(select(func.count()).where(IS_OPEN)) or 0
+
+
+def accepted_jobs(database: Database) -> Sequence[StoredRow]:
+    """Those that have not ended, oldest first."""
+    wanted = select(jobs.c.id, jobs.c.holder, jobs.c.epoch, jobs.c.lease_until)
+    with database.read() as connection:
+        return sorted(connection.execute(wanted.where(_IS_ACCEPTED)).all())
+
+
+def claim(database: Database, job_id: str, holder: str, seconds: float) -> StoredRow | None:
+    """None if another holder was quicker."""
+    with database.write() as connection:
+        now = time.time()
+        is_free = (jobs.c.holder == holder) | (jobs.c.lease_until < now)
+        chosen = update(jobs).where(jobs.c.id == job_id, _IS_ACCEPTED, is_free)
+        taken = chosen.values(holder=holder, lease_until=now + seconds, epoch=jobs.c.epoch + 1)
+        return connection.execute(taken.returning(jobs)).first()
+
+
+def renew(database: Database, holder: str, seconds: float) -> None:
+    with database.write() as connection:
+        held = update(jobs).where(jobs.c.holder == holder, _IS_ACCEPTED)
+        connection.execute(held.values(lease_until=time.time() + seconds))
+
+
+def add_part(
+    connection: Connection,
+    job_id: str,
+    kind: PartKind,
+    data: bytes,
+    first_row: int = 0,
+    links: bytes | None = None,
+) -> None:
+    part = {"job": job_id, "kind": kind, "first_row": first_row, "links": links, "data": data}
+    connection.execute(insert(job_parts).values(part))
+
+
+def parts_of(job_id: str, kind: PartKind) -> ColumnElement[bool]:
+    return IS_LIVE & (job_parts.c.job == job_id) & (job_parts.c.kind == kind)
+
+
+def read_part(database: Database, job_id: str, kind: PartKind, row: int = 0) -> StoredRow | None:
+    """The last part of this kind that starts at this row or before."""
+    wanted = select(job_parts.c.first_row, job_parts.c.data).where(
+        parts_of(job_id, kind), job_parts.c.first_row <= row
+    )
+    with database.read() as connection:
+        return connection.execute(wanted.order_by(job_parts.c.first_row.desc()).limit(1)).first()
+
+
+def wipe(connection: Connection, which: ColumnElement[bool], limit: int | None = None) -> int:
+    chosen = job_parts.c.position.in_(select(job_parts.c.position).where(which).limit(limit))
+    return connection.execute(
+        update(job_parts).where(chosen).values(links=None, data=None)
+    ).rowcount
+
+
+def end(
+    connection: Connection,
+    job_id: str,
+    status: JobStatus,
+    error: Problem | None = None,
+    **changes: Any,
+) -> None:
+    """Does nothing to a job that has ended. `error` must say nothing about a subject."""
+    changes |= {"status": status, "seconds_left": None, "error": error and error.model_dump_json()}
+    if status == "succeeded":
+        changes["done"] = jobs.c.total
+    ending = update(jobs).where(jobs.c.id == job_id, IS_OPEN).values(changes)
+    job = connection.execute(ending.returning(jobs.c.rows, jobs.c.rows_done)).first()
+    if job is None:
+        return
+    if job.rows_done < job.rows:
+        free_keys(connection, [job_id])  # so that sending the request again starts it again
+    blank_if_unused(connection, job_id, "a job that left no rows")
+    # `sweep` gets to the rest of a large job, without holding up other writers.
+    wipe(connection, IS_LIVE & (job_parts.c.job == job_id), _PARTS_PER_WIPE)
+
+
+def sweep(database: Database) -> None:
+    """Wipe what ended jobs left, and forget those whose server died while it was storing them."""
+    with database.read() as connection:
+        if connection.scalar(select(job_parts.c.position).limit(1)) is None:
+            return
+        is_abandoned = (jobs.c.status == "staging") & (jobs.c.lease_until < time.time())
+        wanted = select(job_parts.c.position).where(IS_LEFT_OVER).limit(1)
+        has_work = (
+            connection.scalar(select(jobs.c.id).where(is_abandoned))
+            or connection.scalar(wanted)
+            or not count_open(connection)
+        )
+    while has_work:
+        with database.write() as connection:
+            connection.execute(delete(jobs).where(is_abandoned))
+            has_work = wipe(connection, IS_LEFT_OVER, _PARTS_PER_WIPE)
+            # Deleting can leave copies of the neighbouring rows, so it waits until all are empty.
+            if not has_work and not count_open(connection):
+                connection.execute(delete(job_parts))

@@ -1,0 +1,179 @@
+"""A model that another server runs: KServe v1, the Open Inference Protocol or MLflow."""
+
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from whyphi.models.adapters import function
+from whyphi.models.adapters.objectives import per_target
+from whyphi.models.adapters.remote.connection import Connection, Rejected
+from whyphi.models.adapters.remote.protocols import PROTOCOLS, Cells, Remote
+from whyphi.models.encoders import unchanged
+from whyphi.models.model import BlackBox, Scorer
+from whyphi.models.policy import ModelPolicy
+from whyphi.models.source import Hints
+from whyphi.models.verify.comparison import disagrees
+from whyphi.schemas.base import Scale
+from whyphi.schemas.errors import ModelRefused, RemoteFailure, WhyphiError, invalid_field
+from whyphi.schemas.signature import Signature
+from whyphi.schemas.specs import RemoteSpec
+from whyphi.shapley.arrays import Floats
+from whyphi.tables.frames import to_cells
+from whyphi.tables.parser import RowParser
+from whyphi.tables.rows import Rows
+
+_REASON = "The model runs on another server, so it can only be called."
+_BLOCK_ROWS, _BLOCK_CELLS = 2000, 100_000  # in one request
+_WITNESSES = 32  # probe rows that go along with each request
+_MOST_LABELS = 20
+_LABELS = (
+    "The model server returns class labels, and a label has no Shapley values. Serve "
+    "probabilities (in MLflow, log the model with `pyfunc_predict_fn='predict_proba'`), and list "
+    "the `classes` in the spec."
+)
+
+
+def connect(spec: RemoteSpec, policy: ModelPolicy) -> Remote:
+    """Checks the URL against the policy. Nothing is sent until the model is asked."""
+    remote = PROTOCOLS[spec.protocol](Connection(spec, policy))
+    if spec.protocol == "oip_v2" and not remote.connection.url.path.endswith("/infer"):
+        raise invalid_field("remote.url", "Give the URL that ends in /v2/models/NAME/infer.")
+    return remote
+
+
+def signature(fitted: Any, hints: Hints) -> Signature:
+    """With `classes` the server gives their probabilities, and without them one number."""
+    draft = function.signature(fitted, hints)
+    features = list(draft.features)
+    if hints.background is not None:
+        # Whole numbers are sent as integers, even where the file shows no dtype or has gaps.
+        values = RowParser(features).parse_whole(hints.background).values
+        for place in np.flatnonzero(~(np.nan_to_num(values) % 1).any(axis=0)).tolist():
+            feature = features[place]
+            if (feature.type, feature.dtype) == (
+                "number",
+                None,
+            ) and feature.name not in hints.facts.dtypes:
+                features[place] = feature.model_copy(update={"dtype": "Int64"})
+    # A server's arithmetic is unknown, and may vary with the size of the batch.
+    return draft.model_copy(update={"features": tuple(features), "precision": "float32"})
+
+
+def predict(fitted: Remote, signature: Signature, rows: Rows, scale: Scale) -> Floats:
+    return np.vstack([_outputs(fitted, signature, cells) for cells in _blocks(rows, signature)])
+
+
+def check(fitted: Remote, signature: Signature, rows: Rows) -> None:
+    """Refuses a model that returns labels, or whose answer to a row is not always the same."""
+    cells = next(_blocks(rows, signature))
+    try:
+        answer = _ask(fitted, signature, cells)
+        _check_meaning(answer, signature)
+        first = _outputs_from(answer, signature)
+        # In another order and alone, which shows a model that depends on the rest of its batch.
+        again = [_outputs(fitted, signature, each) for each in (cells[::-1], cells[:1], cells[:1])]
+    except Rejected as error:
+        said = f" It said: {error.said}" if error.said else ""
+        raise ModelRefused(f"{error.detail}{said}") from None
+    expected = np.vstack([first[::-1], first[:1], first[:1]])
+    if disagrees(np.vstack(again), expected, signature).any():
+        raise ModelRefused(
+            "The model server answers the same row differently from one call to the next, so the "
+            "model has no Shapley values. Turn off its randomness and any split of traffic."
+        )
+
+
+def scorers(
+    fitted: Remote, signature: Signature, probe_rows: Rows, expected: Floats
+) -> dict[Scale, Scorer]:
+    """`expected` (probes, targets) is what `predict` gave at registration, NaN where it raised.
+
+    Some probes go in every request, so whichever replica answers it must answer them too.
+    """
+    is_answered = np.isfinite(expected).all(axis=1)
+    probes = to_cells(Rows(probe_rows.values[is_answered], probe_rows.unseen), signature.features)
+    expected = expected[is_answered]
+    typical = np.median(np.abs(expected), axis=0, keepdims=True)
+    n_witnesses = min(len(probes), _WITNESSES, _block_size(signature))
+    n_turns, turns = len(probes) // n_witnesses, count()
+
+    def witnessed(cells: Cells) -> Floats:
+        chosen = np.arange(next(turns) % n_turns, len(probes), n_turns)
+        outputs = _outputs(fitted, signature, cells + [probes[at] for at in chosen])
+        actual = expected.copy()
+        actual[chosen] = outputs[len(cells) :]
+        if disagrees(actual, expected, signature, typical).any():
+            raise RemoteFailure(
+                "The model server no longer answers as it did when this version was registered. "
+                "Restore that model, or register the new one as a new version.",
+                code="remote_model_changed",
+            )
+        return outputs[: len(cells)]
+
+    def scores(rows: Rows) -> Floats:
+        return np.vstack([expected[:0], *map(witnessed, _blocks(rows, signature))])
+
+    head = BlackBox(scores, _REASON, is_remote=True)
+    return {signature.default_scale: Scorer(unchanged(len(signature.features)), head)}
+
+
+def _block_size(signature: Signature) -> int:
+    return min(_BLOCK_ROWS, _BLOCK_CELLS // max(len(signature.features), len(signature.targets)))
+
+
+def _blocks(rows: Rows, signature: Signature) -> Iterator[Cells]:
+    size = _block_size(signature)
+    for start in range(0, len(rows.values), size):
+        yield to_cells(Rows(rows.values[start : start + size], rows.unseen), signature.features)
+
+
+def _ask(fitted: Remote, signature: Signature, cells: Cells) -> NDArray[Any]:
+    """(n, outputs), of whatever type the server sent."""
+    try:
+        answer = np.asarray(fitted.outputs(cells, signature))
+        if answer.ndim in (1, 2) and len(answer) == len(cells) and answer.size:
+            return answer.reshape(len(cells), -1)
+    except WhyphiError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError):
+        raise Rejected("The model server's answer doesn't follow the stated protocol.") from None
+    raise Rejected(f"The model server didn't give one answer for each of {len(cells)} rows.")
+
+
+def _outputs(fitted: Remote, signature: Signature, cells: Cells) -> Floats:
+    return _outputs_from(_ask(fitted, signature, cells), signature)
+
+
+def _outputs_from(answer: NDArray[Any], signature: Signature) -> Floats:
+    if answer.dtype.kind not in "fiu":
+        raise Rejected("The model server's answer holds something other than numbers.")
+    outputs = per_target(answer, len(answer), signature, signature.default_scale)
+    if outputs.shape[1] != max(1, len(signature.targets)):
+        raise Rejected(
+            f"The model server gives {answer.shape[1]} numbers for each row. It must give one, or "
+            "the probability of each of the spec's `classes`."
+        )
+    return outputs
+
+
+def _check_meaning(answer: NDArray[Any], signature: Signature) -> None:
+    if answer.dtype.kind in "Ub":
+        raise ModelRefused(_LABELS)
+    if answer.dtype.kind not in "fiu":
+        return
+    is_classifier = signature.task == "classification"
+    if answer.shape[1] == 1 and (answer == np.rint(answer)).all():
+        n_distinct = len(np.unique(answer))
+        # Labels may come as floats. They then show by repeating.
+        may_be_labels = answer.dtype.kind != "f" or 2 * n_distinct <= len(answer)
+        if is_classifier or (may_be_labels and n_distinct <= _MOST_LABELS):
+            raise ModelRefused(_LABELS)
+    adds_up = answer.shape[1] == 1 or np.allclose(answer.sum(axis=1), 1, atol=1e-3)
+    if is_classifier and not (adds_up and (np.abs(answer - 0.5) <= 0.5 + 1e-6).all()):
+        raise ModelRefused(
+            "The model server's numbers are not probabilities of the spec's `classes`. To explain "
+            "a single score, leave `classes` out."
+        )

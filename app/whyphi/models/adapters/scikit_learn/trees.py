@@ -1,0 +1,131 @@
+"""Decision trees, forests and both gradient boosters, as a `Forest`."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from whyphi.models.adapters.scikit_learn import categories, structure
+from whyphi.models.adapters.scikit_learn.columns import Column, Table
+from whyphi.models.source import NoFastPath
+from whyphi.models.trees import Tree, build_forest, float32_threshold
+from whyphi.shapley.forest import LEAF, Forest
+
+LONE_TREES = (
+    *("DecisionTreeClassifier", "DecisionTreeRegressor"),
+    *("ExtraTreeClassifier", "ExtraTreeRegressor"),
+)
+_FORESTS = (
+    *("RandomForestClassifier", "RandomForestRegressor"),
+    *("ExtraTreesClassifier", "ExtraTreesRegressor"),
+)
+_BOOSTERS = ("GradientBoostingClassifier", "GradientBoostingRegressor")
+HISTOGRAM_BOOSTERS = ("HistGradientBoostingClassifier", "HistGradientBoostingRegressor")
+KINDS = (*LONE_TREES, *_FORESTS, *_BOOSTERS, *HISTOGRAM_BOOSTERS)
+
+_SPLIT_BY_SET, _SPLIT_BY_HASH = 1, 2
+
+
+def convert(estimator: Any, table: Table) -> tuple[tuple[Column, ...], Forest]:
+    name = structure.kind(estimator)
+    columns = _recoded(estimator, table)
+    if name in HISTOGRAM_BOOSTERS:
+        return columns, _histogram_booster(estimator)
+    if name in _BOOSTERS:
+        return columns, _booster(estimator)
+    members = [estimator] if name in LONE_TREES else estimator.estimators_
+    trees = [_tree(member.tree_, 1 / len(members)) for member in members]
+    return columns, build_forest(trees, np.zeros(trees[0].value.shape[1]))
+
+
+def _recoded(estimator: Any, table: Table) -> tuple[Column, ...]:
+    """The columns as the trees see them, after the model's own encoding of categories."""
+    columns = dict(enumerate(table.separate()))
+    if native := structure.native_encoder(estimator):
+        encoder, positions = native
+        coded = categories.ordinal(encoder, table.take(positions)).separate()
+        if structure.kind(estimator) in HISTOGRAM_BOOSTERS:
+            return (*coded, *(columns[index] for index in columns if index not in positions))
+        columns.update(zip(positions, coded, strict=True))
+    return tuple(columns.values())
+
+
+def _tree(tree: Any, weight: float, first_output: int = 0) -> Tree:
+    return Tree(
+        left=tree.children_left,
+        right=tree.children_right,
+        column=tree.feature,
+        threshold=float32_threshold(tree.threshold),
+        missing_left=tree.missing_go_to_left,
+        value=weight * tree.value.reshape(tree.node_count, -1),
+        left_categories=_left_categories(tree),
+        first_output=first_output,
+    )
+
+
+def _left_categories(tree: Any) -> dict[int, NDArray[Any]]:
+    """Categorical splits came with scikit-learn 1.10."""
+    nodes = tree.__getstate__()["nodes"]
+    if "split_kind" not in nodes.dtype.names:
+        return {}
+    sets = {}
+    is_categorical = np.isin(nodes["split_kind"], (_SPLIT_BY_SET, _SPLIT_BY_HASH))
+    for node in np.flatnonzero(is_categorical & (nodes["left_child"] != LEAF)):
+        words = nodes["left_cat_bitset"][node]
+        if nodes["split_kind"][node] == _SPLIT_BY_SET:
+            sets[int(node)] = _members(words)
+        else:
+            codes = np.arange(tree._n_categories[nodes["feature"][node]], dtype=np.uint32)
+            sets[int(node)] = np.flatnonzero(_lowbias32(codes ^ words[0]) & 1)
+    return sets
+
+
+def _lowbias32(values: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    """The hash by which a randomised tree sends each category left or right."""
+    for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B), (16, 1)):
+        values = (values ^ (values >> np.uint32(shift))) * np.uint32(factor)
+    return values
+
+
+def _members(words: NDArray[Any]) -> NDArray[Any]:
+    return np.flatnonzero(np.unpackbits(words.astype("<u4").view(np.uint8), bitorder="little"))
+
+
+def _booster(booster: Any) -> Forest:
+    start = booster.init_
+    is_dummy = structure.kind(start).startswith("Dummy") and start.strategy != "stratified"
+    if not (is_dummy or isinstance(start, str)):
+        raise NoFastPath(f"The booster starts from a {type(start).__name__}, not from a constant.")
+    trees = [
+        _tree(member.tree_, booster.learning_rate, output)
+        for stage in booster.estimators_
+        for output, member in enumerate(stage)
+    ]
+    return build_forest(trees, booster._raw_predict_init(np.zeros((1, booster.n_features_in_)))[0])
+
+
+def _histogram_booster(booster: Any) -> Forest:
+    trees = [
+        _histogram_tree(predictor, output)
+        for stage in booster._predictors
+        for output, predictor in enumerate(stage)
+    ]
+    return build_forest(trees, np.ravel(booster._baseline_prediction))
+
+
+def _histogram_tree(predictor: Any, output: int) -> Tree:
+    nodes = predictor.nodes
+    is_leaf = nodes["is_leaf"].astype(bool)
+    return Tree(
+        left=np.where(is_leaf, LEAF, nodes["left"].astype(np.int64)),
+        right=nodes["right"],
+        column=nodes["feature_idx"],
+        threshold=nodes["num_threshold"],
+        missing_left=nodes["missing_go_to_left"],
+        value=nodes["value"],
+        left_categories={
+            int(node): _members(predictor.raw_left_cat_bitsets[nodes["bitset_idx"][node]])
+            for node in np.flatnonzero(nodes["is_categorical"].astype(bool) & ~is_leaf)
+        },
+        first_output=output,
+    )

@@ -1,0 +1,1 @@
+"""The places in which a model's own code can run."""

@@ -1,0 +1,1 @@
+"""Making, committing, finding and erasing records."""

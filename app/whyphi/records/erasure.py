@@ -1,0 +1,146 @@
+"""Erasure and expiry remove payloads. The envelopes stay, so the chain still verifies."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime, timedelta
+from threading import Event
+from typing import TypeVar
+
+from sqlalchemy import ColumnElement, Connection, select, update
+
+from whyphi.records.acts import SERVICE, record_act
+from whyphi.records.holds import is_held
+from whyphi.records.record import ERASABLE
+from whyphi.records.search import ROW_KINDS
+from whyphi.schemas.errors import Conflict, NotFound
+from whyphi.schemas.keys import Caller
+from whyphi.store.database import Database
+from whyphi.store.ids import MAX_ROWS, first_id_at, request_id_of, row_id
+from whyphi.store.tables import OPEN_STATUSES, jobs, models, records
+
+ERASURE_ACT = "records.erased"
+ERASED_ROW = NotFound("This row was erased.", code="erased")
+
+_PIECE = 1000
+
+Item = TypeVar("Item")
+
+
+def erase(
+    connection: Connection, caller: Caller, which: ColumnElement[bool], cause: str
+) -> list[str]:
+    """Erase the matching rows and all that derive from them, or none if any is under a hold."""
+    # A matching row that is already erased may have left some that a hold then covered.
+    parents = connection.scalars(select(records.c.id).where(which)).all()
+    found = _live_rows(connection, which) | _descendants(connection, parents)
+    if held := sum(found.values()):
+        raise Conflict(
+            f"A legal hold covers {held} of these {len(found)} records, so none was erased.",
+            code="legal_hold",
+        )
+    blank(connection, caller, list(found), cause)
+    return list(found)
+
+
+def expire(database: Database, *, until: Event) -> int:
+    """Erase what is past its model's retention, and what derives from that, unless it is held.
+
+    It works in short transactions.
+    """
+    count = 0
+    with database.read() as connection:
+        limited = connection.execute(select(models).where(models.c.retention_days > 0)).all()
+    for name, days in limited:
+        cutoff = first_id_at(datetime.now(UTC) - timedelta(days=days))
+        expired = select(records.c.id).where(
+            records.c.model == name, records.c.id < cutoff, _is_live_row(), ~is_held()
+        )
+        after = ""
+        while not until.is_set():
+            with database.write() as connection:
+                remaining = expired.where(records.c.id > after).order_by(records.c.id)
+                piece = connection.scalars(remaining.limit(_PIECE)).all()
+                derived = [
+                    each for each, held in _descendants(connection, piece).items() if not held
+                ]
+                gone = sorted({*piece, *derived})
+                blank(connection, SERVICE, gone, "retention")
+            count += len(gone)
+            if len(piece) < _PIECE:
+                break
+            after = piece[-1]
+    return count
+
+
+def blank(connection: Connection, caller: Caller, record_ids: Sequence[str], cause: str) -> None:
+    """Erase these rows whatever the holds, and record the act that accounts for it."""
+    for piece in _pieces(record_ids):
+        positions = _blank(connection, piece)
+        requests = {request_id_of(record_id) for record_id in piece}
+        # A batch's first answer can no longer be given whole.
+        free_keys(connection, requests)
+        _account(connection, caller, cause, positions + _blank_unused(connection, requests))
+
+
+def free_keys(connection: Connection, request_ids: Iterable[str]) -> None:
+    """Let these requests' idempotency keys be used afresh."""
+    chosen = update(records).where(records.c.id.in_(request_ids))
+    connection.execute(chosen.values(idempotency_hash=None, request_hash=None))
+
+
+def blank_if_unused(connection: Connection, request_id: str, cause: str) -> None:
+    if positions := _blank_unused(connection, [request_id]):
+        _account(connection, SERVICE, cause, positions)
+
+
+def _account(connection: Connection, caller: Caller, cause: str, positions: list[int]) -> None:
+    record_act(connection, caller, ERASURE_ACT, None, cause=cause, positions=sorted(positions))
+
+
+def _blank_unused(connection: Connection, request_ids: Iterable[str]) -> list[int]:
+    """What rows share, such as an inline background, goes with the last of them."""
+    unused = {each for each in request_ids if not _has_rows(connection, each)}
+    has_rows_to_come = jobs.c.id.in_(unused) & jobs.c.status.in_(OPEN_STATUSES)
+    unused -= set(connection.scalars(select(jobs.c.id).where(has_rows_to_come)))
+    return _blank(connection, unused)
+
+
+def _blank(connection: Connection, record_ids: Iterable[str]) -> list[int]:
+    chosen = update(records).where(records.c.id.in_(record_ids), records.c.payload.is_not(None))
+    erased = chosen.values(dict.fromkeys(ERASABLE)).returning(records.c.position)
+    return list(connection.scalars(erased))
+
+
+def _has_rows(connection: Connection, request_id: str) -> bool:
+    within = records.c.id.between(row_id(request_id, 0), row_id(request_id, MAX_ROWS - 1))
+    # From the end, since expiry empties a batch from its start.
+    live = select(records.c.id).where(within, _is_live_row()).order_by(records.c.id.desc())
+    return connection.scalar(live.limit(1)) is not None
+
+
+def _descendants(connection: Connection, parents: Sequence[str]) -> dict[str, bool]:
+    """As `_live_rows`, for all that derive from these records, at any remove."""
+    if connection.dialect.name == "postgresql":
+        # It has no statistics of `derived_from`, and would read every record to find children.
+        connection.exec_driver_sql("SET LOCAL enable_seqscan = off; SET LOCAL jit = off")
+    found: dict[str, bool] = {}
+    while parents:
+        children: dict[str, bool] = {}
+        for piece in _pieces(parents):
+            children |= _live_rows(connection, records.c.derived_from.in_(piece))
+        parents = [record_id for record_id in children if record_id not in found]
+        found |= children
+    return found
+
+
+def _live_rows(connection: Connection, which: ColumnElement[bool]) -> dict[str, bool]:
+    """Their ids, each with whether it is under a hold."""
+    rows = connection.execute(select(records.c.id, is_held()).where(which, _is_live_row()))
+    return {record_id: bool(held) for record_id, held in rows}
+
+
+def _is_live_row() -> ColumnElement[bool]:
+    return records.c.salt.is_not(None) & records.c.kind.in_(ROW_KINDS)
+
+
+def _pieces(items: Sequence[Item]) -> Iterator[Sequence[Item]]:
+    return (items[start : start + _PIECE] for start in range(0, len(items), _PIECE))

@@ -1,0 +1,159 @@
+"""Commits records durably. Requests that arrive during one commit share the next."""
+
+import math
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from itertools import count
+from queue import Empty, SimpleQueue
+from typing import NamedTuple, TypeVar
+
+from sqlalchemy.exc import IntegrityError
+
+from whyphi.records.counts import count_committed, explainer_of
+from whyphi.records.erasure import blank
+from whyphi.records.record import Record, insert_records, insertions
+from whyphi.records.storing import BatchPart, close_batch, require_parents
+from whyphi.records.trace import current_trace
+from whyphi.schemas.errors import Conflict, Overloaded, Unavailable
+from whyphi.schemas.keys import Caller
+from whyphi.store.database import Database
+from whyphi.store.ids import row_id
+
+Piece = TypeVar("Piece")
+
+RECORDS_PER_COMMIT = 500
+"""A batch is committed in pieces of this size, so that single rows get their turn in between."""
+
+_MAX_WAITING = 10_000
+_STUCK_SECONDS = 15
+
+
+class AlreadyRecorded(Exception):
+    """Another request has the same idempotency key, so none of these records was stored."""
+
+
+class _Entry(NamedTuple):
+    records: Sequence[Record]
+    part: BatchPart | None
+    done: Future[None]
+
+
+class Recorder:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._waiting: SimpleQueue[_Entry | None] = SimpleQueue()
+        self._committing_since: float | None = None
+        self._thread = threading.Thread(target=self._run, name="recorder", daemon=True)
+        self._thread.start()
+
+    @property
+    def depth(self) -> int:
+        return self._waiting.qsize()
+
+    def submit(self, records: Sequence[Record], part: BatchPart | None = None) -> Future[None]:
+        """The records are stored together or not at all. The future is done once they are safe.
+
+        A batch that takes several commits says which `part` of it these are.
+        """
+        if self.depth >= _MAX_WAITING:
+            raise Overloaded("Records are arriving faster than the store can commit them.")
+        since = self._committing_since
+        if since is not None and time.monotonic() - since > _STUCK_SECONDS:
+            raise Unavailable("The store doesn't answer, so nothing was done. Try again shortly.")
+        if (trace := current_trace.get()) and trace.explainer is None:
+            trace.explainer = next(filter(None, map(explainer_of, records)), None)
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()  # a caller that hangs up can't withdraw them
+        self._waiting.put(_Entry(records, part, done))
+        return done
+
+    def commit_batch(
+        self,
+        batch_id: str,
+        total: int,
+        caller: Caller,
+        pieces: Iterable[tuple[Piece, list[Record]]],
+    ) -> Iterator[Piece]:
+        """Commit each piece of `RECORDS_PER_COMMIT` rows while the caller works on the next.
+
+        All are safe once the iterator is exhausted. If one is refused, those before are erased.
+        """
+        committed: Future[None] | None = None
+        start = 0
+        try:
+            for start, (piece, records) in zip(count(0, RECORDS_PER_COMMIT), pieces):
+                if committed is not None:
+                    committed.result()
+                stop = min(start + RECORDS_PER_COMMIT, total)
+                committed = self.submit(records, BatchPart(batch_id, start, stop, total))
+                yield piece
+            if committed is not None:
+                committed.result()
+        except (AlreadyRecorded, Conflict) as error:
+            is_repeat = isinstance(error, AlreadyRecorded)
+            cause = "duplicate of a concurrent request" if is_repeat else "a batch that was refused"
+            with self._database.write() as connection:
+                blank(connection, caller, [row_id(batch_id, row) for row in range(start)], cause)
+                close_batch(connection, batch_id)
+            raise
+
+    def close(self) -> None:
+        self._waiting.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        while first := self._waiting.get():
+            self._committing_since = time.monotonic()
+            self._commit(self._gather([first], RECORDS_PER_COMMIT))
+            self._committing_since = None
+
+    def _gather(self, group: list[_Entry], most: float) -> list[_Entry]:
+        """The group, and waiting entries until it has `most` records."""
+        size = sum(len(entry.records) for entry in group)
+        while size < most:
+            try:
+                entry = self._waiting.get_nowait()
+            except Empty:
+                break
+            if entry is None:
+                self._waiting.put(None)
+                break
+            group.append(entry)
+            size += len(entry.records)
+        return group
+
+    def _commit(self, group: list[_Entry]) -> None:
+        records = [record for entry in group for record in entry.records]
+        try:
+            self._store(records, [entry.part for entry in group if entry.part])
+        except (IntegrityError, Conflict) as error:
+            if len(group) == 1:
+                refusal = error if isinstance(error, Conflict) else AlreadyRecorded()
+                group[0].done.set_exception(refusal)
+            else:
+                for entry in group:
+                    self._commit([entry])
+        except Unavailable as error:
+            # Those that waited meanwhile would each wait as long again, only to fail too.
+            for entry in self._gather([*group], math.inf):
+                entry.done.set_exception(Unavailable(error.detail, code=error.code))
+        except Exception as error:
+            for entry in group:
+                entry.done.set_exception(error)
+        else:
+            count_committed(records)
+            for entry in group:
+                entry.done.set_result(None)
+
+    def _store(self, records: list[Record], parts: list[BatchPart]) -> None:
+        parents = [record.derived_from for record in records if record.derived_from]
+        if not parts and not parents:
+            self._database.commit(insertions(records, is_sqlite=self._database.is_sqlite))
+            return
+        with self._database.write() as connection:
+            require_parents(connection, parents)
+            for part in parts:
+                part.note(connection)
+            insert_records(connection, records)

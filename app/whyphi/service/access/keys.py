@@ -1,0 +1,79 @@
+"""API keys."""
+
+import hmac
+from hashlib import sha256
+
+import orjson
+from sqlalchemy import Connection, insert, select, update
+
+from whyphi.records.acts import record_act
+from whyphi.schemas.errors import NotFound, Unauthorized
+from whyphi.schemas.keys import Caller, Key, KeyList, KeyRequest, NewKey
+from whyphi.service.core import Service, new_key, use_case
+from whyphi.store.ids import created_at, new_id, now
+from whyphi.store.tables import keys
+
+FIRST_ADMIN = Caller(id="admin", name="admin", role="admin")
+
+
+def hash_key(key: str) -> str:
+    # Keys are 256 random bits, so a slow hash would add nothing.
+    return sha256(key.encode()).hexdigest()
+
+
+async def authenticate(service: Service, key_hash: str) -> Caller:
+    def read(connection: Connection) -> Caller:
+        stored = connection.scalar(
+            select(keys.c.caller).filter_by(sha256=key_hash, revoked_at=None)
+        )
+        if stored is None:
+            raise Unauthorized("This key is unknown or revoked.")
+        return Caller.model_validate_json(stored)
+
+    if hmac.compare_digest(key_hash, hash_key(service.admin_key)):
+        return FIRST_ADMIN
+    known: Caller | None = service.memory.recall(("key", key_hash))
+    if known is not None:
+        return known
+    return await service.pools["light"].run(service.memory.learn, ("key", key_hash), read)
+
+
+@use_case("administer")
+def create_key(service: Service, caller: Caller, request: KeyRequest) -> NewKey:
+    caller.require_model(None)
+    key, holder = new_key(), Caller(id=new_id(), **request.model_dump())
+    with service.database.write() as connection:
+        connection.execute(
+            insert(keys).values(id=holder.id, sha256=hash_key(key), caller=holder.model_dump_json())
+        )
+        record_act(connection, caller, "key.created", None, key=vars(holder))
+    return NewKey(**vars(holder), created_at=created_at(holder.id), revoked_at=None, key=key)
+
+
+@use_case("administer")
+def list_keys(service: Service, caller: Caller) -> KeyList:
+    caller.require_model(None)
+    with service.database.read() as connection:
+        rows = connection.execute(select(keys).order_by(keys.c.id)).all()
+    return KeyList(
+        items=[
+            Key(
+                **orjson.loads(row.caller), created_at=created_at(row.id), revoked_at=row.revoked_at
+            )
+            for row in rows
+        ]
+    )
+
+
+@use_case("administer")
+def revoke_key(service: Service, caller: Caller, key_id: str) -> None:
+    caller.require_model(None)
+    with service.changing() as connection:
+        if connection.scalar(select(keys.c.id).filter_by(id=key_id)) is None:
+            raise NotFound(
+                f"There is no key with the id {key_id!r}. (The first admin key is replaced by "
+                "restarting with another.)"
+            )
+        live = update(keys).filter_by(id=key_id, revoked_at=None)
+        if connection.execute(live.values(revoked_at=now())).rowcount:
+            record_act(connection, caller, "key.revoked", None, key_id=key_id)

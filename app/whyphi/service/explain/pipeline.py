@@ -1,0 +1,325 @@
+"""The path of every request for explanations. A single row is a batch of one.
+
+resolve the request -> place the work -> explain -> record -> respond
+"""
+
+import asyncio
+import time
+from collections.abc import Hashable, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import nullcontext
+from functools import partial
+from itertools import islice
+from typing import Any, Literal
+
+import orjson
+
+from whyphi.explain.cost import CostEstimate, estimate_cost
+from whyphi.explain.methods import RECIPES
+from whyphi.jobs import views as job_views
+from whyphi.jobs.pieces import ROWS_PER_PIECE
+from whyphi.jobs.spec import ExplainSpec
+from whyphi.records import search
+from whyphi.records.batches import BatchFormat, read_pieces, render_batch
+from whyphi.records.issuing import (
+    Chunk,
+    RequestMetadata,
+    RowJSON,
+    describe_request,
+    issue,
+    request_record,
+)
+from whyphi.records.record import Record, answer_text
+from whyphi.records.recorder import RECORDS_PER_COMMIT, AlreadyRecorded
+from whyphi.registry.resolve import ResolvedRequest, find_version, resolve, resolve_from_memory
+from whyphi.schemas.errors import Conflict, NotFound, Problem, WhyphiError, from_problem
+from whyphi.schemas.explanations import (
+    BatchRequest,
+    CommonRequest,
+    ExplainRequest,
+    InlineBackground,
+)
+from whyphi.schemas.jobs import Job
+from whyphi.schemas.keys import Caller
+from whyphi.schemas.registry import VersionFacts
+from whyphi.service.core import Service, use_case
+from whyphi.service.explain import jobs
+from whyphi.service.explain.rows import FileBatch, RequestBody, inherit_ids, read_rows
+from whyphi.service.idempotency import IdempotencyKey
+from whyphi.service.models.registry import read_model
+from whyphi.service.thread_pools import CORES, PoolName
+from whyphi.store.ids import MAX_ROWS
+from whyphi.tables.rows import ParsedRows
+
+Body = bytes | Iterator[bytes]
+"""An answer: whole, or if it is a large batch, read from the store as it is sent."""
+
+Placement = Literal["loop", "job"] | PoolName
+
+# Limits on the work of one request. The estimate for trees errs high, and they use every core.
+_INLINE_MODEL_SECONDS, _INLINE_TREE_SECONDS = 5, 16
+_INLINE_CELLS = 2_000_000  # an answer takes about 350 bytes for each while it is made
+_FEW_ROWS = 32  # a batch this small waits with single rows, not behind large batches
+_LIGHT_SECONDS = 0.01
+# Below this, handing a row to a thread and back costs a good part of what it saves the loop.
+_LOOP_SECONDS = 0.002
+
+
+async def explain(
+    service: Service,
+    caller: Caller,
+    body: RequestBody,
+    key: IdempotencyKey | None = None,
+    *,
+    format: BatchFormat = "json",
+    prefer_job: bool = False,
+) -> Body | Job:
+    """Explain a row or a batch. Every row is recorded before the answer is returned.
+
+    Work that is too large for one request becomes a job, and so does any with `prefer_job`. A
+    request that repeats a `key` gets the first answer again.
+    """
+    request = body.query if isinstance(body, FileBatch) else body
+    caller.require("explain")
+    caller.require_model(request.model)
+    async with service.in_flight.hold(key) if key else nullcontext():
+        try:
+            return await _explain(service, caller, request, body, key, format, prefer_job)
+        except (AlreadyRecorded, WhyphiError) as error:
+            # A retry gets its first answer even if it would fail now, as after an alias has moved.
+            first = await _first_record(service, key)
+            if not first and isinstance(error, WhyphiError):
+                raise
+    if not first:
+        raise Conflict("The first answer to this request has just been erased.")
+    pool = _reading_pool(_count_rows(body))
+    return await service.pools[pool].run(_first_answer, service, caller, first, format)
+
+
+async def _explain(
+    service: Service,
+    caller: Caller,
+    request: CommonRequest,
+    body: RequestBody,
+    key: IdempotencyKey | None,
+    format: BatchFormat,
+    prefer_job: bool,
+) -> Body | Job:
+    is_batch, rows = not isinstance(body, ExplainRequest), _count_rows(body)
+    resolved = await _resolve(service, caller, request, rows)
+    limit = _inline_rows(service, resolved.version)
+
+    def read() -> Chunk:
+        # One row more than the limit is enough to tell that the work is a job.
+        return next(read_rows(body, resolved.engine.parser, limit + 1))
+
+    pool = service.pools[_reading_pool(rows)]
+    where: Placement = "job"
+    if not (prefer_job or is_batch) and _row_seconds(resolved, unknown=1) < _LOOP_SECONDS:
+        # This takes less than looking for a retry would, so the commit is left to find one.
+        chunk, where = read(), "loop"
+    elif await _first_record(service, key):
+        raise AlreadyRecorded
+    elif not prefer_job:
+        chunk = await pool.run(read)
+        where = await pool.run(place, resolved, chunk.parsed, limit)
+    if where == "job":
+        return await pool.run(_submit_job, service, caller, resolved, body, key)
+
+    if any("derived_from" in asked for asked in chunk.asked):
+        await service.pools["light"].run(inherit_ids, service, caller, chunk.asked)
+    metadata = _describe(resolved, caller, body)
+    work = partial(_answer, service, caller, resolved, metadata, chunk, key, format)
+    answer, committed = work() if where == "loop" else await service.pools[where].run(work)
+    if committed is not None:
+        await asyncio.wrap_future(committed)
+    if isinstance(answer, WhyphiError):
+        raise answer
+    return answer
+
+
+def place(resolved: ResolvedRequest, parsed: ParsedRows, row_limit: int) -> Placement:
+    """Decide from their cost where rows are explained: in which thread pool, or as a job.
+
+    Whether it is a job depends on the request alone. Measured time only chooses among the pools.
+    """
+    options, engine = resolved.plan.options, resolved.engine
+    cost = estimate_cost(engine, resolved.plan, parsed)
+    is_default_row = cost.rows == 1 and options.explainer == "auto" and not options.max_evaluations
+    if cost.rows > row_limit or not (is_default_row or fits_inline(cost)):
+        return "job"
+    if cost.rows > _FEW_ROWS:
+        return "batch"
+    if resolved.inline_background or "remote" in engine.runs_in:
+        return "heavy"
+    seconds = max(cost.model_seconds, _row_seconds(resolved, unknown=0))
+    return "light" if seconds <= _LIGHT_SECONDS else "heavy"
+
+
+def fits_inline(cost: CostEstimate) -> bool:
+    """Whether this much work may be done within one request, rather than as a job."""
+    return cost.model_seconds <= _INLINE_MODEL_SECONDS and cost.tree_seconds <= _INLINE_TREE_SECONDS
+
+
+@use_case("read", "batch")
+def get_batch(service: Service, caller: Caller, batch_id: str, format: BatchFormat) -> Body:
+    """Read a batch's answer again from its records."""
+    with service.database.read() as connection:
+        row = search.find(connection, batch_id, caller, kinds=["request"])
+    if not orjson.loads(search.payload_of(row))["heading"]["is_batch"]:
+        raise NotFound(f"{row.id} is not a batch.")
+    return _read_back(service, caller, row, format)
+
+
+async def _resolve(
+    service: Service, caller: Caller, request: CommonRequest, rows: int
+) -> ResolvedRequest:
+    model = service.memory.recall(("model", request.model))
+    if model and (resolved := resolve_from_memory(service.cache, model, request)):
+        return resolved
+    model = await service.pools["light"].run(read_model, service, caller, request.model)
+    pool: PoolName = "heavy" if isinstance(request.background, InlineBackground) else "loading"
+    return resolve_from_memory(service.cache, model, request) or await service.pools[pool].run(
+        resolve, service.cache, model, request, rows
+    )
+
+
+def _describe(resolved: ResolvedRequest, caller: Caller, body: RequestBody) -> RequestMetadata:
+    metadata = describe_request(resolved, caller, is_batch=not isinstance(body, ExplainRequest))
+    return metadata._replace(skipped_lines=_skipped_lines(body))
+
+
+def _skipped_lines(body: RequestBody) -> dict[str, Any] | None:
+    return body.skipped.as_data() if isinstance(body, FileBatch) else None
+
+
+def _answer(
+    service: Service,
+    caller: Caller,
+    resolved: ResolvedRequest,
+    metadata: RequestMetadata,
+    chunk: Chunk,
+    key: IdempotencyKey | None,
+    format: BatchFormat,
+) -> tuple[bytes | WhyphiError, Future[None] | None]:
+    """Explain and record the rows. Returns the response, and any commit still to be awaited."""
+    engine, plan, total = resolved.engine, resolved.plan, len(chunk.asked)
+    start, threads = time.perf_counter(), CORES if total > 1 else 1
+    result = engine.explain(plan, chunk.parsed, expected=chunk.expected(), threads=threads)
+    is_steady = all(RECIPES[part.choice.method].is_bulk for part in plan.parts)
+    if total == 1 and is_steady and engine.runs_in == {"kernels"}:
+        engine.row_seconds[_timing_key(resolved)] = time.perf_counter() - start
+    # Of a lone row's errors only a mismatch is recorded, since it says something about a decision.
+    if not metadata.is_batch and result.errors and result.errors[0].code != "prediction_mismatch":
+        raise result.errors[0]
+
+    def pieces() -> Iterator[tuple[list[RowJSON], list[Record]]]:
+        issued = issue(metadata, service.hasher, chunk, result)
+        for first in range(0, total, RECORDS_PER_COMMIT):
+            answers, records = map(list, zip(*islice(issued, RECORDS_PER_COMMIT), strict=True))
+            if first + len(answers) == total:
+                if metadata.is_batch or resolved.inline_background:
+                    records.append(request_record(metadata, total, resolved.inline_background))
+                if key:
+                    holder = -1 if metadata.is_batch else 0
+                    records[holder] = key.mark(records[holder])
+            yield answers, records
+
+    committed = None
+    if total > RECORDS_PER_COMMIT:
+        answers: Iterable[list[RowJSON]] = service.recorder.commit_batch(
+            metadata.id, total, caller, pieces()
+        )
+    else:
+        [(only, records)] = pieces()
+        if not metadata.is_batch:
+            return _row_response(only[0]), service.recorder.submit(records)
+        answers, committed = [only], service.recorder.submit(records)
+    return b"".join(render_batch(metadata, answers, format, engine.signature.targets)), committed
+
+
+def _submit_job(
+    service: Service,
+    caller: Caller,
+    resolved: ResolvedRequest,
+    body: RequestBody,
+    key: IdempotencyKey | None,
+) -> Job:
+    metadata = _describe(resolved, caller, body)
+
+    def chunks() -> Iterator[Chunk]:
+        for chunk in read_rows(body, resolved.engine.parser, ROWS_PER_PIECE):
+            inherit_ids(service, caller, chunk.asked)
+            yield chunk
+
+    def accepted(rows: int) -> list[Record]:
+        # It holds the key from the start, so that no retry is answered while the job runs.
+        whole = metadata._replace(skipped_lines=_skipped_lines(body))
+        record = request_record(whole, rows, resolved.inline_background)
+        return [key.mark(record) if key else record]
+
+    spec = ExplainSpec.of(resolved, metadata)
+    return jobs.submit(service, caller, spec, resolved.engine, resolved.plan, chunks(), accepted)
+
+
+async def _first_record(service: Service, key: IdempotencyKey | None) -> search.StoredRow | None:
+    if key is None:
+        return None
+    return await service.pools["light"].run(key.first_record, service.database)
+
+
+def _first_answer(
+    service: Service, caller: Caller, first: search.StoredRow, format: BatchFormat
+) -> Body | Job:
+    """Answer a retry from the record that holds its key: a lone row's, or a request's."""
+    if first.kind != "request":
+        answer = orjson.loads(answer_text(search.payload_of(first)))
+    elif job := jobs.open_job(service, first.id):
+        return job
+    elif orjson.loads(search.payload_of(first))["heading"]["is_batch"]:
+        return _read_back(service, caller, first, format)
+    else:
+        answer = job_views.read_answer(service.database, first.id)
+    if isinstance(response := _row_response(answer), WhyphiError):
+        raise response
+    return response
+
+
+def _read_back(
+    service: Service, caller: Caller, row: search.StoredRow, format: BatchFormat
+) -> Body:
+    content = orjson.loads(search.payload_of(row))
+    rows = job_views.rows_recorded(service.database, row.id) or content["rows"]
+    version = find_version(read_model(service, caller, row.model), str(row.version))
+    pieces = read_pieces(service.database, row.id, rows)
+    metadata, targets = RequestMetadata(**content["heading"]), version.classes or version.outputs
+    rendered = render_batch(metadata, pieces, format, targets or (), content["rows"] - rows)
+    return rendered if rows > _inline_rows(service, version) else b"".join(rendered)
+
+
+def _row_response(answer: RowJSON) -> bytes | WhyphiError:
+    return from_problem(Problem(**answer["error"])) if "error" in answer else orjson.dumps(answer)
+
+
+def _count_rows(body: RequestBody) -> int:
+    """A file's rows are not known before it is read, so it counts as a large batch."""
+    if isinstance(body, FileBatch):
+        return MAX_ROWS
+    return len(body.rows) if isinstance(body, BatchRequest) else 1
+
+
+def _reading_pool(rows: int) -> PoolName:
+    return "light" if rows <= _FEW_ROWS else "batch"
+
+
+def _inline_rows(service: Service, version: VersionFacts) -> int:
+    return min(service.settings.max_inline_rows, _INLINE_CELLS // len(version.features))
+
+
+def _row_seconds(resolved: ResolvedRequest, unknown: float) -> float:
+    """What a row of this plan last took. Only closed forms in our own kernels are timed."""
+    return resolved.engine.row_seconds.get(_timing_key(resolved), unknown)
+
+
+def _timing_key(resolved: ResolvedRequest) -> Hashable:
+    return tuple((part.choice.method, part.scale, part.target) for part in resolved.plan.parts)

@@ -1,0 +1,63 @@
+"""Idempotency: a request that is sent again gets its first answer again."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import NamedTuple
+
+from sqlalchemy import select
+
+from whyphi.records.record import IdHasher, Record
+from whyphi.records.search import StoredRow
+from whyphi.schemas.errors import Conflict
+from whyphi.schemas.keys import Caller
+from whyphi.store.database import Database
+from whyphi.store.tables import has_hash, records
+
+
+class IdempotencyKey(NamedTuple):
+    """The hashes of an `Idempotency-Key` and of the request that it came with."""
+
+    key_hash: bytes | None
+    request_hash: bytes | None
+
+    @classmethod
+    def of(
+        cls, hasher: IdHasher, caller: Caller, route: str, key: str, request: bytes
+    ) -> "IdempotencyKey":
+        return cls(
+            hasher(b"idempotency", f"{caller.id} {route} {key}"), hasher(b"request", request)
+        )
+
+    def mark(self, record: Record) -> Record:
+        return record._replace(idempotency_hash=self.key_hash, request_hash=self.request_hash)
+
+    def first_record(self, database: Database) -> StoredRow | None:
+        """The record that holds this key, if the request was answered or accepted before."""
+        with database.read() as connection:
+            row = connection.execute(
+                select(records).where(has_hash("idempotency_hash", self.key_hash))
+            ).first()
+        if row is not None and row.request_hash != self.request_hash:
+            raise Conflict(
+                "This Idempotency-Key was used for another request. Use a new one.",
+                code="idempotency_key_reused",
+            )
+        return row
+
+
+class InFlightLocks:
+    """Makes a retry wait for the first request with its key, rather than repeat its work."""
+
+    def __init__(self) -> None:
+        self._finished: dict[bytes | None, asyncio.Event] = {}
+
+    @asynccontextmanager
+    async def hold(self, key: IdempotencyKey) -> AsyncIterator[None]:
+        while finished := self._finished.get(key.key_hash):
+            await finished.wait()
+        self._finished[key.key_hash] = asyncio.Event()
+        try:
+            yield
+        finally:
+            self._finished.pop(key.key_hash).set()

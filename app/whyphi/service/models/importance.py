@@ -1,0 +1,104 @@
+"""A version's importance, which is computed when first asked for and then remembered."""
+
+import asyncio
+from typing import NamedTuple
+
+import numpy as np
+from cachetools import LRUCache
+
+from whyphi.explain.global_importance import GlobalImportance, measure_importance
+from whyphi.plots.wording import counted
+from whyphi.registry.resolve import find_background
+from whyphi.schemas.explanations import (
+    BackgroundLabel,
+    ExplainerLabel,
+    ModelLabel,
+    Options,
+    OutputLabel,
+)
+from whyphi.schemas.importance import ImportanceQuery, ModelImportance, SurveyedRows
+from whyphi.schemas.keys import Caller
+from whyphi.schemas.registry import ModelVersion, RegisteredBackground
+from whyphi.service.core import Service
+from whyphi.service.models.registry import get_version
+
+
+class Overview(NamedTuple):
+    importance: ModelImportance
+    version: ModelVersion
+    measured: GlobalImportance  # background rows, which not every caller may see
+
+
+# Used from the event loop only. No measurement is larger than this.
+_overviews: LRUCache[tuple[object, ...], Overview] = LRUCache(
+    64 * 2**20, getsizeof=lambda overview: overview.measured.nbytes + 2**18
+)
+_under_way: dict[tuple[object, ...], asyncio.Task[Overview]] = {}
+
+
+async def get_importance(
+    service: Service, caller: Caller, name: str, version: str, query: ImportanceQuery
+) -> ModelImportance:
+    return (await get_overview(service, caller, name, version, query)).importance
+
+
+async def get_overview(
+    service: Service, caller: Caller, name: str, wanted: str, query: ImportanceQuery
+) -> Overview:
+    version = await get_version(service, caller, name, wanted)
+    background = find_background(version, query.background)
+    catalogue = version.reasons and version.reasons.sha256
+    key = (name, version.created_at, version.version, background.name, catalogue)
+    question = (*key, query.scale or version.default_scale, query.target)
+
+    async def measure() -> Overview:
+        try:
+            found = await service.pools["batch"].run(_measure, service, version, background, query)
+        finally:
+            del _under_way[question]
+        _overviews[question] = found
+        return found
+
+    if question in _overviews:
+        return _overviews[question]
+    if question not in _under_way:  # those who ask meanwhile share the work
+        _under_way[question] = asyncio.create_task(measure())
+    return await asyncio.shield(_under_way[question])
+
+
+def _measure(
+    service: Service,
+    version: ModelVersion,
+    background: RegisteredBackground,
+    query: ImportanceQuery,
+) -> Overview:
+    loaded = service.cache.get(version, background.sha256)
+    options = Options(scale=query.scale, target=query.target)
+    catalogue = version.reasons.catalogue if version.reasons else None
+    plan = loaded.engine.plan(options, catalogue)
+    plan = plan._replace(target=plan.target or 0)  # values for different classes don't average
+    service.cache.prepare(loaded, plan)
+    found = measure_importance(loaded.engine, plan)
+
+    result, error = found.explanations, found.standard_error
+    ranked = {result.players[i]: i for i in np.argsort(-found.importance, kind="stable").tolist()}
+    everyone = f"the background's {counted(background.rows, 'row')}"
+    description = (
+        f"all of {everyone}" if found.is_whole else f"{found.drawn:,} drawn from {everyone}"
+    )
+    importance = ModelImportance(
+        model=ModelLabel(name=version.name, version=version.version, sha256=version.sha256),
+        background=BackgroundLabel(**vars(background)),
+        output=OutputLabel(scale=plan.scale, unit=result.unit, target=result.target[0]),
+        explainer=ExplainerLabel(
+            type=result.explainer,
+            exact=bool(result.exact.all()),
+            evaluations=int(result.evaluations.sum()),
+            seed=None,
+            converged=bool(result.converged.all()),
+        ),
+        rows=SurveyedRows(count=found.drawn, sampled=not found.is_whole, description=description),
+        importance={player: found.importance[i] for player, i in ranked.items()},
+        importance_error=None if error is None else {name: error[i] for name, i in ranked.items()},
+    )
+    return Overview(importance, version, found)

@@ -1,0 +1,91 @@
+"""Reading the registry, and the changes to it that need no upload."""
+
+from whyphi.explain.reasons import check_catalogue
+from whyphi.records.acts import record_act
+from whyphi.registry import changing, reading
+from whyphi.registry.resolve import find_live_version, find_version
+from whyphi.schemas.keys import Caller
+from whyphi.schemas.registry import (
+    AliasRequest,
+    CatalogueRevision,
+    ModelList,
+    ModelVersion,
+    RegisteredModel,
+)
+from whyphi.schemas.specs import ReasonCatalogue
+from whyphi.service.core import Service, use_case
+
+
+def read_model(service: Service, caller: Caller, name: str) -> RegisteredModel:
+    """From the store, and remembered for the requests that follow."""
+    caller.require_model(name)
+    return service.memory.learn(
+        ("model", name),
+        lambda connection: reading.read_model(connection, name, suggest=caller.models is None),
+    )
+
+
+get_model = use_case("read")(read_model)
+
+
+@use_case("read")
+def list_models(service: Service, caller: Caller) -> ModelList:
+    with service.database.read() as connection:
+        listed = reading.list_models(connection)
+    return ModelList(items=[model for model in listed if caller.reaches(model.name)])
+
+
+@use_case("read")
+def get_version(service: Service, caller: Caller, name: str, version: str) -> ModelVersion:
+    return find_version(read_model(service, caller, name), version)
+
+
+@use_case("administer")
+def set_alias(
+    service: Service, caller: Caller, name: str, alias: str, move: AliasRequest
+) -> RegisteredModel:
+    caller.require_model(name)
+    with service.changing() as connection:
+        changing.set_alias(connection, name, alias, move.version, drop_reasons=move.drop_reasons)
+        details = move.model_dump(exclude_defaults=True)
+        record_act(connection, caller, "alias.set", name, alias=alias, **details)
+    return read_model(service, caller, name)
+
+
+@use_case("administer")
+def remove_alias(service: Service, caller: Caller, name: str, alias: str) -> None:
+    caller.require_model(name)
+    with service.changing() as connection:
+        changing.remove_alias(connection, name, alias)
+        record_act(connection, caller, "alias.removed", name, alias=alias)
+
+
+@use_case("administer")
+def retire_version(service: Service, caller: Caller, name: str, version: str) -> None:
+    caller.require_model(name)
+    with service.changing() as connection:
+        number = changing.retire(connection, name, version)
+        record_act(connection, caller, "version.retired", name, version=number)
+
+
+@use_case("administer")
+def set_retention(service: Service, caller: Caller, name: str, days: int | None) -> RegisteredModel:
+    caller.require_model(name)
+    with service.changing() as connection:
+        changing.set_retention(connection, name, days)
+        record_act(connection, caller, "retention.set", name, days=days)
+    return read_model(service, caller, name)
+
+
+@use_case("administer", "loading")
+def revise_reasons(
+    service: Service, caller: Caller, name: str, wanted: str, catalogue: ReasonCatalogue
+) -> CatalogueRevision:
+    version = find_live_version(read_model(service, caller, name), wanted)
+    engine = service.cache.get(version, version.backgrounds[0].sha256).engine
+    check_catalogue(catalogue, engine.signature, version.players)
+    with service.changing() as connection:
+        revised = changing.add_catalogue(connection, name, version.version, catalogue)
+        details = revised.model_dump(include={"revision", "sha256"})
+        record_act(connection, caller, "reasons.revised", name, version=version.version, **details)
+    return revised

@@ -1,0 +1,1 @@
+"""Running a server: background tasks, metrics, backups and upgrades."""

@@ -1,0 +1,1 @@
+"""Use cases about records and the audit trail."""

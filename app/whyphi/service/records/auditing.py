@@ -1,0 +1,70 @@
+"""Verifying and exporting the audit trail."""
+
+from tempfile import TemporaryFile
+from typing import BinaryIO
+
+from whyphi.audit.bundles import BundleWriter
+from whyphi.audit.sealer import kept_checkpoint
+from whyphi.audit.seals import Mark
+from whyphi.audit.verification import verify_chain
+from whyphi.records import acts
+from whyphi.schemas.audit import ActPage, Checkpoint, ExportRequest, Verification
+from whyphi.schemas.errors import NotFound
+from whyphi.schemas.keys import Caller
+from whyphi.schemas.records import Paging
+from whyphi.service.core import Service, use_case
+
+
+@use_case("audit", "long")
+def verify(service: Service, caller: Caller, checkpoint: str | None) -> Verification:
+    given = None if checkpoint is None else Mark.parse(checkpoint)
+    marks = filter(None, (given, kept_checkpoint(service.settings.data_dir)))
+    return verify_chain(service.database, service.hasher, service.sealer.public_keys, [*marks])
+
+
+@use_case("audit")
+def take_checkpoint(service: Service, caller: Caller) -> Checkpoint:
+    """It covers every record that was committed before this call."""
+    seal = service.sealer.seal_pending()
+    if seal is None:
+        raise NotFound("Nothing has been recorded yet.")
+    return Checkpoint(
+        checkpoint=str(seal.mark()),
+        seal=seal.number,
+        sealed_at=seal.sealed_at,
+        public_key=seal.public_key.hex(),
+    )
+
+
+@use_case("audit")
+def list_acts(service: Service, caller: Caller, paging: Paging) -> ActPage:
+    with service.database.read() as connection:
+        return acts.list_acts(connection, caller, paging)
+
+
+@use_case("audit", "long")
+def export(service: Service, caller: Caller, request: ExportRequest) -> BinaryIO:
+    """A bundle, as a file that the caller closes. The export is recorded before it is returned."""
+    if request.model is not None:
+        caller.require_model(request.model)
+    file = TemporaryFile()  # noqa: SIM115
+    try:
+        writer = BundleWriter(service.database, service.hasher, service.sealer)
+        positions = writer.write(file, request, caller)
+        scope = request.model_dump(mode="json", exclude_none=True)
+        by = [key for key in ("decision_id", "subject_id") if scope.pop(key, None)]
+        with service.database.write() as connection:
+            acts.record_act(
+                connection,
+                caller,
+                "records.exported",
+                request.model,
+                by=by or ["period"],
+                scope=scope,
+                records=len(positions),
+                positions=positions if by else None,
+            )
+    except BaseException:
+        file.close()
+        raise
+    return file

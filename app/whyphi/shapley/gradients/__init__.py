@@ -1,0 +1,1 @@
+"""Approximations that follow a network's slopes."""

@@ -1,0 +1,1 @@
+"""Compiling kernels, and the low-level arithmetic that they share."""

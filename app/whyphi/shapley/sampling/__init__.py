@@ -1,0 +1,1 @@
+"""Estimators, which sample coalitions and report their error."""

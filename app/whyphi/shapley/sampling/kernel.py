@@ -1,0 +1,174 @@
+"""Shapley values from pairs of complementary coalitions, with a surrogate per reference row.
+
+First each player is switched alone, at both ends. That shows which rows are far from additive,
+and so get more of the budget, and which players matter, and so enter the surrogate. Then pairs
+are drawn (`strata`) and the values estimated (`surrogate`).
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from whyphi.shapley.arrays import Flags, Floats, Integers
+from whyphi.shapley.game import Game
+from whyphi.shapley.native.compiled import compiled
+from whyphi.shapley.sampling.allocation import share
+from whyphi.shapley.sampling.estimation import Estimator, Sample, all_hybrids, calls, evaluate_pairs
+from whyphi.shapley.sampling.strata import MAX_PLAYERS, draw_pairs
+from whyphi.shapley.sampling.surrogate import Runs, solve_runs
+from whyphi.shapley.sampling.variance import Spread
+
+_MAX_DRAWS_PER_RUN = 1 << 14  # bounds the fit's memory; a row with more is split into runs
+# Fewer probes than this often miss a feature that a tree reads only deep down.
+_FEWEST_PROBES, _MOST_PROBES = 512, 4096
+
+
+class _Ends(NamedTuple):
+    """What each player adds (references, players) when it comes first, and when it comes last."""
+
+    first: Floats
+    last: Floats
+    totals: Floats  # (references,), what they all add together
+
+    def of(self, rows: Integers | slice) -> "_Ends":
+        return _Ends(self.first[rows], self.last[rows], self.totals[rows])
+
+
+def _sample(
+    game: Game, references: Integers, allowances: Integers, generator: np.random.Generator
+) -> Sample:
+    sizes, allowance = game.differs[references].sum(axis=1), int(allowances.sum())
+    ends, spent = _evaluate_ends(game, references, sizes), 2 * int(sizes.sum())
+    roughness, peaks = _survey(ends)
+    ignored, probes = _find_ignored(game, references, peaks, allowance, generator)
+    if probes:
+        game = game._replace(differs=game.differs & ~ignored)
+        sizes, spent = game.differs[references].sum(axis=1), spent + probes
+    bounds = _bounds_on_draws().take(sizes, axis=1)
+    n_draws = share((allowance - spent) // 2, allowances * roughness, *bounds)
+
+    if n_draws.max() <= _MAX_DRAWS_PER_RUN:
+        values, variance, fourth_powers = _run_all(game, references, ends, n_draws, generator)
+    else:  # a row's values are the mean of its runs'
+        n_runs = np.maximum(-(-n_draws // _MAX_DRAWS_PER_RUN), 1)
+        rows = np.repeat(np.arange(len(references)), n_runs)
+        n_draws = (n_draws // n_runs)[rows]
+        results = _run_all(game, references[rows], ends.of(rows), n_draws, generator)
+        sums = np.add.reduceat(results, np.cumsum(n_runs) - n_runs, axis=1)
+        runs = n_runs[:, None].astype(np.float64)
+        values, variance, fourth_powers = sums / [runs, runs**2, runs**4]
+    return Sample(values, Spread(variance, fourth_powers), spent + 2 * int(n_draws.sum()))
+
+
+@cache
+def _bounds_on_draws() -> Floats:
+    """The fewest and the most, by the players that differ: (2, players + 1)."""
+    sizes = np.arange(MAX_PLAYERS + 1)
+    most = np.maximum(all_hybrids(sizes) / 2 - sizes, 0)
+    return np.stack([np.minimum(np.maximum(sizes // 4, 2), most), most])
+
+
+def _evaluate_ends(game: Game, references: Integers, sizes: Integers) -> _Ends:
+    differs, origins = game.differs[references], game.reference_outputs[references]
+    first, last = np.zeros((2, *differs.shape))
+    for call in calls(2 * sizes, differs.shape[1]):
+        owners, cells = references[call].repeat(sizes[call]), differs[call]
+        alone, without = evaluate_pairs(game, owners, _singles(cells, len(owners)))
+        first[call][cells] = alone - game.reference_outputs[owners]
+        last[call][cells] = game.prediction - without
+    return _Ends(first, last, game.prediction - origins)
+
+
+@compiled()
+def _singles(differs: Flags, count: int) -> Flags:
+    """A coalition (count, players) for each player that differs from each row."""
+    coalitions, filled = np.zeros((count, differs.shape[1]), np.bool_), 0
+    for row in range(len(differs)):
+        for player in range(differs.shape[1]):
+            if differs[row, player]:
+                coalitions[filled, player] = True
+                filled += 1
+    return coalitions
+
+
+@compiled()
+def _survey(ends: _Ends) -> tuple[Floats, Floats]:
+    """Each row's claim on the budget, by how far it is from additive, and each player's peak."""
+    n_rows, n_players = ends.first.shape
+    claims, peaks, mean = np.empty(n_rows), np.zeros(n_players), 0.0
+    for row in range(n_rows):
+        squares, shortfall = 0.0, ends.totals[row]
+        for player in range(n_players):
+            first, last = ends.first[row, player], ends.last[row, player]
+            squares += (first - last) * (first - last)
+            shortfall -= (first + last) / 2
+            peaks[player] = max(peaks[player], abs(first), abs(last))
+        claims[row] = np.sqrt(squares + shortfall * shortfall)
+        mean += claims[row] / n_rows
+    for row in range(n_rows):
+        # The ends see only part of a row's interactions, so they are heeded only in part.
+        claims[row] = ((claims[row] / mean if mean else 0.0) + 0.1) ** 0.7
+    return claims, peaks
+
+
+def _find_ignored(
+    game: Game, references: Integers, peaks: Floats, allowance: int, generator: np.random.Generator
+) -> tuple[Flags, int]:
+    """The players that the model seems never to read, and the evaluations spent to check that.
+
+    A regression would give them noise in place of 0. They did nothing at either end for any row,
+    and taking them all out of random coalitions changes no output.
+    """
+    origins = game.reference_outputs[references]
+    rounding = 1e-14 * max(abs(game.prediction), np.abs(origins).max())
+    silent: Flags = peaks <= rounding
+    if silent.any():
+        differs = game.differs[references]
+        silent &= differs.any(axis=0)
+    if not silent.any():
+        return silent, 0
+    unexplained = (origins != game.prediction) & ~(differs & ~silent).any(axis=1)
+    spare = allowance - 3 * int(differs.sum())
+    count = min(max(allowance // 32, _FEWEST_PROBES), _MOST_PROBES)
+    if unexplained.any() or 4 * count > spare:
+        return np.zeros_like(silent), 0
+    rows = np.sort(generator.choice(references[(differs & silent).any(axis=1)], count))
+    coalitions = generator.random((count, len(silent))) < generator.random((count, 1))
+    coalitions &= game.differs[rows]
+    both = np.hstack([coalitions, coalitions & ~silent]).reshape(2 * count, -1)
+    outputs = game.evaluate(rows.repeat(2), both)
+    return silent & (np.abs(outputs[::2] - outputs[1::2]) <= rounding).all(), 2 * count
+
+
+def _run_all(
+    game: Game, references: Integers, ends: _Ends, n_draws: Integers, generator: np.random.Generator
+) -> Floats:
+    """One run for each reference: see `solve_runs`."""
+    n_players, results = game.differs.shape[1], []
+    for call in calls(2 * (n_draws + n_players), n_players):
+        runs = Runs(game.differs[references[call]], *ends.of(call), n_draws[call])
+        coalitions = draw_pairs(runs.differs, runs.n_draws, generator)
+        inside, outside = evaluate_pairs(game, references[call].repeat(runs.n_draws), coalitions)
+        results.append(solve_runs(runs, coalitions, inside - outside))
+    return np.concatenate(results, axis=1)
+
+
+def _safe_cost(sizes: Integers) -> Floats:
+    """Two for each player's ends, and more pairs than the regression has terms."""
+    return np.floor(sizes.astype(np.float64) * (5 + sizes / 64))
+
+
+def _least_cost(sizes: Integers) -> Floats:
+    """The ends, and about the fewest pairs with which the error is below `permutation`'s."""
+    return np.minimum(np.floor(sizes * (3 + sizes / 25)), _safe_cost(sizes))
+
+
+ESTIMATOR = Estimator(
+    max_players=MAX_PLAYERS,
+    bare_cost=_least_cost,
+    least_cost=_least_cost,
+    safe_cost=_safe_cost,
+    fewest_per_player=40,
+    sample=_sample,
+)
