@@ -32,7 +32,14 @@ from whyphi.records.issuing import (
 from whyphi.records.record import Record, answer_text
 from whyphi.records.recorder import RECORDS_PER_COMMIT, AlreadyRecorded
 from whyphi.registry.resolve import ResolvedRequest, find_version, resolve, resolve_from_memory
-from whyphi.schemas.errors import Conflict, NotFound, Problem, WhyphiError, from_problem
+from whyphi.schemas.errors import (
+    Conflict,
+    InvalidInput,
+    NotFound,
+    Problem,
+    WhyphiError,
+    from_problem,
+)
 from whyphi.schemas.explanations import (
     BatchRequest,
     CommonRequest,
@@ -85,10 +92,10 @@ async def explain(
     async with service.in_flight.hold(key) if key else nullcontext():
         try:
             return await _explain(service, caller, request, body, key, format, prefer_job)
-        except (AlreadyRecorded, WhyphiError) as error:
+        except (AlreadyRecorded, InvalidInput) as error:
             # A retry gets its first answer even if it would fail now, as after an alias has moved.
             first = await _first_record(service, key)
-            if not first and isinstance(error, WhyphiError):
+            if not first and isinstance(error, InvalidInput):
                 raise
     if not first:
         raise Conflict("The first answer to this request has just been erased.")
@@ -106,23 +113,19 @@ async def _explain(
     prefer_job: bool,
 ) -> Body | Job:
     is_batch, rows = not isinstance(body, ExplainRequest), _count_rows(body)
-    resolved = await _resolve(service, caller, request, rows)
-    limit = _inline_rows(service, resolved.version)
-
-    def read() -> Chunk:
-        # One row more than the limit is enough to tell that the work is a job.
-        return next(read_rows(body, resolved.engine.parser, limit + 1))
+    model = service.memory.recall(("model", request.model))
+    resolved = resolve_from_memory(service.cache, model, request) if model else None
+    is_instant = resolved and not (is_batch or prefer_job) and _fits_on_loop(resolved)
+    # Such a row takes less than looking for a retry would, so its commit is left to find one.
+    if not is_instant and await _first_record(service, key):
+        raise AlreadyRecorded
+    resolved = resolved or await _resolve(service, caller, request, rows)
 
     pool = service.pools[_reading_pool(rows)]
-    where: Placement = "job"
-    if not (prefer_job or is_batch) and _row_seconds(resolved, unknown=1) < _LOOP_SECONDS:
-        # This takes less than looking for a retry would, so the commit is left to find one.
-        chunk, where = read(), "loop"
-    elif await _first_record(service, key):
-        raise AlreadyRecorded
-    elif not prefer_job:
-        chunk = await pool.run(read)
-        where = await pool.run(place, resolved, chunk.parsed, limit)
+    if prefer_job:
+        return await pool.run(_submit_job, service, caller, resolved, body, key)
+    read = partial(_read_and_place, resolved, body, _inline_rows(service, resolved.version))
+    chunk, where = read() if is_instant else await pool.run(read)
     if where == "job":
         return await pool.run(_submit_job, service, caller, resolved, body, key)
 
@@ -138,11 +141,25 @@ async def _explain(
     return answer
 
 
-def place(resolved: ResolvedRequest, parsed: ParsedRows, row_limit: int) -> Placement:
-    """Decide from their cost where rows are explained: in which thread pool, or as a job.
+def _read_and_place(
+    resolved: ResolvedRequest, body: RequestBody, limit: int
+) -> tuple[Chunk, Placement]:
+    # One row more than the limit is enough to tell that the work is a job.
+    chunk = next(read_rows(body, resolved.engine.parser, limit + 1))
+    return chunk, place(
+        resolved, chunk.parsed, limit, is_batch=not isinstance(body, ExplainRequest)
+    )
 
-    Whether it is a job depends on the request alone. Measured time only chooses among the pools.
+
+def place(
+    resolved: ResolvedRequest, parsed: ParsedRows, row_limit: int, *, is_batch: bool
+) -> Placement:
+    """Decide where rows are explained: on the event loop, in one of the thread pools, or as a job.
+
+    Whether it is a job depends on the request alone. Measured time only chooses among the rest.
     """
+    if not is_batch and _fits_on_loop(resolved):
+        return "loop"
     options, engine = resolved.plan.options, resolved.engine
     cost = estimate_cost(engine, resolved.plan, parsed)
     is_default_row = cost.rows == 1 and options.explainer == "auto" and not options.max_evaluations
@@ -152,7 +169,7 @@ def place(resolved: ResolvedRequest, parsed: ParsedRows, row_limit: int) -> Plac
         return "batch"
     if resolved.inline_background or "remote" in engine.runs_in:
         return "heavy"
-    seconds = max(cost.model_seconds, _row_seconds(resolved, unknown=0))
+    seconds = max(cost.model_seconds, engine.row_seconds.get(_timing_key(resolved), 0.0))
     return "light" if seconds <= _LIGHT_SECONDS else "heavy"
 
 
@@ -174,9 +191,7 @@ def get_batch(service: Service, caller: Caller, batch_id: str, format: BatchForm
 async def _resolve(
     service: Service, caller: Caller, request: CommonRequest, rows: int
 ) -> ResolvedRequest:
-    model = service.memory.recall(("model", request.model))
-    if model and (resolved := resolve_from_memory(service.cache, model, request)):
-        return resolved
+    """Read the model afresh, and load it if it is not in the cache."""
     model = await service.pools["light"].run(read_model, service, caller, request.model)
     pool: PoolName = "heavy" if isinstance(request.background, InlineBackground) else "loading"
     return resolve_from_memory(service.cache, model, request) or await service.pools[pool].run(
@@ -316,9 +331,9 @@ def _inline_rows(service: Service, version: VersionFacts) -> int:
     return min(service.settings.max_inline_rows, _INLINE_CELLS // len(version.features))
 
 
-def _row_seconds(resolved: ResolvedRequest, unknown: float) -> float:
-    """What a row of this plan last took. Only closed forms in our own kernels are timed."""
-    return resolved.engine.row_seconds.get(_timing_key(resolved), unknown)
+def _fits_on_loop(resolved: ResolvedRequest) -> bool:
+    """Whether a row of this plan was last quick. Only closed forms in our kernels are timed."""
+    return resolved.engine.row_seconds.get(_timing_key(resolved), 1.0) < _LOOP_SECONDS
 
 
 def _timing_key(resolved: ResolvedRequest) -> Hashable:
