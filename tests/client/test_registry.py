@@ -12,7 +12,7 @@ from sklearn.linear_model import LinearRegression
 from tests.support.examples import APPLICANT, CATALOGUE, credit
 from tests.support.packages import Unruly
 from whyphi.client.uploads import registration_parts
-from whyphi.models.files.formats import format_of
+from whyphi.models.formats import format_of
 from whyphi.schemas.errors import InvalidInput, ModelRefused, NotFound
 
 

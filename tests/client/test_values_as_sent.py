@@ -9,7 +9,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 import whyphi
-from tests.models.libraries.test_remote import running
+from tests.models.adapters.test_remote import running
 from tests.support.server import ADMIN_KEY, Server
 from whyphi.tables.parser import RowParser
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.jobs.support import finish, look, start
-from tests.models.libraries.test_remote import FRAME, running, score, status
+from tests.models.adapters.test_remote import FRAME, running, score, status
 from tests.support.oracle import brute_force
 from tests.support.server import Server, ok
 

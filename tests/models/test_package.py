@@ -32,9 +32,9 @@ from tests.support.packages import (
     with_json,
     zipped,
 )
-from whyphi.models.files.contents import from_members
 from whyphi.models.model import BlackBox
 from whyphi.models.package import open_package, pack, read_manifest
+from whyphi.models.package.contents import from_members
 from whyphi.models.policy import ModelPolicy
 from whyphi.schemas.errors import ModelRefused, TooLarge
 from whyphi.shapley.forest import Forest

@@ -7,11 +7,11 @@ import httpx
 import pytest
 
 from tests.jobs.support import finish, start
-from tests.models.libraries.test_remote import FRAME, SECRET, running
+from tests.models.adapters.test_remote import FRAME, SECRET, running
 from tests.support.server import Server, ok, problem
 from whyphi.jobs.worker import WorkerConfig, _settings_key
-from whyphi.models.adapters.remote.connection import Connection
 from whyphi.models.policy import ModelPolicy
+from whyphi.models.runtimes.remote.connection import Connection
 from whyphi.records.record import IdHasher
 from whyphi.schemas.errors import InvalidInput
 from whyphi.schemas.specs import RemoteSpec

@@ -11,8 +11,7 @@ import orjson
 
 from whyphi.client.encoding import json_bytes, table_file
 from whyphi.client.options import BackgroundOptions, given
-from whyphi.models.files.archive import NO_LIMIT_MB
-from whyphi.models.files.formats import format_of, is_pickle
+from whyphi.models.formats import NO_LIMIT_MB, format_of, is_pickle
 from whyphi.models.policy import ModelPolicy
 from whyphi.schemas.errors import ModelRefused, invalid_field
 from whyphi.schemas.specs import ModelSpec
@@ -51,7 +50,7 @@ def _from_file(path: Path, background: Any, spec: ModelSpec) -> bytes:
         return data
 
     from whyphi.models.building import refusing
-    from whyphi.models.files import skops
+    from whyphi.models.package import skops
 
     policy = ModelPolicy(max_unpacked_mb=NO_LIMIT_MB)
     with refusing(f"{path} can't be loaded"):

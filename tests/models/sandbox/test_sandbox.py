@@ -21,8 +21,8 @@ from xgboost import XGBRegressor
 
 from tests.support.packages import SPEC, Unruly, assert_explains, members_of, numbers, zipped
 from whyphi.models.adapters import catboost
-from whyphi.models.files.contents import LibraryFile
 from whyphi.models.package import open_package, pack, pack_file
+from whyphi.models.package.contents import LibraryFile
 from whyphi.models.policy import ModelPolicy
 from whyphi.models.runtimes.sandbox import inspect_upload
 from whyphi.schemas.errors import InvalidInput, ModelRefused, TooLarge

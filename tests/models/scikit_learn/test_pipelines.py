@@ -31,8 +31,8 @@ from tests.support.models import (
     quietly,
 )
 from whyphi.models.adapters import scikit_learn
-from whyphi.models.files.contents import is_portable
 from whyphi.models.package import open_package, pack
+from whyphi.models.package.contents import is_portable
 from whyphi.models.policy import ModelPolicy
 from whyphi.models.source import Hints, NoFastPath
 from whyphi.schemas.errors import InvalidInput

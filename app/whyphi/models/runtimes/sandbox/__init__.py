@@ -3,7 +3,7 @@
 import pickle
 import threading
 
-from whyphi.models.files.formats import library_needed
+from whyphi.models.formats import library_needed
 from whyphi.models.policy import ModelPolicy
 from whyphi.models.runtimes.sandbox.process import run_worker
 from whyphi.schemas.errors import Problem, from_problem, invalid_field

@@ -12,7 +12,7 @@ from multiprocessing.connection import Pipe
 
 from pydantic import BaseModel
 
-from whyphi.models.files.formats import LibraryFormat
+from whyphi.models.formats import LibraryFormat
 from whyphi.models.policy import ModelPolicy
 from whyphi.schemas.errors import ModelRefused, TooLarge, WhyphiError
 

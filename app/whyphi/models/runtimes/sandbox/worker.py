@@ -10,11 +10,9 @@ import numpy as np
 
 from whyphi.models.building import check_answers, refusing, sample_of
 from whyphi.models.dtypes import EVERY_NUMBER
-from whyphi.models.files import library_files
-from whyphi.models.files.archive import check_unpacked_size
-from whyphi.models.files.contents import LibraryFile
-from whyphi.models.files.formats import LibraryFormat, format_of
-from whyphi.models.package import open_package, pack_file, pack_remote
+from whyphi.models.formats import LibraryFormat, check_unpacked_size, format_of
+from whyphi.models.package import library_files, open_package, pack_file, pack_remote
+from whyphi.models.package.contents import LibraryFile
 from whyphi.models.policy import ModelPolicy
 from whyphi.models.trees import build_forest
 from whyphi.models.verify.input_checks import quietly
@@ -28,7 +26,7 @@ from whyphi.tables.table import Table
 def preload(library: LibraryFormat | None) -> None:
     """Done before a fork, and only slow the first time. It never sees an upload."""
     build_forest([], 0.0).scores(np.zeros((1, 1)))
-    for module in ("pandas", "whyphi.tables.written", "whyphi.models.adapters.remote"):
+    for module in ("pandas", "whyphi.tables.written", "whyphi.models.runtimes.remote"):
         import_module(module)
     with suppress(ModelRefused):  # a library that is missing is the worker's to report
         if library is not None:

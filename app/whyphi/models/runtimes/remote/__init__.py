@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from whyphi.models.adapters import function
 from whyphi.models.adapters.objectives import per_target
-from whyphi.models.adapters.remote.connection import Connection, Rejected
-from whyphi.models.adapters.remote.protocols import PROTOCOLS, Cells, Remote
 from whyphi.models.encoders import unchanged
 from whyphi.models.model import BlackBox, Scorer
 from whyphi.models.policy import ModelPolicy
+from whyphi.models.runtimes.remote.connection import Connection, Rejected
+from whyphi.models.runtimes.remote.protocols import PROTOCOLS, Cells, Remote
 from whyphi.models.source import Hints
 from whyphi.models.verify.comparison import disagrees
 from whyphi.schemas.base import Scale

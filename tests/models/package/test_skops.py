@@ -24,8 +24,8 @@ from sklearn.preprocessing import FunctionTransformer, SplineTransformer
 from xgboost import Booster, XGBClassifier
 
 from tests.support.packages import Unruly, numbers
-from whyphi.models.files import library_files
-from whyphi.models.files.contents import LibraryFile
+from whyphi.models.package import library_files
+from whyphi.models.package.contents import LibraryFile
 from whyphi.models.policy import ModelPolicy
 from whyphi.schemas.errors import ModelRefused
 

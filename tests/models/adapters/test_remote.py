@@ -8,10 +8,10 @@ import pandas as pd
 import pytest
 from scipy.special import expit
 
-from tests.models.libraries.serving import assert_served, register
-from whyphi.models.adapters import remote
-from whyphi.models.adapters.remote import connection
+from tests.models.adapters.serving import assert_served, register
 from whyphi.models.policy import ModelPolicy
+from whyphi.models.runtimes import remote
+from whyphi.models.runtimes.remote import connection
 from whyphi.schemas.errors import InvalidInput, ModelRefused, RemoteFailure, RemoteTimeout
 from whyphi.schemas.specs import RemoteSpec
 from whyphi.tables.rows import Rows

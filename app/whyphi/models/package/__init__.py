@@ -17,21 +17,25 @@ from whyphi.models.building import (
     verified_scorers,
 )
 from whyphi.models.codes import with_text_codes
-from whyphi.models.files import library_files
-from whyphi.models.files.archive import NO_LIMIT_MB, read_archive, write_archive
-from whyphi.models.files.contents import (
+from whyphi.models.formats import MANIFEST, NO_LIMIT_MB, read_archive, write_archive
+from whyphi.models.model import BlackBox, Model, Scorer
+from whyphi.models.package import library_files
+from whyphi.models.package.contents import (
     Contents,
     LibraryFile,
     from_members,
     is_portable,
     to_members,
 )
-from whyphi.models.files.describing import changed_versions, describe
-from whyphi.models.files.examples import examples
-from whyphi.models.files.formats import MANIFEST
-from whyphi.models.files.manifest import FORMAT, Manifest, read_manifest
-from whyphi.models.files.structure import require
-from whyphi.models.model import BlackBox, Model, Scorer
+from whyphi.models.package.examples import examples
+from whyphi.models.package.manifest import (
+    FORMAT,
+    Manifest,
+    changed_versions,
+    describe,
+    read_manifest,
+)
+from whyphi.models.package.structure import require
 from whyphi.models.policy import ModelPolicy
 from whyphi.models.verify.comparison import disagrees
 from whyphi.models.verify.input_checks import quietly
@@ -84,8 +88,8 @@ def pack_remote(
     spec: RemoteSpec, background: Table, facts: ModelFacts, policy: ModelPolicy
 ) -> bytes:
     """Holds the address and the server's answers on the probes, but no credential."""
-    from whyphi.models.adapters import remote
-    from whyphi.models.adapters.remote.connection import Rejected
+    from whyphi.models.runtimes import remote
+    from whyphi.models.runtimes.remote.connection import Rejected
 
     if facts.offset is not None:
         raise offsets.not_a_booster()
@@ -171,7 +175,7 @@ def _from_origin(
     if contents.origin is None:
         return {}
     if isinstance(contents.origin, RemoteSpec):
-        from whyphi.models.adapters import remote
+        from whyphi.models.runtimes import remote
 
         connected = remote.connect(contents.origin, policy)
         expected = contents.expected[signature.default_scale]

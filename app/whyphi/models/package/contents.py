@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from pydantic import Field
 
 from whyphi.models.encoders import Steps
-from whyphi.models.files import portable
-from whyphi.models.files.formats import LibraryFormat, member_for
-from whyphi.models.files.structure import check_scorer, require
+from whyphi.models.formats import LibraryFormat, member_for
 from whyphi.models.links import Link
 from whyphi.models.model import BlackBox, Scorer
+from whyphi.models.package import portable
+from whyphi.models.package.structure import check_scorer, require
 from whyphi.schemas.base import Label, Request, Scale
 from whyphi.schemas.signature import Signature
 from whyphi.schemas.specs import RemoteSpec

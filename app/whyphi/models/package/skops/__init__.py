@@ -1,4 +1,4 @@
-"""Gets a model ready for skops, and makes the file's bytes depend on the model alone."""
+"""skops files: scikit-learn's objects as JSON and arrays, loaded only if each type is trusted."""
 
 import copy
 import io
@@ -11,19 +11,66 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import sklearn
+import skops.io
 from sklearn.compose import ColumnTransformer
 from sklearn.model_selection._search import BaseSearchCV
 from sklearn.neighbors import BallTree, KDTree
+from skops.io.exceptions import UntrustedTypesFoundException
 
-from whyphi.models.files.archive import NO_LIMIT_MB, read_archive, write_archive
-from whyphi.models.files.formats import SKOPS_SCHEMA
-from whyphi.models.files.objects import objects_in
-from whyphi.models.files.skops.trust import nodes_in
+from whyphi.models.formats import NO_LIMIT_MB, REGISTER, SKOPS_SCHEMA, read_archive, write_archive
+from whyphi.models.package.objects import objects_in
+from whyphi.models.package.skops.trust import make_safe, nodes_in, trusted_in
+from whyphi.models.policy import ModelPolicy
 from whyphi.schemas.errors import ModelRefused
 
 # What a search needed only while it searched. It can hold anything: scorers, samplers, folds.
 _SEARCH_SETTINGS = ("estimator", "param_grid", "param_distributions", "cv", "scoring", "scorer_")
 _SEARCH_RESULTS = ("cv_results_", "best_params_")
+
+
+def load(data: bytes, policy: ModelPolicy) -> Any:
+    members = read_archive(data, policy.max_unpacked_mb)
+    trusted = trusted_in(json.loads(members[SKOPS_SCHEMA]), policy.trusted_types)
+    # skops reads an archive without limits, so it gets one that is known to be within them.
+    data = write_archive(members, compress=False)
+    try:
+        fitted = skops.io.loads(data, trusted=sorted(trusted))
+    except UntrustedTypesFoundException:
+        untrusted = sorted(set(types_in(data)) - trusted)
+        raise ModelRefused(
+            f"The model holds types that the server doesn't trust: {', '.join(untrusted[:10])}. "
+            "The operator can list them in WHYPHI_TRUSTED_TYPES, if the server can import them. "
+            f"If they play no part in predicting, run {REGISTER}, which sends most models as "
+            "plain arrays."
+        ) from None
+    make_safe(fitted)
+    return fitted
+
+
+def dump(fitted: Any) -> bytes:
+    members = read_archive(skops.io.dumps(saveable(fitted)), NO_LIMIT_MB)
+    return write_archive(renumbered(members), compress=False)
+
+
+def types_in(data: bytes) -> tuple[str, ...]:
+    """Those that skops doesn't trust by itself."""
+    return tuple(skops.io.get_untrusted_types(data=data))
+
+
+def check_version(data: bytes, policy: ModelPolicy) -> None:
+    """Across minor versions a model can load without an error, and then predict something else."""
+    schema = json.loads(read_archive(data, policy.max_unpacked_mb)[SKOPS_SCHEMA])
+    for node in nodes_in(schema):
+        if node["__loader__"] == "DictNode" and "_sklearn_version" in node["content"]:
+            theirs = str(json.loads(node["content"]["_sklearn_version"]["content"]))
+            if theirs.split(".")[:2] != sklearn.__version__.split(".")[:2]:
+                raise ModelRefused(
+                    f"The file was saved by scikit-learn {theirs[:20]} and the server has "
+                    f"{sklearn.__version__}, where it could predict something else unnoticed. "
+                    f"Run {REGISTER} where the model was trained: that sends its own predictions "
+                    "along, as a check."
+                )
 
 
 def saveable(fitted: Any) -> Any:

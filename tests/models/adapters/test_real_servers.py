@@ -19,7 +19,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from tests.models.libraries.serving import assert_served, register
+from tests.models.adapters.serving import assert_served, register
 from tests.support.models import mixed, numbers, outcome
 from whyphi.schemas.errors import ModelRefused
 

@@ -6,15 +6,15 @@ from typing import Any, cast
 
 from whyphi.models.adapters import library_of
 from whyphi.models.building import refusing
-from whyphi.models.files.contents import LibraryFile
-from whyphi.models.files.formats import LibraryFormat
+from whyphi.models.formats import LibraryFormat
+from whyphi.models.package.contents import LibraryFile
 from whyphi.models.policy import ModelPolicy
 from whyphi.schemas.errors import ModelRefused
 
 
 def module_for(format: LibraryFormat) -> ModuleType:
     """The module that reads a format. Importing it imports its library."""
-    parent = "files" if format == "skops" else "adapters"
+    parent = "package" if format == "skops" else "adapters"
     try:
         return import_module(f"whyphi.models.{parent}.{format}")
     except (ImportError, OSError) as error:

@@ -1,16 +1,23 @@
-"""Writes a package's manifest, and compares the versions in one with those installed."""
+"""A package's manifest: its signature, its source and the library versions that made it."""
 
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from whyphi.models.files.contents import Contents, LibraryFile
-from whyphi.models.files.manifest import FORMAT, Manifest
-from whyphi.models.files.objects import objects_in
+from pydantic import ValidationError
+
+from whyphi.models.formats import MANIFEST, open_archive, read_member
+from whyphi.models.package.contents import Contents, LibraryFile
+from whyphi.models.package.objects import objects_in
+from whyphi.schemas.base import Response
+from whyphi.schemas.errors import ModelRefused
 from whyphi.schemas.signature import Signature
 from whyphi.schemas.specs import RemoteSpec
 from whyphi.shapley.forms import RbfMachine
+
+FORMAT = 1
+"""Raised when an older release would misread a package. Every earlier format stays readable."""
 
 # For each top-level module, its name for people and the distributions that a model of it needs.
 _LIBRARIES = {
@@ -20,6 +27,23 @@ _LIBRARIES = {
     "onnx": ("ONNX", "onnx", "onnxruntime"),
     "sklearn": ("scikit-learn", "scikit-learn"),
 }
+
+
+class Manifest(Response):
+    format: int
+    signature: Signature
+    source: str  # the library and the kind of model, such as "scikit-learn RandomForestClassifier"
+    library_versions: dict[str, str]  # where the package was made
+    embeds_training_rows: bool  # true if it does or may, so that it is other people's data too
+
+
+def read_manifest(data: bytes) -> Manifest:
+    """Loads no model and imports no library."""
+    with open_archive(data) as archive:
+        try:
+            return Manifest.model_validate_json(read_member(archive, MANIFEST))
+        except (KeyError, ValidationError) as error:
+            raise ModelRefused(f"The package has no valid {MANIFEST}. Make it again.") from error
 
 
 def describe(fitted: Any, signature: Signature, contents: Contents) -> Manifest:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from whyphi.models.adapters.remote.connection import Connection, Rejected
+from whyphi.models.runtimes.remote.connection import Connection, Rejected
 from whyphi.schemas.base import Cell
 from whyphi.schemas.errors import InvalidInput, invalid_field
 from whyphi.schemas.signature import Feature, Signature

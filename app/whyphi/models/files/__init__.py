@@ -1,1 +1,0 @@
-"""The parts of a model package, and the other formats in which a model can arrive."""
