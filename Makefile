@@ -29,9 +29,9 @@ lint: $(VENV)/.installed-test
 	$(BIN)/lint-imports
 
 bench: .venv-bench/.installed
-	status=0; for name in $(BENCHMARKS); do \
+	status=0; export BENCHMARK_PEER_TIMINGS=$$(mktemp -d); for name in $(BENCHMARKS); do \
 		OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 .venv-bench/bin/python -m benchmarks.$$name || status=1; \
-	done; exit $$status
+	done; rm -r "$$BENCHMARK_PEER_TIMINGS"; exit $$status
 
 openapi: $(VENV)/.installed
 	$(BIN)/python -c "from pathlib import Path; from whyphi.api import app, openapi; \

@@ -70,12 +70,3 @@ class BlackBox:
         rows, background = self.table[skip : skip + n_rows], self.table[::-1][skip:][:n_references]
         explainer = whyphi.Explainer(self.predict, background, threads=1)
         return rows, background, explainer, explainer.explain(rows, explainer="exact").phi
-
-
-def print_row(*cells):
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def print_header(*cells):
-    print_row(*cells)
-    print("|" + "---|" * len(cells))

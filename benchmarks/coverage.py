@@ -18,7 +18,8 @@ from sklearn.ensemble import RandomForestRegressor
 from xgboost import XGBRegressor
 
 import whyphi
-from benchmarks.black_boxes import TUNED_ON, BlackBox, Case, print_header, print_row
+from benchmarks.black_boxes import TUNED_ON, BlackBox, Case
+from benchmarks.output import heading, line
 
 THIRTEEN = [
     Case("credit_data", "MLP", 13),
@@ -111,7 +112,7 @@ def covered(trial, case):
 
 
 def narrow():
-    print_header(
+    heading(
         "Explainer", "Background", "Stops at", "Values", "Covered", "Held out", "Range over cases"
     )
     shares = []
@@ -121,7 +122,7 @@ def narrow():
         held_out = np.concatenate([by_case[case] for case in by_case if case.table not in TUNED_ON])
         each = [np.mean(values) for values in by_case.values() if values]
         shares.append(held.mean())
-        print_row(
+        line(
             f"`{trial.explainer}`",
             f"{trial.n_references:,}",
             trial.stops_at(),
@@ -193,7 +194,7 @@ def errors_off(name, n_players, n_rows, trial):
 
 
 def wide():
-    print_header(
+    heading(
         *("Players", "Explainer", "Background", "Stops at", "Values", "Covered", "Over 4 errors"),
         *("Informative", "Noise", "Held out", "True zeros"),
     )
@@ -210,7 +211,7 @@ def wide():
         share, far_off = held[counted].mean(), (off[counted] > 4).mean()
         passed &= LOWEST <= share <= HIGHEST and far_off <= MOST_FAR_OFF
         parts = (counted & informative, counted & ~informative, counted & held_out[:, None], zeros)
-        print_row(
+        line(
             f"{n_players:,}",
             f"`{trial.explainer}`",
             trial.n_references,

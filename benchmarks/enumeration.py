@@ -1,13 +1,18 @@
 """Exact values for models that are not sums of trees, beside shap's Exact and lightshap.
 
-Run `python -m benchmarks.enumeration [CASE ...]` with the extra `bench`. Every library gets the
-same fitted model, rows and background, on one thread, and explains another row first to warm up.
-Times are processor time per row. The run fails if any library's values differ from whyphi's.
+    python -m benchmarks.enumeration [CASE ...] [--no-peers]
+
+The peers can only call `predict`. whyphi is timed twice: given that same function, and given the
+model, whose weights or trees it reads. Every library gets the same rows and background, on one
+thread. Times are processor time per row, after set-up and one row to warm up. The run fails if
+any values differ.
 """
 
+import argparse
 import sys
 import time
 import warnings
+from functools import partial
 from typing import Any, NamedTuple
 
 import lightshap
@@ -25,6 +30,7 @@ from threadpoolctl import threadpool_limits
 
 import whyphi
 from benchmarks.data import as_numbers, load
+from benchmarks.output import figure, heading, line, ratio
 from benchmarks.tree_models import draw
 
 TOLERANCE = 1e-9  # of the largest output
@@ -36,7 +42,6 @@ class Case(NamedTuple):
     estimator: Any
     method: str = "exact"
     is_encoded: bool = True  # one-hot and scaled, by a pipeline
-    is_opaque: bool = False  # whyphi, like the peers, gets only the function
     n_features: int | None = None  # if given, the first few, against their mean row
     n_rows: int = 3
 
@@ -50,8 +55,7 @@ def booster():
 
 
 CASES = {
-    "network": Case("MLP pipeline", "credit_data", network(), n_rows=5),
-    "function": Case("The same, as a function", "credit_data", network(), is_opaque=True),
+    "network": Case("One-hot, scaler and MLP pipeline", "credit_data", network(), n_rows=5),
     "boosted": Case("LightGBM", "credit_data", booster(), is_encoded=False, n_rows=2),
     "multiclass": Case("LightGBM, 4 classes", "hpc_data", booster(), is_encoded=False),
     "twenty": Case("MLP", "ames", network(), n_features=20, n_rows=1),
@@ -78,67 +82,91 @@ def fit(case):
     return model, background.to_numpy(), draw(numbers, case.n_rows + 1, seed=1).to_numpy()
 
 
-def explainers(case, model, background):
-    """By library, a function from rows to phi; and the size of the explained output."""
-    is_classifier = hasattr(model, "predict_proba")
-    predict = (lambda rows: model.predict_proba(rows)[:, 1]) if is_classifier else model.predict
-    options = {"explainer": case.method}
-    if is_classifier and not case.is_opaque:
-        options |= {"scale": "probability", "target": 1}
-    ours = whyphi.Explainer(predict if case.is_opaque else model, background, threads=1)
-    theirs = shap.ExactExplainer(
-        predict, shap.maskers.Independent(background, max_samples=len(background))
+def _timed(explain, rows):
+    """The seconds per row and the values, for all rows but the first, which warms up."""
+    explain(rows[:1])
+    start = time.process_time()
+    phi = explain(rows[1:])
+    return (time.process_time() - start) / len(phi), phi
+
+
+def _whyphi(model, background, rows, **options):
+    explainer = whyphi.Explainer(model, background, threads=1)
+    return _timed(lambda some: explainer.explain(some, **options).phi, rows)
+
+
+def _shap(predict, background, rows):
+    masker = shap.maskers.Independent(background, max_samples=len(background))
+    explainer, most = shap.ExactExplainer(predict, masker), 2 ** rows.shape[1]
+    return _timed(lambda some: explainer(some, max_evals=most, silent=True).values, rows)
+
+
+def _lightshap(method, predict, background, rows):
+    """lightshap sets up again in every call, which would count against it on so few rows.
+
+    It calls `predict` once for each row, so the clock runs from the end of the first row's call
+    to the end of the last row's.
+    """
+    ends = []
+
+    def noting_the_time(hybrids):
+        outputs = predict(hybrids)
+        ends.append(time.process_time())
+        return outputs
+
+    result = lightshap.explain_any(
+        noting_the_time, rows, background, method=method, how="exact", verbose=False
     )
-    return {
-        "whyphi": lambda rows: ours.explain(rows, **options).phi,
-        "shap": lambda rows: theirs(rows, max_evals=2 ** rows.shape[1], silent=True).values,
-        "lightshap": lambda rows: (
-            lightshap.explain_any(
-                predict, rows, background, method="permutation", how="exact", verbose=False
-            ).shap_values
-        ),
-    }, np.abs(predict(background)).max()
+    return (ends[-1] - ends[-len(rows)]) / (len(rows) - 1), result.shap_values[1:]
 
 
-def measure(case):
-    """One line of the table, and whether the values agreed."""
+PEERS = {
+    "shap": _shap,
+    "lightshap permutation": partial(_lightshap, "permutation"),
+    "lightshap kernel": partial(_lightshap, "kernel"),
+}
+
+
+def measure(case, peers):
+    """Print a line of the table. Returns the largest gap between values, over the output's size."""
     model, background, rows = fit(case)
-    libraries, scale = explainers(case, model, background)
-    seconds, values = {}, {}
-    for name, explain in libraries.items():
-        explain(rows[:1])
-        start = time.process_time()
-        values[name] = explain(rows[1:])
-        seconds[name] = (time.process_time() - start) / case.n_rows
-    gap = max(np.abs(phi - values["whyphi"]).max() for phi in values.values()) / scale
-    cells = [
-        f"{case.label} ({case.table}, {rows.shape[1]})",
-        str(len(background)),
-        f"`{case.method}`",
-        *(f"{1000 * duration:,.1f}" for duration in seconds.values()),
-        f"{min(seconds['shap'], seconds['lightshap']) / seconds['whyphi']:,.1f}x",
-        f"{gap:.0e}",
+    is_classifier = hasattr(model, "predict_proba")
+    predict = (lambda some: model.predict_proba(some)[:, 1]) if is_classifier else model.predict
+    output = {"scale": "probability", "target": 1} if is_classifier else {}
+    ours = [
+        _whyphi(predict, background, rows, explainer="exact"),
+        _whyphi(model, background, rows, explainer=case.method, **output),
     ]
-    return f"| {' | '.join(cells)} |", gap <= TOLERANCE
-
-
-def main(names):
-    warnings.simplefilter("ignore", ConvergenceWarning)
-    print(
-        "| Model (data, features) | Background | Method | whyphi, ms | shap, ms | lightshap, ms "
-        "| Against the faster | Largest gap |"
+    theirs = {name: peer(predict, background, rows) for name, peer in peers.items()}
+    best = min(theirs, key=lambda name: theirs[name][0], default=None)
+    cells = [f"{best} {figure(1000 * theirs[best][0])}" if best else ""]
+    for seconds, _ in ours:
+        cells += [figure(1000 * seconds), ratio(theirs[best][0] / seconds) if best else ""]
+    line(
+        f"{case.label} ({case.table}, {rows.shape[1]})", len(background), *cells, f"`{case.method}`"
     )
-    print("|---|--:|---|--:|--:|--:|--:|--:|")
-    disagreeing = []
-    for name in names or CASES:
-        line, agrees = measure(CASES[name])
-        print(line, flush=True)
-        if not agrees:
-            disagreeing.append(name)
-    if disagreeing:
+    gap = max(np.abs(phi - ours[0][1]).max() for _, phi in (*ours, *theirs.values()))
+    return gap / np.abs(predict(background)).max()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", choices=list(CASES))
+    parser.add_argument("--no-peers", action="store_true", help="time whyphi alone")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore", ConvergenceWarning)
+    heading(
+        *("Model (data, features)", "Background", "Fastest peer, calling `predict`"),
+        *("whyphi, calling `predict`", "Ratio", "whyphi, reading the model", "Ratio", "Method"),
+        text=(0, 7),
+    )
+    peers = {} if options.no_peers else PEERS
+    gaps = {name: measure(CASES[name], peers) for name in options.cases or CASES}
+    if disagreeing := [name for name, gap in gaps.items() if not gap <= TOLERANCE]:
         sys.exit(f"The values differ for: {', '.join(disagreeing)}.")
+    print(f"\nAll values agree to {max(gaps.values()):.0e} of the largest output.")
 
 
 if __name__ == "__main__":
     with threadpool_limits(1):
-        main(sys.argv[1:])
+        main()

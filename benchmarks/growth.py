@@ -16,7 +16,8 @@ from sklearn.datasets import make_regression
 from xgboost import XGBRegressor
 
 import whyphi
-from benchmarks.serving import KEY, heading, line, peak_megabytes, timed, whyphi_server
+from benchmarks.output import heading, line
+from benchmarks.serving import KEY, peak_megabytes, timed, whyphi_server
 from benchmarks.tree_models import MODELS, Fitted
 
 _MEMORY = "Memory, MB"
@@ -58,9 +59,9 @@ def _file_of_rows(fitted, count):
 
 def rows():
     """A CSV file in and out. Past 20,000 rows it is a job."""
-    heading("Rows", "Seconds", "Microseconds a row", _MEMORY)
+    heading("Rows of a CSV file, in and out", "Seconds", "Microseconds a row", _MEMORY)
     fitted = MODELS["xgboost"]()
-    for count in (100, 1000, 10_000, 100_000):
+    for count in (1000, 10_000, 100_000):
         _file_of_rows(fitted, count)
 
 
@@ -87,7 +88,7 @@ def features():
 def background():
     heading("Background rows", *_USES)
     fitted = MODELS["xgboost"]()
-    for count in (100, 1000, 10_000, 100_000):
+    for count in (1000, 10_000, 100_000):
         _uses(count, fitted, count)
 
 
@@ -108,7 +109,7 @@ def _many_models(fitted, count):
 
 def models():
     one_row = "One row of the newest, ms", "Of the oldest, ms"
-    heading("Models", "Registering the last, s", *one_row, "Listing, ms", _MEMORY)
+    heading("Models", "Registering the last, s", *one_row, "Listing them, ms", _MEMORY)
     fitted = MODELS["xgboost"]()
     for count in (20, 200):
         _many_models(fitted, count)

@@ -1,8 +1,9 @@
 """The service, with keys and committed records, beside peers that have neither. Needs wrk.
 
-python -m benchmarks.service [rows] [batches] [interfaces] [console]
+python -m benchmarks.service [rows] [batches] [interfaces] [console] [OPTIONS]
 """
 
+import argparse
 import json
 import os
 import pickle
@@ -19,9 +20,10 @@ import numpy as np
 import orjson
 
 import whyphi
-from benchmarks.serving import KEY, heading, line, load, running, timed, whyphi_server
-from benchmarks.tree_cases import TUNED, UNTUNED
-from benchmarks.tree_peers import Task, Timing, measure
+from benchmarks.output import figure, heading, line, ratio
+from benchmarks.serving import KEY, load, running, timed, whyphi_server
+from benchmarks.tree_cases import CASES, TUNED
+from benchmarks.tree_peers import Task, Timing, fastest, measure_peer
 from benchmarks.tree_referee import dispute
 from tests.support.console import follow_link
 
@@ -38,17 +40,27 @@ def _register(server, label, fitted, size):
 
 
 def _task(label, fitted, size, count):
-    case = (TUNED | UNTUNED)[label]
+    case = CASES[label]
     rows = fitted.rows(count)
     return Task(fitted.model, fitted.background(size), rows, (count,), case.scale, case.target)
 
 
-def _agreement(task, ours, theirs):
-    """Exits if the model's own `predict` shows whyphi's values to be wrong."""
-    sentence, is_wrong = dispute(task, np.asarray(ours), np.asarray(theirs)) or ("agrees", False)
-    if is_wrong:
-        sys.exit(f"The peer {sentence}.")
-    return sentence
+def _check(label, task, ours, theirs):
+    """Says where the values differ, and exits if the model's own `predict` shows ours wrong."""
+    if found := dispute(task, np.asarray(ours), np.asarray(theirs)):
+        sentence, is_wrong = found
+        print(f"{label}: the peer {sentence}.", file=sys.stderr)
+        if is_wrong:
+            sys.exit(1)
+
+
+def _chosen(backgrounds, options):
+    """The label, fitted model and background size of each case that the options leave in."""
+    for label, sizes in backgrounds.items():
+        if label in (options.cases or CASES):
+            fitted = CASES[label].fit()
+            for size in options.backgrounds or sizes:
+                yield label, fitted, size
 
 
 def _loaded(client, bodies):
@@ -56,33 +68,32 @@ def _loaded(client, bodies):
     return load(client, bodies, 1, _SECONDS), load(client, bodies, 16, _SECONDS), phi
 
 
-def rows(server, folder):
-    load_columns = "Median ms, 1 connection", "Ratio", "Requests a second, 16", "Ratio"
-    heading("Model", "Background", *load_columns, "The peer")
-    for label, sizes in (("xgboost", (100, 1000)), ("pipeline", (100,))):
-        fitted = (TUNED | UNTUNED)[label].fit()
-        for size in sizes:
-            name, task = _register(server, label, fitted, size), _task(label, fitted, size, 2000)
-            bodies = [{"model": name, "row": row} for row in task.rows.to_dict("records")]
-            results = {}
-            for peer in ("shap", "shapiq"):
-                (folder / "task").write_bytes(pickle.dumps((peer, task)))
-                command = ["uvicorn", "--factory", "benchmarks.peer_service:create_app"]
-                environment = {"PEER_TASK": str(folder / "task")}
-                with running([*command, "--no-access-log"], environment, "/docs") as theirs:
-                    results[peer] = _loaded(theirs, bodies)
-            alone, crowded, phi = _loaded(server, bodies)
+def rows(server, folder, options):
+    alone_columns = "Median ms, one connection", "Ratio"
+    heading("`POST /explain`", "Background", *alone_columns, "Requests a second, 16", "Ratio")
+    for label, fitted, size in _chosen({"xgboost": (100, 1000), "pipeline": (100,)}, options):
+        name, task = _register(server, label, fitted, size), _task(label, fitted, size, 2000)
+        bodies = [{"model": name, "row": row} for row in task.rows.to_dict("records")]
+        results = {}
+        for peer in () if options.no_peers else ("shap", "shapiq"):
+            (folder / "task").write_bytes(pickle.dumps((peer, task)))
+            command = ["uvicorn", "--factory", "benchmarks.peer_service:create_app"]
+            environment = {"PEER_TASK": str(folder / "task")}
+            with running([*command, "--no-access-log"], environment, "/docs") as theirs:
+                results[peer] = _loaded(theirs, bodies)
+        alone, crowded, phi = _loaded(server, bodies)
+        cells = [figure(alone.median_ms), "", figure(crowded.per_second), ""]
+        if results:
             peer, (their_alone, _, their_phi) = min(results.items(), key=lambda item: item[1][0])
             their_rate = max(result[1].per_second for result in results.values())
-            line(
-                label,
-                f"{size:,}",
-                f"{alone.median_ms:.2f}; {peer} {their_alone.median_ms:.2f}",
-                f"**{their_alone.median_ms / alone.median_ms:.1f}x**",
-                f"{crowded.per_second:,.0f}; {their_rate:,.0f}",
-                f"**{crowded.per_second / their_rate:.1f}x**",
-                _agreement(task, phi, their_phi),
-            )
+            _check(label, task, phi, their_phi)
+            cells = [
+                f"{cells[0]} / {peer} {figure(their_alone.median_ms)}",
+                ratio(their_alone.median_ms / alone.median_ms),
+                f"{cells[2]} / {figure(their_rate)}",
+                ratio(crowded.per_second / their_rate),
+            ]
+        line(CASES[label].title, f"{size:,}", *cells)
 
 
 def _post_batch(server, name, table, repeats, **options):
@@ -92,39 +103,39 @@ def _post_batch(server, name, table, repeats, **options):
     return seconds, [list(result["phi"].values()) for result in response.json()["results"]]
 
 
-def batches(server, folder):
-    heading("Model", "Background", "/explain/batch, s", "Peer's call, s", "Ratio", "The peer")
-    for label, case in TUNED.items():
-        fitted = case.fit()
-        for size in case.backgrounds:
-            name, task = _register(server, label, fitted, size), _task(label, fitted, size, _BATCH)
-            repeats, output = (
-                1 if "deep" in label else 3,
-                {"scale": task.scale, "target": task.target},
+def batches(server, folder, options):
+    """Our time includes registering the model, as the peer's includes its own preparation."""
+    columns = "whyphi, s", "Fastest peer, s", "Ratio", "whyphi warm, s", "Warm ratio"
+    heading("`POST /explain/batch`", "Background", *columns)
+    backgrounds = {label: case.backgrounds for label, case in TUNED.items()}
+    for label, fitted, size in _chosen(backgrounds, options):
+        task = _task(label, fitted, size, _BATCH)._replace(batches=(1, _BATCH))
+        # A server of its own, so that nothing of this model is prepared yet.
+        with whyphi_server(folder / f"{label}-{size}") as fresh:
+            _register(fresh, "first", TUNED["xgboost"].fit(), 10)  # starts the sandbox
+            registering, name = timed(partial(_register, fresh, label, fitted, size))
+            post = partial(
+                _post_batch, fresh, name, task.rows, scale=task.scale, target=task.target
             )
-            seconds, phi = _post_batch(server, name, task.rows, repeats, **output)
-            timings = {
-                peer: measure(peer, task._replace(batches=sizes), _PATIENCE)[_BATCH]
-                for peer, sizes in (("shapiq", (1, _BATCH)), ("woodelf", (_BATCH,)))
-            }
-            peer, best = min(
-                (item for item in timings.items() if isinstance(item[1], Timing)),
-                key=lambda item: item[1].seconds_per_row,
-            )
-            theirs, over = best.seconds_per_row * _BATCH, ""
-            if theirs > _PATIENCE and "no answer" in str(timings["woodelf"]):
-                peer, theirs, over = "woodelf", _PATIENCE, "over "
-            line(
-                label,
-                f"{size:,}",
-                f"{seconds:.2f}",
-                f"{peer} {over}{theirs:.2f}",
-                f"**{over}{theirs / seconds:.1f}x**",
-                _agreement(task, phi, best.phi),
-            )
+            first, phi = post(1)
+            whole, (warm, _) = registering + first, post(1 if "deep" in label else 3)
+        results = {
+            peer: measure_peer(peer, label, task, _PATIENCE)[_BATCH]
+            for peer in (() if options.no_peers else ("shapiq", "woodelf"))
+        }
+        for result in results.values():
+            if isinstance(result, Timing):
+                _check(label, task, phi, result.phi)
+        cells = [figure(whole), "", "", figure(warm), ""]
+        if best := fastest(results, lambda timing: timing.total_seconds):
+            peer, theirs, over = best
+            cells[1:3] = f"{peer} {over}{figure(theirs)}", over + ratio(theirs / whole)
+            _, theirs, over = fastest(results, lambda timing: _BATCH * timing.seconds_per_row)
+            cells[4] = over + ratio(theirs / warm)
+        line(CASES[label].title, f"{size:,}", *cells)
 
 
-def interfaces(server, folder):
+def interfaces(server, folder, options):
     """One model through each way in, to show what each adds."""
     fitted = TUNED["xgboost"].fit()
     seconds, name = timed(lambda: _register(server, "interfaces", fitted, 100), 3)
@@ -141,7 +152,7 @@ def interfaces(server, folder):
 
     body = {"model": name, "row": row}
     times = {
-        "Library": (
+        "`whyphi.Explainer`": (
             timed(lambda: explainer.explain(row), 500)[0],
             timed(lambda: explainer.explain(table), 3)[0],
         ),
@@ -149,11 +160,11 @@ def interfaces(server, folder):
             timed(lambda: server.post("/explain", json=body).raise_for_status(), 500)[0],
             _post_batch(server, name, table, 3)[0],
         ),
-        "Client": (
+        "`whyphi.Client`": (
             timed(lambda: client.explain(name, row), 500)[0],
             timed(lambda: client.explain_batch(name, table).to_frame(), 3)[0],
         ),
-        "Command line": (
+        "`whyphi explain`, with Python's start": (
             timed(lambda: command(json.dumps(row)), 3)[0],
             timed(lambda: command(folder / "rows.csv", "--output", folder / "out.csv"), 3)[0],
         ),
@@ -167,7 +178,7 @@ def interfaces(server, folder):
         print(f"Another server is ready in {time.perf_counter() - started:.1f} s.")
 
 
-def console(server, folder):
+def console(server, folder, options):
     """The server's time for each page and picture, with a different record each time."""
     fitted = TUNED["xgboost"].fit()
     name = _register(server, "console", fitted, 100)
@@ -186,7 +197,7 @@ def console(server, folder):
         "Its importance": [f"{version}/bars.svg"],
         "Its beeswarm": [f"{version}/beeswarm.svg"],
     }
-    heading("Console", "First, ms", "Then, ms")
+    heading("Page", "First time, ms", "Then, ms")
     with httpx.Client(base_url=server.base_url, follow_redirects=True, trust_env=False) as browser:
         follow_link(browser, client.sign_in_link().url).raise_for_status()
 
@@ -201,9 +212,15 @@ def console(server, folder):
 
 def main():
     parts = {part.__name__: part for part in (rows, batches, interfaces, console)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", choices=list(parts))
+    parser.add_argument("--cases", nargs="+", choices=[*TUNED, "pipeline"])
+    parser.add_argument("--backgrounds", nargs="+", type=int)
+    parser.add_argument("--no-peers", action="store_true", help="time whyphi alone")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, whyphi_server(Path(folder, "data")) as server:
-        for name in sys.argv[1:] or parts:
-            parts[name](server, Path(folder))
+        for name in options.parts or parts:
+            parts[name](server, Path(folder), options)
             print()
 
 

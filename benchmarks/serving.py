@@ -59,14 +59,6 @@ def timed(work, repeats=1):
     return statistics.median(seconds), result
 
 
-def heading(*columns):
-    print("|", " | ".join(columns), "|\n|" + "---|" * len(columns), flush=True)
-
-
-def line(*cells):
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
 @contextmanager
 def peak_megabytes(server):
     """The most resident memory that a server and its children have during the block."""

@@ -1,4 +1,4 @@
-"""What `benchmarks.trees` explains: the cases that whyphi was designed on, and other shapes."""
+"""What `benchmarks.trees` explains: the cases that whyphi is tuned on, and other shapes."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -22,6 +22,7 @@ from benchmarks.tree_models import MODELS, Fitted, fit
 
 
 class Case(NamedTuple):
+    title: str
     fit: Callable[[], Fitted]
     backgrounds: tuple[int, ...] = (100,)
     batches: tuple[int, ...] = (1, 10_000)
@@ -75,23 +76,53 @@ def _million_nodes():
 
 
 TUNED = {
-    "xgboost": Case(MODELS["xgboost"], (100, 1000), target=1),
-    "lightgbm": Case(MODELS["lightgbm"], (100, 1000)),
-    "lightgbm-deep": Case(MODELS["lightgbm-deep"], (100, 1000)),
+    "xgboost": Case(
+        "XGBoost 300 x depth 6 (lending_club, 22)", MODELS["xgboost"], (100, 1000), target=1
+    ),
+    "lightgbm": Case("LightGBM 500 x 31 leaves (diamonds, 9)", MODELS["lightgbm"], (100, 1000)),
+    "lightgbm-deep": Case(
+        "LightGBM 300 x 127 leaves (ames, 73)", MODELS["lightgbm-deep"], (100, 1000)
+    ),
     # Class 0 is the only one that Woodelf explains.
-    "forest": Case(MODELS["forest"], (100, 1000), scale="probability", target=0),
+    "forest": Case(
+        "Random forest, 100 full trees (mlc_churn, 19)",
+        MODELS["forest"],
+        (100, 1000),
+        scale="probability",
+        target=0,
+    ),
 }
 
 UNTUNED = {
-    "catboost": Case(_catboost, peers=("shap", "shapiq", "woodelf", "catboost")),
-    "histogram": Case(lambda: fit(HistGradientBoostingRegressor(random_state=0), "stackoverflow")),
-    "extra-trees": Case(lambda: fit(ExtraTreesRegressor(50, random_state=0), "concrete")),
-    "multiclass": Case(_multiclass, target=0),
-    "categorical": Case(_categorical),
-    "pipeline": Case(_pipeline),
-    "500-features": Case(_wide),
-    "backgrounds": Case(MODELS["xgboost"], (1, 100_000), target=1),
-    "past-the-budget": Case(MODELS["lightgbm-deep"], (100_000,), (1,), peers=("shap", "shapiq")),
-    "million-nodes": Case(_million_nodes, batches=(1, 1000)),
-    "batches": Case(MODELS["xgboost"], batches=(1, 10, 100, 1000, 100_000), target=1),
+    "catboost": Case(
+        "CatBoost (concrete)", _catboost, peers=("shap", "shapiq", "woodelf", "catboost")
+    ),
+    "histogram": Case(
+        "Histogram boosting (stackoverflow)",
+        lambda: fit(HistGradientBoostingRegressor(random_state=0), "stackoverflow"),
+    ),
+    "extra-trees": Case(
+        "50 full extra trees (concrete)",
+        lambda: fit(ExtraTreesRegressor(50, random_state=0), "concrete"),
+    ),
+    "multiclass": Case("LightGBM with four classes (hpc_data)", _multiclass, target=0),
+    "categorical": Case("LightGBM with native categories (diamonds)", _categorical),
+    "pipeline": Case("Encoders and XGBoost (diamonds)", _pipeline),
+    "500-features": Case("XGBoost on 500 synthetic features", _wide),
+    "backgrounds": Case("XGBoost 300 x depth 6", MODELS["xgboost"], (1, 100_000), target=1),
+    "past-the-budget": Case(
+        "LightGBM 300 x 127 leaves",
+        MODELS["lightgbm-deep"],
+        (100_000,),
+        (1,),
+        peers=("shap", "shapiq"),
+    ),
+    "million-nodes": Case(
+        "A forest of a million nodes (diamonds)", _million_nodes, batches=(1, 1000)
+    ),
+    "batches": Case(
+        "XGBoost 300 x depth 6", MODELS["xgboost"], batches=(1, 10, 100, 1000, 100_000), target=1
+    ),
 }
+
+CASES = TUNED | UNTUNED

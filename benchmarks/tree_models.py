@@ -1,5 +1,6 @@
 """The four tree ensembles that the benchmarks explain, fitted on real tables."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,8 +55,7 @@ def _lightgbm(trees, leaves):
     )
 
 
-# name: a function that fits the model
-MODELS = {
+_FITS = {
     "xgboost": lambda: fit(
         XGBClassifier(n_estimators=300, max_depth=6, random_state=0, n_jobs=1), "lending_club"
     ),
@@ -63,3 +63,5 @@ MODELS = {
     "lightgbm-deep": lambda: fit(_lightgbm(300, 127), "ames"),
     "forest": lambda: fit(RandomForestClassifier(100, random_state=0), "mlc_churn"),
 }
+# name: a function that returns the fitted model, and fits it only the first time
+MODELS = {name: cache(function) for name, function in _FITS.items()}

@@ -2,11 +2,13 @@
 
 import multiprocessing
 import os
+import pickle
 import resource
 import statistics
 import sys
 import time
 import warnings
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +16,6 @@ import pandas as pd
 from sklearn.pipeline import Pipeline
 
 ONE_ROW_AT_A_TIME = ("shap", "shapiq", "catboost")  # their time is in proportion to the rows
-TOO_SLOW = "no answer in"
 _SECONDS_PER_TIMING = 1.0
 _READY = "ready"
 
@@ -33,6 +34,16 @@ class Timing(NamedTuple):
     phi: np.ndarray  # of the first rows: all those of the batch, or as many as were timed
     setup_seconds: float
     megabytes: float  # how far the process's peak memory has grown
+    total_seconds: float  # from the fitted model to the batch's values: set-up and the first call
+
+
+class Stopped(NamedTuple):
+    """A peer that had not answered after this long."""
+
+    seconds: float
+
+    def __str__(self):
+        return f"no answer in {self.seconds:.0f} s"
 
 
 def _plain(table):
@@ -129,7 +140,7 @@ def set_up(name, task):
 
 
 def _time(explain, batches):
-    """The median seconds per row over as many batches as fit the time, and their values."""
+    """The seconds per row of as many batches as fit the time, and their values."""
     times, values, deadline = [], [], time.perf_counter() + _SECONDS_PER_TIMING
     for rows in batches:
         started = time.perf_counter()
@@ -137,7 +148,7 @@ def _time(explain, batches):
         times.append((time.perf_counter() - started) / len(rows))
         if time.perf_counter() > deadline:
             break
-    return statistics.median(times), values
+    return times, values
 
 
 def _peak_megabytes():
@@ -162,14 +173,16 @@ def _measure(name, task, connection):
         for size in task.batches:
             row_by_row = name in ONE_ROW_AT_A_TIME and seconds
             if size == 1:
-                seconds, values = _time(explain, [rows[row : row + 1] for row in range(200)])
+                times, values = _time(explain, [rows[row : row + 1] for row in range(200)])
                 phi = np.concatenate(values)
             # Beside a row that fills a whole timing, what a batch could save is nothing.
             elif not (row_by_row and seconds > _SECONDS_PER_TIMING):
-                if row_by_row:
-                    size = min(size, max(2, int(_SECONDS_PER_TIMING / seconds)))
-                seconds, (phi, *_) = _time(explain, [rows[:size]] * 5)
-            connection.send(Timing(seconds, phi, setup, _peak_megabytes() - baseline))
+                count = max(2, int(_SECONDS_PER_TIMING / seconds)) if row_by_row else size
+                times, (phi, *_) = _time(explain, [rows[: min(count, size)]] * 5)
+            seconds = statistics.median(times)
+            # A time that is scaled up from a few rows must not scale up a slow first call.
+            total = setup + size * (seconds if name in ONE_ROW_AT_A_TIME else times[0])
+            connection.send(Timing(seconds, phi, setup, _peak_megabytes() - baseline, total))
     except Exception as error:
         connection.send(f"failed with {type(error).__name__}")
 
@@ -194,8 +207,8 @@ def measure(name, task, patience):
                 failure = None if message == _READY else message
         for size in task.batches:
             if failure is None:
-                result = ours.recv() if ours.poll(patience) else f"{TOO_SLOW} {patience:.0f} s"
-                results[size], failure = result, result if isinstance(result, str) else None
+                result = ours.recv() if ours.poll(patience) else Stopped(patience)
+                results[size], failure = result, None if isinstance(result, Timing) else result
         if failure is None:
             process.join(5)
     except EOFError:
@@ -204,3 +217,37 @@ def measure(name, task, patience):
         process.kill()
         process.join()
     return {size: results.get(size, failure) for size in task.batches}
+
+
+def measure_peer(name, label, task, patience):
+    """Like `measure`, but only once for each case if BENCHMARK_PEER_TIMINGS names a folder.
+
+    The peers take most of a run, and don't change between two benchmarks or two commits.
+    """
+    if name == "woodelf":  # it prepares in every call, so one row would be unfair to it
+        task = task._replace(batches=tuple(size for size in task.batches if size > 1))
+    if not task.batches:
+        return {}
+    if not (folder := os.environ.get("BENCHMARK_PEER_TIMINGS")):
+        return measure(name, task, patience)
+    path = Path(folder, "-".join(map(str, (label, name, len(task.background), *task.batches))))
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(pickle.dumps(measure(name, task, patience)))
+    return pickle.loads(path.read_bytes())
+
+
+def fastest(results, seconds_of):
+    """The fastest peer's name, its seconds, and "over " if those are only a lower bound.
+
+    `results` has each peer's result for one batch, and `seconds_of` gives the seconds
+    that a `Timing` stands for. Returns None if no peer was timed.
+    """
+    known = [
+        (name, result.seconds, "over ")
+        if isinstance(result, Stopped)
+        else (name, seconds_of(result), "")
+        for name, result in results.items()
+        if not isinstance(result, str)
+    ]
+    return min(known, key=lambda each: each[1], default=None)

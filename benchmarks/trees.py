@@ -1,89 +1,89 @@
 """Exact values for tree ensembles, beside the peers, on the same rows and on one thread.
 
 python -m benchmarks.trees [--tuned | --untuned] [--cases ...] [--backgrounds ...] [--batches ...]
+
+One row is timed warm, for every library. A batch is timed from the fitted model to the values,
+set-up included, for every library; the warm columns leave set-up out. Every library's own time
+goes to stderr as it is measured, and the tables to stdout at the end.
 """
 
 import argparse
-import math
 import os
 import sys
 
-from benchmarks.tree_cases import TUNED, UNTUNED
-from benchmarks.tree_peers import TOO_SLOW, Task, Timing, measure
+from benchmarks.output import figure, heading, line, ratio
+from benchmarks.tree_cases import CASES, TUNED, UNTUNED
+from benchmarks.tree_peers import Task, Timing, fastest, measure, measure_peer
 from benchmarks.tree_referee import dispute
 
 # A peer is stopped after this many seconds, or this many times whyphi's time if that is longer.
 _LEAST_PATIENCE, _PATIENCE_FACTOR = 30, 5
 
-_HEADER = """\
-| Case | Background | Rows | whyphi | Peers | Fastest | Ratio | Memory, MB | Set-up, s | Values |
-|---|--:|--:|--:|---|---|--:|--:|--:|---|"""
-
-_LEGEND = """
-Times are ms per row, after set-up; for one row, the median over different rows. A peer that works
-row by row is timed on as many rows as are given in brackets. Memory (the growth of the process's
-peak) and set-up are whyphi's, then the fastest peer's. whyphi's set-up includes checking the model
-against its own `predict`. Woodelf prepares in each call, so is timed only on batches. A ratio
-of "over" comes from a peer that was stopped; a longer --patience gives the figure itself.
-"""
+_CASE = "Model (data, features)", "Background"
+_ONE_ROW = "whyphi, ms", "Fastest peer, ms", "Ratio"
+_BATCH = (
+    "Rows",
+    "whyphi, s",
+    "Fastest peer, s",
+    "Ratio",
+    "whyphi warm, s",
+    "Warm ratio",
+    "Memory, MB",
+)
 
 
 def _describe(name, result, size):
-    if isinstance(result, str):
+    if not isinstance(result, Timing):
         return f"{name}: {result}"
-    fewer = f" ({len(result.phi):,})" if len(result.phi) < size else ""
-    return f"{name} {1000 * result.seconds_per_row:.3g}{fewer}"
+    fewer = f" (on {len(result.phi):,} rows)" if len(result.phi) < size else ""
+    milliseconds = figure(1000 * result.seconds_per_row)
+    return f"{name} {milliseconds} ms a row{fewer} after {result.setup_seconds:.2f} s of set-up"
 
 
-def _compare(ours, peers, at_best):
-    """The cells for the fastest peer, the ratio, memory and set-up.
-
-    `at_best` is the least time per row that a peer which was cut off might have needed.
-    """
-    if all(at_best <= result.seconds_per_row for result in peers.values()):
-        bound = f"over {at_best / ours.seconds_per_row:.1f}x" if at_best < math.inf else ""
-        return ["unknown", bound, f"{ours.megabytes:.0f}", f"{ours.setup_seconds:.2f}"]
-    name, best = min(peers.items(), key=lambda item: item[1].seconds_per_row)
-    return [
-        name,
-        f"**{best.seconds_per_row / ours.seconds_per_row:.1f}x**",
-        f"{ours.megabytes:.0f} / {best.megabytes:.0f}",
-        f"{ours.setup_seconds:.2f} / {best.setup_seconds:.2f}",
-    ]
+def _compare(own, results, seconds_of, unit=1):
+    """The cells for whyphi, the fastest peer and their ratio; then that peer's result."""
+    ours = seconds_of(own)
+    if not (best := fastest(results, seconds_of)):
+        return [figure(unit * ours), "", ""], None
+    name, theirs, over = best
+    peer = f"{name} {over}{figure(unit * theirs)}"
+    return [figure(unit * ours), peer, over + ratio(theirs / ours)], results[name]
 
 
-def _run(label, task, peers, patience, notes):
-    """Print a line for each batch size, and return whether whyphi did all of them right."""
-    in_bulk = task._replace(batches=tuple(size for size in task.batches if size > 1))
+def _cells(own, results, size):
+    if size == 1:
+        return _compare(own, results, lambda timing: timing.seconds_per_row, unit=1000)[0]
+    whole, peer = _compare(own, results, lambda timing: timing.total_seconds)
+    (warm, _, warm_ratio), _ = _compare(own, results, lambda timing: size * timing.seconds_per_row)
+    memory = " / ".join(f"{each.megabytes:.0f}" for each in (own, peer) if isinstance(each, Timing))
+    return [f"{size:,}", *whole, warm, warm_ratio, memory]
+
+
+def _run(label, task, peers, patience, lines, notes):
+    """Add a line for each batch size, and return whether whyphi did all of them right."""
     ours = measure("whyphi", task, None)
     totals = [size * own.seconds_per_row for size, own in ours.items() if isinstance(own, Timing)]
     patience = patience or max(_LEAST_PATIENCE, _PATIENCE_FACTOR * max(totals, default=0))
-    theirs = {
-        name: measure(name, in_bulk if name == "woodelf" else task, patience) for name in peers
-    }
+    theirs = {name: measure_peer(name, label, task, patience) for name in peers}
     is_right = True
     for size, own in ours.items():
-        cells = [label, f"{len(task.background):,}", f"{size:,}"]
-        if isinstance(own, str):
-            print("|", " | ".join([*cells, own]), "|", flush=True)
+        where = f"{label}, {len(task.background):,} background rows, {size:,} explained"
+        results = {name: result[size] for name, result in theirs.items() if size in result}
+        described = (_describe(*item, size) for item in ({"whyphi": own} | results).items())
+        print(f"{where}: {'; '.join(described)}", file=sys.stderr, flush=True)
+        if not isinstance(own, Timing):
+            notes.append(f"- {where}: whyphi {own}.")
             is_right = False
             continue
-        results = {name: result[size] for name, result in theirs.items() if size in result}
         timed = {name: result for name, result in results.items() if isinstance(result, Timing)}
-        is_cut_off = any(results[name].startswith(TOO_SLOW) for name in results.keys() - timed)
-        differing = []
+        if not timed:
+            notes.append(f"- {where}: no peer checked the values.")
         for name, result in timed.items():
             if found := dispute(task, own.phi, result.phi):
-                differing.append(name)
-                notes.append(f"- {' / '.join(cells[:3])}: {name} {found[0]}.")
+                notes.append(f"- {where}: {name} {found[0]}.")
                 is_right &= not found[1]
-        cells += [
-            f"{1000 * own.seconds_per_row:.3g}",
-            ", ".join(_describe(name, result, size) for name, result in results.items()),
-            *_compare(own, timed, patience / size if is_cut_off else math.inf),
-            f"differ: {', '.join(differing)}" if differing else "agree" if timed else "unchecked",
-        ]
-        print("|", " | ".join(cells), "|", flush=True)
+        cells = [CASES[label].title, f"{len(task.background):,}", *_cells(own, results, size)]
+        lines[_ONE_ROW if size == 1 else _BATCH].append(cells)
     return is_right
 
 
@@ -92,7 +92,7 @@ def main():
     choice = parser.add_mutually_exclusive_group()
     for name, cases in (("tuned", TUNED), ("untuned", UNTUNED)):
         choice.add_argument(f"--{name}", dest="cases", action="store_const", const=list(cases))
-    choice.add_argument("--cases", nargs="+", choices=[*TUNED, *UNTUNED])
+    choice.add_argument("--cases", nargs="+", choices=CASES)
     parser.add_argument("--backgrounds", nargs="+", type=int)
     parser.add_argument("--batches", nargs="+", type=int, help="numbers of rows")
     parser.add_argument("--peers", nargs="*", choices=["shap", "shapiq", "woodelf", "catboost"])
@@ -101,10 +101,9 @@ def main():
     for pool in ("OMP", "OPENBLAS", "MKL", "NUMBA"):  # for the processes that do the timing
         os.environ[f"{pool}_NUM_THREADS"] = "1"
 
-    print(_HEADER, flush=True)
-    notes, is_right = [], True
-    for label in options.cases or TUNED | UNTUNED:
-        case = (TUNED | UNTUNED)[label]
+    lines, notes, is_right = {_ONE_ROW: [], _BATCH: []}, [], True
+    for label in options.cases or CASES:
+        case = CASES[label]
         fitted, batches = case.fit(), tuple(sorted(options.batches or case.batches))
         rows = fitted.rows(max(*batches, 200))
         peers = case.peers if options.peers is None else options.peers
@@ -112,8 +111,13 @@ def main():
             task = Task(
                 fitted.model, fitted.background(size), rows, batches, case.scale, case.target
             )
-            is_right &= _run(label, task, peers, options.patience, notes)
-    print(_LEGEND, *notes, sep="\n")
+            is_right &= _run(label, task, peers, options.patience, lines, notes)
+    for columns, table in lines.items():
+        heading(*_CASE, *columns)
+        for cells in table:
+            line(*cells)
+        print()
+    print("\n".join(notes) or "The values agree.")
     return 0 if is_right else 1
 
 
