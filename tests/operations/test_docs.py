@@ -25,21 +25,25 @@ def test_every_setting_is_listed_with_its_default():
 
 
 def test_the_limits_are_those_of_the_code():
-    default = Settings.model_construct()
     for row in (
         f"headers | {protocol.MAX_HEAD_BYTES // 1024} KB",
-        f"of a batch | {default.max_json_mb} MB",
         f"other JSON body | {bodies.MAX_JSON_BYTES // MB} MB",
-        f"file of rows | {default.max_upload_mb} MB",
         f"in a JSON body | {json_reading.MAX_CONTAINERS:,} ",
         f"within a body | {bodies.MAX_PAUSE_SECONDS} s",
-        f"Rows of a batch | {default.max_inline_rows:,} ",
         f"Features of a model | {MAX_FEATURES:,} ",
-        f"#limits) | {table.MAX_COLUMNS:,} ",
-        f"background | {files.MAX_ROWS:,} rows and {table.MAX_CELLS:,} cells",
-        f"unpacked | {default.max_unpacked_mb} MB",
     ):
         assert row in DEPLOYMENT
+    data_files = (DOCS / "data-files.md").read_text()
+    assert f"Columns in a file | {table.MAX_COLUMNS:,} " in data_files
+    assert f"background | {files.MAX_ROWS:,} rows; {table.MAX_CELLS:,} cells" in data_files
+
+
+def test_a_setting_has_its_default_on_one_page():
+    for page in set(DOCS.rglob("*.md")) - {DOCS / "settings.md"}:
+        for name in Settings.model_fields:
+            assert not re.search(rf"^\| `(WHYPHI_)?{name}` \| \d", page.read_text(), re.M | re.I), (
+                page
+            )
 
 
 def test_the_metrics_are_those_that_are_served(any_server):
