@@ -4,7 +4,7 @@ import signal
 # The tests run in parallel, and their models are too small to gain from threads.
 for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
     os.environ.setdefault(variable, "1")
-# A job's workers would starve behind the other tests.
+# A job's workers would starve behind the other tests. jobs/test_priority.py has the shipped value.
 os.environ.setdefault("WHYPHI_JOB_NICENESS", "0")
 # A shell's background job ignores Ctrl-C, and so would the programs that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)

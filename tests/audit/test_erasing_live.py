@@ -13,11 +13,10 @@ from tests.support.console import Session, session_as
 from tests.support.examples import APPLICANT
 from tests.support.server import ADMIN_KEY, eventually, ok, problem
 from whyphi import Client
-from whyphi.records import search, storing
+from whyphi.records import search
 from whyphi.records.acts import SERVICE
-from whyphi.records.erasure import blank
-from whyphi.records.recorder import Recorder
-from whyphi.records.storing import BatchPart
+from whyphi.records.erasure import blank, wait_until_stored
+from whyphi.records.recorder import BatchPart, Recorder
 from whyphi.schemas.audit import ErasureRequest
 from whyphi.schemas.errors import Conflict
 from whyphi.schemas.records import RecordSearch
@@ -82,7 +81,7 @@ def test_an_erasure_waits_for_a_batch_that_began_while_it_waited(replica, monkey
 
     def noting(database, request_ids):
         awaited.extend(request_ids)
-        storing.wait_until_stored(database, request_ids)
+        wait_until_stored(database, request_ids)
 
     subject, earlier, later, awaited = str(uuid.uuid4()), ids.new_id(), ids.new_id(), []
     monkeypatch.setattr(erasing, "wait_until_stored", noting)
@@ -107,10 +106,10 @@ def store(tmp_path, database_url):
 
 def test_a_batch_that_stalls_can_store_no_more_once_an_erasure_gave_up_on_it(store, monkeypatch):
     database, recorder = store
-    monkeypatch.setattr(storing, "_STALLED_SECONDS", 0.05)
+    monkeypatch.setattr("whyphi.records.erasure._STALLED_SECONDS", 0.05)
     batch_id = ids.new_id()
     recorder.submit([record("ada")], BatchPart(batch_id, 0, 1, 2)).result()
-    storing.wait_until_stored(database, [batch_id])
+    wait_until_stored(database, [batch_id])
     with pytest.raises(Conflict, match="stalled"):
         recorder.submit([record("ada")], BatchPart(batch_id, 1, 2, 2)).result()
 

@@ -18,8 +18,7 @@ from tests.support.server import Server, ok, problem
 from whyphi.audit.verification import verify_chain
 from whyphi.jobs.job_store import add_part
 from whyphi.records.acts import SERVICE
-from whyphi.records.erasure import blank, erase, expire
-from whyphi.records.holds import list_holds, place_hold, release_hold
+from whyphi.records.erasure import blank, erase, expire, list_holds, place_hold, release_hold
 from whyphi.records.record import ERASABLE, IdHasher, Record, insert_records, salted
 from whyphi.schemas.audit import HoldRequest
 from whyphi.store import ids

@@ -229,3 +229,21 @@ def test_a_server_whose_sealing_stalls_is_not_ready_until_it_resumes(killed):
         with server.sql() as store:
             store.execute(text("DROP TRIGGER stuck"))
         eventually(lambda: server.http.get("/readyz").is_success)
+
+
+def test_an_erasure_names_the_store_that_a_restore_set_aside(history, killed):
+    aside = restore(killed, history.backup).set_aside
+    with Server(killed.data_dir) as server:
+        assert aside.name in ok(server.http.delete("/subjects/a"))["not_reached"][-1]
+        (aside / "whyphi.db").unlink()  # its log still holds records
+        assert aside.name in ok(server.http.delete("/subjects/a"))["not_reached"][-1]
+        shutil.rmtree(aside)
+        assert "restore" not in str(ok(server.http.delete("/subjects/a"))["not_reached"])
+
+
+def test_verifying_a_store_without_a_public_key_says_whose_key_it_trusted(history, killed):
+    verify = "audit", "verify", "--data-dir", killed.data_dir
+    ended = whyphi(*verify)
+    assert (ended.returncode, str(killed.data_dir / "signing.key") in ended.stderr) == (0, True)
+    ended = whyphi(*verify, "--public-key", history.checkpoint.split(".")[2])
+    assert (ended.returncode, ended.stderr) == (0, "")

@@ -68,9 +68,13 @@ def test_a_failed_transaction_leaves_nothing(database):
 
 
 def test_a_waiting_writer_goes_before_one_that_writes_again(database):
+    def write_seven():
+        with database.write() as connection:
+            connection.exec_driver_sql("UPDATE generation SET number = 7")
+
     with ThreadPoolExecutor() as pool:
         with database.write():
-            waiting = pool.submit(database.commit, [("UPDATE generation SET number = 7", ())])
+            waiting = pool.submit(write_seven)
             eventually(database._next_turn.locked)
         with database.write() as connection:
             assert connection.exec_driver_sql("SELECT number FROM generation").scalar() == 7

@@ -43,7 +43,7 @@ class Seal(NamedTuple):
 
 
 class Mark(NamedTuple):
-    """A seal in brief. As text it is a checkpoint, which commits to the whole chain before it."""
+    """A seal's signed hash. As text it is a checkpoint, which commits to the chain before it."""
 
     number: int
     hash: bytes

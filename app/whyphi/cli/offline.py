@@ -11,10 +11,9 @@ from whyphi.cli.terminal import warn
 from whyphi.records.record import IdHasher
 from whyphi.schemas.audit import Verification
 from whyphi.schemas.errors import NotFound
-from whyphi.service.credentials import ID_HASHES, find_signing_key, trusted_keys
+from whyphi.service.credentials import ID_HASHES, find_signing_key, read_shared, trusted_keys
 from whyphi.service.operations.maintenance import existing_store
-from whyphi.service.settings import Settings, read_settings
-from whyphi.store.secrets import read_shared
+from whyphi.service.settings import SIGNING_KEY_FILE, Settings, read_settings
 from whyphi.store.upgrade import require_known_revision
 
 
@@ -37,5 +36,12 @@ def verify_store(data_dir: Path, keys: Sequence[bytes], checkpoint: str | None) 
 def _own_keys(settings: Settings) -> list[bytes]:
     with suppress(OSError):
         if key := find_signing_key(settings):
+            in_directory = settings.data_dir / SIGNING_KEY_FILE
+            source = in_directory if settings.signing_key is None else "WHYPHI_SIGNING_KEY"
+            former = ", and WHYPHI_FORMER_PUBLIC_KEYS" if settings.former_public_keys else ""
+            warn(
+                f"Trusting the store's own key, from {source}{former}. Whoever can change that "
+                "can forge the chain: to rule it out, give a --public-key that you kept."
+            )
             return trusted_keys(settings, key)
     raise NotFound("The store's signing key can't be read. Give --public-key.")

@@ -19,8 +19,6 @@ logger = logging.getLogger(__name__)
 _WAIT_SECONDS = 5
 _LOOK_SECONDS = 1
 
-_this_thread = threading.local()
-
 
 class DaskPool:
     def __init__(self, settings: JobSettings) -> None:
@@ -38,7 +36,7 @@ class DaskPool:
         with self._lock:
             if self._executor is not None and self._client.status == "running":
                 niceness = self._settings.job_niceness
-                call = relay(self._executor, KilledWorker, _run_modestly, task, niceness)
+                call = relay(self._executor, KilledWorker, _run_at_low_priority, task, niceness)
                 self._calls = {each for each in self._calls if not each.done()} | {call}
             else:
                 self.size = 0
@@ -96,10 +94,8 @@ class DaskPool:
                 client.close(timeout=_WAIT_SECONDS)
 
 
-def _run_modestly(task: Task, niceness: int) -> Outcome:
-    """At low priority, with one math thread. Linux lowers only the thread that runs tasks."""
-    if not hasattr(_this_thread, "is_modest"):
-        _this_thread.is_modest = True
-        os.nice(max(niceness - os.nice(0), 0))
-        threadpool_limits(1)
+def _run_at_low_priority(task: Task, niceness: int) -> Outcome:
+    """Run a block with one math thread. Linux lowers only the thread that runs tasks."""
+    os.nice(max(niceness - os.nice(0), 0))
+    threadpool_limits(1)
     return run_block(task)

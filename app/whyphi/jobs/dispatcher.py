@@ -1,4 +1,4 @@
-"""Keeps leases and gives jobs their turns. Processes and transport are the pool's."""
+"""Claims open jobs from the store, and shares the pool's workers between their blocks."""
 
 import fcntl
 import logging
@@ -16,6 +16,7 @@ from whyphi.jobs.pools import LocalPool, Pool, WorkerDied
 from whyphi.jobs.runs import Block, JobRun
 from whyphi.jobs.settings import JobSettings
 from whyphi.jobs.worker import FAULT, Outcome, WorkerConfig, trace_of
+from whyphi.records.recorder import Recorder
 from whyphi.schemas.errors import RemoteFailure, RemoteTimeout, Unavailable, WhyphiError
 from whyphi.store.blobs import get_blob
 from whyphi.store.database import Database
@@ -41,12 +42,14 @@ class Dispatcher:
     def __init__(
         self,
         database: Database,
+        recorder: Recorder,
         data_dir: Path,
         settings: JobSettings,
         config: WorkerConfig,
         news: threading.Event,
     ) -> None:
         self._database = database
+        self._recorder = recorder
         self._settings = settings
         self._config = config
         self._news = news
@@ -64,7 +67,7 @@ class Dispatcher:
         self._collect()
         self._send()  # first, so that the workers are busy while results are stored
         for run in list(self._runs.values()):
-            with self._minding(run):
+            with self._isolating_failures(run):
                 if run.absorb():
                     self._news.set()
 
@@ -99,7 +102,7 @@ class Dispatcher:
                 seconds = self._settings.job_lease_seconds
                 if claimed := job_store.claim(self._database, job.id, self._name, seconds):
                     with suppress(job_store.Superseded):
-                        self._runs[job.id] = JobRun(self._database, claimed)
+                        self._runs[job.id] = JobRun(self._database, self._recorder, claimed)
 
     def _open_pool(self) -> Pool:
         if self._pool is None:
@@ -116,7 +119,7 @@ class Dispatcher:
             if future in self._out:  # or else its run has just been dropped
                 run, block = self._out.pop(future)
                 block.is_out = False
-                with self._minding(run):
+                with self._isolating_failures(run):
                     self._settle(run, block, future)
         for future, deadline in list(self._unwanted.items()):
             if future.done():
@@ -157,7 +160,7 @@ class Dispatcher:
             long_blocks = sum(count for each, count in shares.items() if each.has_long_blocks)
             is_sent = False
             if not (run.has_long_blocks and shares[run] and long_blocks >= size - 1):
-                with self._minding(run):
+                with self._isolating_failures(run):
                     is_sent = self._send_one(run, size)
             if not is_sent:
                 wanting.remove(run)
@@ -178,7 +181,7 @@ class Dispatcher:
         return True
 
     @contextmanager
-    def _minding(self, run: JobRun) -> Iterator[None]:
+    def _isolating_failures(self, run: JobRun) -> Iterator[None]:
         """What goes wrong with one job stays with it. A dropped run resumes from its checkpoint."""
         try:
             yield

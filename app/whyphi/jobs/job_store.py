@@ -15,6 +15,7 @@ from whyphi.store.database import Database
 from whyphi.store.tables import OPEN_STATUSES, job_parts, jobs
 
 PartKind = Literal["brief", "rows", "sums"]
+SPEC: PartKind = "brief"  # the stored name of the part that holds a job's spec
 
 IS_OPEN = jobs.c.status.in_(OPEN_STATUSES)
 IS_LIVE = job_parts.c.data.is_not(None)

@@ -1,4 +1,4 @@
-"""The seam between the dispatcher and whatever runs its blocks, and the default behind it."""
+"""What the dispatcher needs of a pool of workers, and the default pool of local processes."""
 
 import os
 from collections.abc import Callable
@@ -9,11 +9,11 @@ from typing import Any, Protocol
 from loky import ProcessPoolExecutor
 from loky.backend.context import LokyContext
 
-from whyphi.jobs.processes import MATH_THREADS, start_local_worker
+from whyphi.jobs.processes import start_local_worker
 from whyphi.jobs.worker import Outcome, Task, run_block
 
 _ENVIRONMENT = {
-    **{f"{library}_NUM_THREADS": "1" for library in MATH_THREADS},
+    **{f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL", "NUMBA")},
     # loky would take the loaded models for a leak, and replace the worker.
     "LOKY_MAX_MEMORY_LEAK_SIZE": "1e15",
 }

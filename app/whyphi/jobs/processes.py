@@ -1,11 +1,9 @@
-"""How a worker conducts itself. This imports little, so that it takes effect before the rest."""
+"""Starts a local worker. It stands alone so that the heavy imports run at low priority."""
 
 import os
 import signal
 import threading
 import time
-
-MATH_THREADS = ("OMP", "OPENBLAS", "MKL", "NUMBA")
 
 
 def start_local_worker(server: int, niceness: int) -> None:

@@ -15,15 +15,13 @@ import orjson
 
 from whyphi.audit.replay import unavailable
 from whyphi.jobs import job_store
-from whyphi.jobs.pace import Forecast, Pace
 from whyphi.jobs.pieces import Piece
 from whyphi.jobs.worker import HybridRange, Outcome, Sum, Task, WorkerConfig
 from whyphi.records.acts import SERVICE
-from whyphi.records.counts import count_committed
 from whyphi.records.erasure import ERASED_ROW, blank
 from whyphi.records.issuing import Chunk
 from whyphi.records.record import Record, insert_records
-from whyphi.records.recorder import RECORDS_PER_COMMIT
+from whyphi.records.recorder import RECORDS_PER_COMMIT, Recorder
 from whyphi.records.search import StoredRow
 from whyphi.schemas.errors import Problem
 from whyphi.schemas.records import Replay
@@ -31,6 +29,41 @@ from whyphi.store.database import Database
 from whyphi.store.tables import job_parts
 
 _CHECKPOINT_SECONDS = 0.5
+_BLOCK_SECONDS = 0.4
+_LONG_SECONDS = 2.0
+_LARGEST_GROWTH = 4
+_MEMORY_SECONDS = 30
+
+
+class Pace:
+    """Sizes blocks, in rows or grains, by how long the last one took. No value depends on it."""
+
+    def __init__(self) -> None:
+        self.size = 1
+        self.is_too_slow = False  # even the smallest block takes long
+
+    def observe(self, size: int, seconds: float) -> None:
+        fitting = int(size * _BLOCK_SECONDS / max(seconds, 1e-6))
+        # A short block, as at the end of a piece, doesn't show that longer ones are too long.
+        self.size = max(min(fitting, max(size * _LARGEST_GROWTH, self.size)), 1)
+        self.is_too_slow = seconds / size > _LONG_SECONDS
+
+
+class Forecast:
+    """Estimates the time left from the recent rate, which reflects the jobs that share workers."""
+
+    def __init__(self) -> None:
+        self._marks: deque[tuple[float, int]] = deque()
+
+    def seconds_left(self, done: int, total: int) -> float | None:
+        now = time.monotonic()
+        self._marks.append((now, done))
+        while len(self._marks) > 2 and self._marks[1][0] < now - _MEMORY_SECONDS:
+            self._marks.popleft()
+        then, done_then = self._marks[0]
+        if done == done_then:
+            return None
+        return round((total - done) * (now - then) / (done - done_then), 1)
 
 
 @dataclass(eq=False)
@@ -56,14 +89,15 @@ class Block:
 
 
 class JobRun:
-    def __init__(self, database: Database, job: StoredRow) -> None:
+    def __init__(self, database: Database, recorder: Recorder, job: StoredRow) -> None:
         self.lease = job_store.Lease(job.id, job.epoch)
         self.last_turn = 0.0
         self.has_ended = False
         self._database = database
+        self._recorder = recorder
         self._job = job
         self._done: int = job.done
-        self._spec = job.kind, self._part("brief", 0).data
+        self._spec = job.kind, self._part(job_store.SPEC, 0).data
         # Of the row that is being enumerated, by plan.
         saved = job_store.read_part(database, job.id, "sums", job.rows_done)
         self._sums = {p: Sum(*each) for p, each in orjson.loads(saved.data)} if saved else {}
@@ -197,7 +231,7 @@ class JobRun:
             if rows_done == job.rows:
                 is_good = job.kind == "batch" or records[0].kind == "explanation"
                 job_store.end(store, job.id, "succeeded" if is_good else "failed")
-        count_committed(records)
+        self._recorder.count_committed(records)
         self._sums = {}
         self.has_ended = rows_done == job.rows
 

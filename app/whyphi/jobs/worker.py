@@ -3,13 +3,11 @@
 import threading
 import time
 import traceback
-from collections.abc import Mapping
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
-from cachetools import TTLCache, cached
+from cachetools import TTLCache
 
 from whyphi import __version__
 from whyphi.audit.replay import compare, unavailable
@@ -90,12 +88,51 @@ class _MissingFile(Exception):
     pass
 
 
-_files: ContextVar[Mapping[str, bytes]] = ContextVar("files")
+class _WorkerCache:
+    """All that a worker's process keeps from one block to the next."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        # Kept briefly: the next block is likely of the same job, and an inline background is dear.
+        self._jobs: TTLCache[tuple[str, bytes], tuple[JobSpec, Engine, Plan]] = TTLCache(8, ttl=60)
+        # Servers that share a Dask cluster may trust different types, so each has its own models.
+        self._engines: dict[bytes, EngineCache] = {}
+        self._this_thread = threading.local()  # Dask may run several tasks in one process
+
+    def open(self, task: Task) -> tuple[JobSpec, Engine, Plan]:
+        """Raises `_MissingFile` if that takes a file which the task didn't bring."""
+        with self._lock:
+            if job := self._jobs.get(task.spec):
+                return job
+            engines = self._engines_for(task.config)
+        spec = read_spec(*task.spec)
+        self._this_thread.files = task.files
+        try:
+            job = spec, *spec.load(engines)
+        finally:
+            del self._this_thread.files
+        with self._lock:
+            self._jobs[task.spec] = job
+        return job
+
+    def _engines_for(self, config: WorkerConfig) -> EngineCache:
+        if (key := _settings_key(config)) not in self._engines:
+            sizes = {"max_bytes": config.cache_bytes, "memory_budget": config.memory_budget}
+            self._engines[key] = EngineCache(self._read_file, config.policy, **sizes)
+        return self._engines[key]
+
+    def _read_file(self, sha256: str) -> bytes:
+        files: dict[str, bytes] = self._this_thread.files
+        if sha256 not in files:
+            raise _MissingFile(sha256)
+        return files[sha256]
+
+
+_worker_cache = _WorkerCache()
 
 
 def run_block(task: Task) -> Outcome:
-    """Never raises, since an engine would log what the exception says about the row."""
-    _files.set(task.files)
+    """Compute one block. It never raises: the pool would log a message that may quote the row."""
     try:
         if task.config.version != __version__:
             raise Unavailable(
@@ -103,7 +140,7 @@ def run_block(task: Task) -> Outcome:
                 "Install the same version on both.",
                 code="worker_version",
             )
-        spec, engine, plan = _open(task)
+        spec, engine, plan = _worker_cache.open(task)
         start = time.perf_counter()
         if isinstance(task.work, HybridRange):
             outcome = _enumerate(engine, plan, task.chunk, task.work)
@@ -163,29 +200,8 @@ def _answer(spec: JobSpec, engine: Engine, result: Explanations, task: Task) -> 
     return Outcome(replay=compare(spec.evidence, result, engine))
 
 
-# Kept briefly, since the next block is likely of the same job and an inline background is dear.
-@cached(TTLCache(maxsize=8, ttl=60), key=lambda task: task.spec, lock=threading.Lock())
-def _open(task: Task) -> tuple[JobSpec, Engine, Plan]:
-    spec = read_spec(*task.spec)
-    return spec, *spec.load(_engines(task.config))
-
-
-# Servers that share a Dask cluster may trust different types, so they don't share loaded models.
-@cached({}, key=lambda config: _settings_key(config), lock=threading.Lock())
-def _engines(config: WorkerConfig) -> EngineCache:
-    return EngineCache(
-        _read_file, config.policy, max_bytes=config.cache_bytes, memory_budget=config.memory_budget
-    )
-
-
 def _settings_key(config: WorkerConfig) -> bytes:
     """Keyed by the store's hasher, since another store has other models of the same name."""
     settings = [vars(config.policy), config.cache_bytes, config.memory_budget]
     spelt = orjson.dumps(settings, default=lambda secret: secret.get_secret_value())
-    return config.hasher(b"outfit", spelt) or b""
-
-
-def _read_file(sha256: str) -> bytes:
-    if sha256 not in _files.get():
-        raise _MissingFile(sha256)
-    return _files.get()[sha256]
+    return config.hasher(b"worker config", spelt) or b""

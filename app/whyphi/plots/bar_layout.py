@@ -7,12 +7,11 @@ import numpy as np
 from matplotlib.collections import LineCollection, PolyCollection
 from numpy.typing import ArrayLike, NDArray
 
-from whyphi.plots.sheet import FAINT, INK, MARGIN, NORMAL, RULE, SMALL, Sheet, text_width
-from whyphi.plots.ticks import ticks
+from whyphi.plots.sheet import FAINT, INK, MARGIN, NORMAL, RULE, SMALL, Sheet, text_width, ticks
 
 MOST_PLAYERS = 12
 
-_HEADING = 26
+_TITLE_HEIGHT = 26
 _THINNEST_BAR = 1.5
 
 
@@ -23,7 +22,7 @@ class Entry(NamedTuple):
     is_total: bool = False
 
 
-class Ledger:
+class BarLayout:
     """Marks stand between name and number, or on a narrow sheet below them.
 
     Their positions are values within `extent`, and indices of `entries`.
@@ -31,7 +30,7 @@ class Ledger:
 
     def __init__(
         self,
-        heading: str,
+        title: str,
         entries: Sequence[Entry],
         extent: tuple[float, float],
         caption: Sequence[str],
@@ -45,24 +44,24 @@ class Ledger:
         pitch = (
             text_height + self.thickness + 6 if narrow else max(text_height, self.thickness + 12)
         )
-        self.bottom = _HEADING + pitch * len(entries)
+        self.bottom = _TITLE_HEIGHT + pitch * len(entries)
         self.sheet = sheet = Sheet(self.bottom + footer, caption, narrow=narrow)
-        tops = _HEADING + pitch * np.arange(len(entries), dtype=float)
+        tops = _TITLE_HEIGHT + pitch * np.arange(len(entries), dtype=float)
         self.middles = tops + (pitch - self.thickness / 2 - 6 if narrow else pitch / 2)
 
         amounts = 14 + 1.1 * max(text_width(entry.amount, NORMAL) for entry in entries)
-        room = sheet.right - MARGIN - amounts if narrow else _room_for_names(entries)
-        self.left = MARGIN + 4 if narrow else MARGIN + room + 16
+        max_width = sheet.right - MARGIN - amounts if narrow else _width_of_names(entries)
+        self.left = MARGIN + 4 if narrow else MARGIN + max_width + 16
         self.right = sheet.right - (4 if narrow else amounts)
         self._extent = extent
 
-        sheet.text(MARGIN, 15, heading, room=sheet.right - MARGIN, quiet=True)
+        sheet.text(MARGIN, 15, title, max_width=sheet.right - MARGIN, quiet=True)
         for top, middle, entry in zip(tops, self.middles, entries, strict=True):
             baseline = top + 17 if narrow or entry.detail else middle + 4.5
-            sheet.text(MARGIN, baseline, entry.name, room=room, bold=entry.is_total)
+            sheet.text(MARGIN, baseline, entry.name, max_width=max_width, bold=entry.is_total)
             if entry.detail:
-                space = sheet.right - MARGIN if narrow else room
-                sheet.text(MARGIN, top + 31, entry.detail, room=space, quiet=True)
+                space = sheet.right - MARGIN if narrow else max_width
+                sheet.text(MARGIN, top + 31, entry.detail, max_width=space, quiet=True)
             baseline = baseline if narrow else middle + 4.5
             sheet.text(sheet.right, baseline, entry.amount, bold=entry.is_total, align="right")
         self.lines([[(MARGIN, y), (sheet.right, y)] for y in (*tops, self.bottom)], FAINT, layer=0)
@@ -127,7 +126,7 @@ class Ledger:
         self.sheet.axes.add_collection(lines, autolim=False)
 
 
-def _room_for_names(entries: Sequence[Entry]) -> float:
+def _width_of_names(entries: Sequence[Entry]) -> float:
     widths = (
         max(1.16 * text_width(entry.name[:100], NORMAL), text_width(entry.detail[:100], SMALL))
         for entry in entries

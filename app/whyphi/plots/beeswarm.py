@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from whyphi.plots import wording
-from whyphi.plots.bar_layout import MOST_PLAYERS, Entry, Ledger
+from whyphi.plots.bar_layout import MOST_PLAYERS, BarLayout, Entry
 from whyphi.plots.importance import overview_caption
 from whyphi.plots.sheet import MARGIN, RULE, SMALL, text_width
 from whyphi.schemas.importance import ModelImportance
@@ -34,7 +34,7 @@ def beeswarm(
     players = list(importance.importance)[:MOST_PLAYERS]
     values = np.array([phi[player] for player in players])
     low, high = min(values.min(), 0.0), max(values.max(), 0.0)
-    ledger = Ledger(
+    layout = BarLayout(
         f"Each row's contribution to the {wording.quantity(importance.output)}",
         [Entry(player) for player in players],
         (low, high),
@@ -43,17 +43,17 @@ def beeswarm(
         thickness=28,
         footer=44,
     )
-    across = ledger.x(values)
-    down = ledger.middles[:, None] + [_spread(line, ledger.thickness / 2) for line in across]
+    across = layout.x(values)
+    down = layout.middles[:, None] + [_spread(line, layout.thickness / 2) for line in across]
     unordered = np.full(values.shape[1], np.nan)
     shades = np.concatenate([_ranks(numbers.get(player, unordered)) for player in players])
-    ledger.sheet.axes.scatter(
+    layout.sheet.axes.scatter(
         across.ravel(), down.ravel(), _DOT**2, _COLOURS(shades), lw=0, zorder=2, rasterized=True
     )
-    ledger.zero_line()
-    ledger.axis()
-    _key(ledger)
-    return ledger.sheet.figure
+    layout.zero_line()
+    layout.axis()
+    _key(layout)
+    return layout.sheet.figure
 
 
 def _spread(across: Column, reach: float) -> Column:
@@ -74,9 +74,9 @@ def _ranks(values: Column) -> Column:
     return np.where(np.isnan(values), np.nan, (below + through - 1) / max(2 * len(known) - 2, 1))
 
 
-def _key(ledger: Ledger) -> None:
-    x, y = MARGIN + 4.0, ledger.bottom + 38
+def _key(layout: BarLayout) -> None:
+    x, y = MARGIN + 4.0, layout.bottom + 38
     for label, shade in _KEY.items():
-        ledger.sheet.axes.plot(x, y - 4, "o", color=_COLOURS(shade), ms=6)
-        ledger.sheet.text(x + 7, y, label, quiet=True)
+        layout.sheet.axes.plot(x, y - 4, "o", color=_COLOURS(shade), ms=6)
+        layout.sheet.text(x + 7, y, label, quiet=True)
         x += text_width(label, SMALL) + 20

@@ -4,9 +4,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from whyphi.plots import wording
-from whyphi.plots.bar_layout import MOST_PLAYERS, Entry, Ledger
-from whyphi.plots.pairing import pair_up
+from whyphi.plots.bar_layout import MOST_PLAYERS, BarLayout, Entry
 from whyphi.plots.sheet import MARGIN, RULE, SLATE
+from whyphi.plots.wording import pair_up
 from whyphi.schemas.errors import InvalidInput
 from whyphi.schemas.explanations import Explanation
 
@@ -28,7 +28,7 @@ def comparison(one: Explanation, other: Explanation, *, narrow: bool = False) ->
     ]
     if len(pairs) > len(shown):
         caption.insert(0, f"The {len(shown)} of {len(pairs):,} players that differ most.")
-    ledger = Ledger(
+    layout = BarLayout(
         f"Contributions to the {wording.quantity(one.output)}, and B {wording.MINUS} A",
         [Entry(pair.player, amount=pair.worded_change()) for pair in shown],
         (min(0.0, (phi - errors).min()), max(0.0, (phi + errors).max())),
@@ -39,10 +39,10 @@ def comparison(one: Explanation, other: Explanation, *, narrow: bool = False) ->
     )
     for index, (side, (colour, shift)) in enumerate(_SIDES.items()):
         colours = [colour] * len(shown)
-        ledger.bars(np.zeros(len(shown)), phi[index], colours, shift=shift, thickness=9)
-        ledger.error_bars(phi[index], errors[index], shift=shift)
+        layout.bars(np.zeros(len(shown)), phi[index], colours, shift=shift, thickness=9)
+        layout.error_bars(phi[index], errors[index], shift=shift)
         x = MARGIN + 5 + 44 * index
-        ledger.sheet.axes.plot(x, ledger.bottom + 15, "s", color=colour, ms=9)
-        ledger.sheet.text(x + 10, ledger.bottom + 19, side, quiet=True)
-    ledger.zero_line()
-    return ledger.sheet.figure
+        layout.sheet.axes.plot(x, layout.bottom + 15, "s", color=colour, ms=9)
+        layout.sheet.text(x + 10, layout.bottom + 19, side, quiet=True)
+    layout.zero_line()
+    return layout.sheet.figure

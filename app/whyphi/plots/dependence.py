@@ -9,10 +9,9 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from whyphi.plots import wording
-from whyphi.plots.bar_layout import MOST_PLAYERS, Entry, Ledger
+from whyphi.plots.bar_layout import MOST_PLAYERS, BarLayout, Entry
 from whyphi.plots.importance import overview_caption
-from whyphi.plots.sheet import FAINT, MARGIN, RULE, SLATE, Sheet
-from whyphi.plots.ticks import ticks, widest
+from whyphi.plots.sheet import FAINT, MARGIN, RULE, SLATE, Sheet, ticks, widest
 from whyphi.schemas.base import Cell
 from whyphi.schemas.importance import ModelImportance
 from whyphi.schemas.signature import Feature
@@ -33,13 +32,13 @@ def dependence(
     narrow: bool = False,
 ) -> Figure:
     """`cells` has the feature's values, and `phi` the contributions of the player it is in."""
-    heading = f"Contribution of {player} to the {wording.quantity(importance.output)}"
+    title = f"Contribution of {player} to the {wording.quantity(importance.output)}"
     caption = overview_caption(importance)
     if feature.type != "number" or all(cell is None for cell in cells):
-        return _by_category(heading, caption, cells, phi, narrow)
+        return _by_category(title, caption, cells, phi, narrow)
 
     sheet = Sheet(_BOTTOM + 44, caption, narrow=narrow)
-    sheet.text(MARGIN, 15, heading, room=sheet.right - MARGIN, quiet=True)
+    sheet.text(MARGIN, 15, title, max_width=sheet.right - MARGIN, quiet=True)
     values = np.array(cells, dtype=float)
     is_gap = np.isnan(values)
     extent = _padded(np.append(phi, 0.0))
@@ -57,7 +56,9 @@ def dependence(
     axes.set_xticks(list(marks), list(marks.values()))
     axes.set_yticks(list(levels), list(levels.values()))
     axes.set_xlim(low - overhang, high + overhang)
-    sheet.text((left + right) / 2, _BOTTOM + 40, feature.name, room=right - left, align="center")
+    sheet.text(
+        (left + right) / 2, _BOTTOM + 40, feature.name, max_width=right - left, align="center"
+    )
     if is_gap.any():
         gaps = _panel(sheet, right + 8, sheet.right, extent, levels)
         _dots(gaps, _jitter(int(is_gap.sum())), phi[is_gap])
@@ -67,7 +68,7 @@ def dependence(
 
 
 def _by_category(
-    heading: str, caption: list[str], cells: Sequence[Cell], phi: Column, narrow: bool
+    title: str, caption: list[str], cells: Sequence[Cell], phi: Column, narrow: bool
 ) -> Figure:
     counts = Counter(cells).most_common()
     shown = counts if len(counts) <= MOST_PLAYERS + 1 else counts[:MOST_PLAYERS]
@@ -77,12 +78,12 @@ def _by_category(
     line_of = {cell: line for line, (cell, _) in enumerate(shown)}
     lines = [line_of.get(cell, len(shown)) for cell in cells]
     extent = _padded(np.append(phi, 0.0))
-    ledger = Ledger(heading, entries, extent, caption, narrow=narrow, thickness=22, footer=22)
-    down = ledger.middles[lines] + _jitter(len(lines)) * ledger.thickness / 2
-    _dots(ledger.sheet.axes, ledger.x(phi), down)
-    ledger.zero_line()
-    ledger.axis()
-    return ledger.sheet.figure
+    layout = BarLayout(title, entries, extent, caption, narrow=narrow, thickness=22, footer=22)
+    down = layout.middles[lines] + _jitter(len(lines)) * layout.thickness / 2
+    _dots(layout.sheet.axes, layout.x(phi), down)
+    layout.zero_line()
+    layout.axis()
+    return layout.sheet.figure
 
 
 def _panel(
@@ -104,7 +105,7 @@ def _jitter(count: int) -> Column:
 
 
 def _padded(values: Column) -> tuple[float, float]:
-    """A range with a little room around the values, even if they are all the same."""
+    """A range with a small margin around the values, even if they are all the same."""
     low, high = values.min(), values.max()
-    room = 0.04 * (high - low) if high - low > 1e-12 * abs(high) else abs(high) / 10 or 1.0
-    return low - room, high + room
+    padding = 0.04 * (high - low) if high - low > 1e-12 * abs(high) else abs(high) / 10 or 1.0
+    return low - padding, high + padding

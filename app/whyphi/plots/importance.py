@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from whyphi.plots import wording
-from whyphi.plots.bar_layout import Entry, Ledger
+from whyphi.plots.bar_layout import BarLayout, Entry
 from whyphi.plots.sheet import SLATE
 from whyphi.schemas.importance import ModelImportance
 
@@ -18,7 +18,7 @@ def importance_bars(importance: ModelImportance, *, narrow: bool = False) -> Fig
     caption = overview_caption(importance, len(players))
     if importance.importance_error:
         caption[0] += " ± is one standard error."
-    ledger = Ledger(
+    layout = BarLayout(
         f"Mean size of the contribution to the {wording.quantity(importance.output)}",
         [
             Entry(player, amount=wording.with_error(wording.number(mean), error))
@@ -28,9 +28,9 @@ def importance_bars(importance: ModelImportance, *, narrow: bool = False) -> Fig
         caption,
         narrow=narrow,
     )
-    ledger.bars(np.zeros(len(players)), means, [SLATE] * len(players), pointed=False)
-    ledger.error_bars(means, errors)
-    return ledger.sheet.figure
+    layout.bars(np.zeros(len(players)), means, [SLATE] * len(players), pointed=False)
+    layout.error_bars(means, errors)
+    return layout.sheet.figure
 
 
 def overview_caption(importance: ModelImportance, shown: int | None = None) -> list[str]:

@@ -13,6 +13,9 @@ from typing import Literal
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, get_font
+from matplotlib.ticker import MaxNLocator
+
+from whyphi.plots import wording
 
 # Okabe and Ito's vermilion and blue, which differ under every common kind of colour blindness.
 RAISES, LOWERS = "#d55e00", "#0072b2"
@@ -24,6 +27,7 @@ SMALL, NORMAL = 11, 13
 _WIDE, _NARROW = 660, 320
 _CAPTION_LEADING = 15
 _MOST_LINES_PER_SENTENCE = 4
+_GAP = 28  # points between labels
 
 
 class Sheet:
@@ -47,17 +51,17 @@ class Sheet:
         baseline: float,
         text: str,
         *,
-        room: float | None = None,
+        max_width: float | None = None,
         quiet: bool = False,
         bold: bool = False,
         align: Literal["left", "center", "right"] = "left",
     ) -> None:
-        """Always literal, and on one line, shortened to `room` points if need be."""
+        """Always literal, and on one line, shortened to `max_width` points if need be."""
         size = SMALL if quiet else NORMAL
         self.axes.text(
             x,
             baseline,
-            shortened(text, (room or self.width) / (1.15 if bold else 1), size),
+            shortened(text, (max_width or self.width) / (1.15 if bold else 1), size),
             color=QUIET if quiet else INK,
             fontsize=size,
             fontfamily="sans-serif",
@@ -82,30 +86,30 @@ def text_width(text: str, size: float) -> float:
     return size * sum(map(_advance, text))
 
 
-def shortened(text: str, room: float, size: float) -> str:
+def shortened(text: str, max_width: float, size: float) -> str:
     """The middle goes, since long names tend to differ at their ends."""
     text = _printable(text if len(text) <= 600 else text[:300] + text[-300:])
-    if text_width(text, size) <= room:
+    if text_width(text, size) <= max_width:
         return text
-    room -= text_width("…", size)
-    head, tail = _fitting(text, 0.6 * room, size), _fitting(text[::-1], 0.4 * room, size)
+    max_width -= text_width("…", size)
+    head, tail = _fitting(text, 0.6 * max_width, size), _fitting(text[::-1], 0.4 * max_width, size)
     return f"{text[:head]}…{text[len(text) - tail :]}"
 
 
-def _wrapped(text: str, room: float) -> list[str]:
+def _wrapped(text: str, max_width: float) -> list[str]:
     lines: list[str] = []
     rest = _printable(text)
-    while len(lines) < _MOST_LINES_PER_SENTENCE - 1 and text_width(rest, SMALL) > room:
-        fitting = _fitting(rest, room, SMALL)
+    while len(lines) < _MOST_LINES_PER_SENTENCE - 1 and text_width(rest, SMALL) > max_width:
+        fitting = _fitting(rest, max_width, SMALL)
         end = rest.rfind(" ", 0, fitting + 1) + 1 or fitting
         lines.append(rest[:end].rstrip())
         rest = rest[end:]
-    return [*lines, shortened(rest, room, SMALL)]
+    return [*lines, shortened(rest, max_width, SMALL)]
 
 
-def _fitting(text: str, room: float, size: float) -> int:
+def _fitting(text: str, max_width: float, size: float) -> int:
     """How many of the first characters fit."""
-    return bisect_right(list(accumulate(map(_advance, text))), room / size)
+    return bisect_right(list(accumulate(map(_advance, text))), max_width / size)
 
 
 def _printable(text: str) -> str:
@@ -121,3 +125,25 @@ def _advance(character: str) -> float:
         return 1.1
     font.set_size(100, 72)
     return font.load_char(ord(character)).linearHoriAdvance / 2**16 / 100
+
+
+def ticks(low: float, high: float, width: float | None = None) -> dict[float, str]:
+    """Round numbers from `low` to `high`, with labels that fit side by side in `width` points."""
+    if high - low <= 1e-12 * abs(high):
+        return {low: wording.trimmed(wording.number(low, 6))}
+    for most in range(7, 1, -1):
+        values = MaxNLocator(most, steps=[1, 2, 5, 10]).tick_values(low, high)
+        digits = wording.digits_between(values[0], values[1])
+        labels = {
+            float(value): wording.trimmed(wording.number(value, digits))
+            for value in values
+            if low <= value <= high
+        }
+        spacing = (values[1] - values[0]) / (high - low)
+        if width is None or widest(labels) + _GAP <= spacing * width:
+            return labels
+    return dict([min(labels.items(), key=lambda tick: abs(tick[0]))])
+
+
+def widest(labels: dict[float, str]) -> float:
+    return max(text_width(label, SMALL) for label in labels.values())

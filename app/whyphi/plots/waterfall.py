@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from whyphi.plots import wording
-from whyphi.plots.bar_layout import MOST_PLAYERS, Entry, Ledger
+from whyphi.plots.bar_layout import MOST_PLAYERS, BarLayout, Entry
 from whyphi.plots.sheet import INK, LOWERS, RAISES, RULE
 from whyphi.schemas.base import Cell
 from whyphi.schemas.explanations import Explanation
@@ -49,7 +49,7 @@ def waterfall(
     end = explanation.prediction - explanation.base_value
     reach = np.concatenate([[0.0, end], levels[1:] - errors, levels[1:] + errors])
     first, last = _totals(explanation)
-    ledger = Ledger(
+    layout = BarLayout(
         f"Contributions to the {wording.quantity(explanation.output)}",
         [first, *entries, last],
         (reach.min(), reach.max()),
@@ -57,13 +57,13 @@ def waterfall(
         narrow=narrow,
     )
     colours = [RAISES if step > 0 else LOWERS if step < 0 else RULE for step in steps]
-    ledger.bars(levels[:-1], levels[1:], colours, first=1)
-    ledger.error_bars(levels[1:], errors, first=1)
+    layout.bars(levels[:-1], levels[1:], colours, first=1)
+    layout.error_bars(levels[1:], errors, first=1)
     if not narrow:  # there, they would run through the names
-        joints = zip(ledger.x(levels), ledger.middles, ledger.middles[1:], strict=False)
-        ledger.lines([[(x, upper), (x, lower)] for x, upper, lower in joints], RULE)
-    ledger.sheet.axes.plot(ledger.x([0.0, end]), ledger.middles[[0, -1]], "o", color=INK, ms=7)
-    return ledger.sheet.figure
+        joints = zip(layout.x(levels), layout.middles, layout.middles[1:], strict=False)
+        layout.lines([[(x, upper), (x, lower)] for x, upper, lower in joints], RULE)
+    layout.sheet.axes.plot(layout.x([0.0, end]), layout.middles[[0, -1]], "o", color=INK, ms=7)
+    return layout.sheet.figure
 
 
 def _totals(explanation: Explanation) -> tuple[Entry, Entry]:

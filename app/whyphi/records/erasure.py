@@ -1,21 +1,26 @@
-"""Erasure and expiry remove payloads. The envelopes stay, so the chain still verifies."""
+"""Erasure, expiry, and the legal holds that stop both.
 
-from collections.abc import Iterable, Iterator, Sequence
+Erasing a record removes its payload. The envelope stays, so the chain still verifies. The use case
+in `service.records.erasing` puts these steps in order, and also erases from open jobs.
+"""
+
+import time
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from threading import Event
 from typing import TypeVar
 
-from sqlalchemy import ColumnElement, Connection, select, update
+from sqlalchemy import ColumnElement, Connection, delete, exists, insert, or_, select, update
 
 from whyphi.records.acts import SERVICE, record_act
-from whyphi.records.holds import is_held
-from whyphi.records.record import ERASABLE
-from whyphi.records.search import ROW_KINDS
+from whyphi.records.record import ERASABLE, IdHasher
+from whyphi.records.search import ROW_KINDS, StoredRow
+from whyphi.schemas.audit import Hold, HoldRequest
 from whyphi.schemas.errors import Conflict, NotFound
 from whyphi.schemas.keys import Caller
 from whyphi.store.database import Database
-from whyphi.store.ids import MAX_ROWS, first_id_at, request_id_of, row_id
-from whyphi.store.tables import OPEN_STATUSES, jobs, models, records
+from whyphi.store.ids import MAX_ROWS, created_at, first_id_at, new_id, request_id_of, row_id
+from whyphi.store.tables import OPEN_STATUSES, holds, jobs, models, open_batches, records
 
 ERASURE_ACT = "records.erased"
 ERASED_ROW = NotFound("This row was erased.", code="erased")
@@ -23,6 +28,11 @@ ERASED_ROW = NotFound("This row was erased.", code="erased")
 _PIECE = 1000
 
 Item = TypeVar("Item")
+# Longer than a writer waits for its turn.
+_STALLED_SECONDS = 15
+_POLL_SECONDS = 0.02
+
+_IS_STAGING = jobs.c.status == "staging"
 
 
 def erase(
@@ -78,7 +88,7 @@ def blank(connection: Connection, caller: Caller, record_ids: Sequence[str], cau
         requests = {request_id_of(record_id) for record_id in piece}
         # A batch's first answer can no longer be given whole.
         free_keys(connection, requests)
-        _account(connection, caller, cause, positions + _blank_unused(connection, requests))
+        _record_erasure(connection, caller, cause, positions + _blank_unused(connection, requests))
 
 
 def free_keys(connection: Connection, request_ids: Iterable[str]) -> None:
@@ -88,16 +98,19 @@ def free_keys(connection: Connection, request_ids: Iterable[str]) -> None:
 
 
 def blank_if_unused(connection: Connection, request_id: str, cause: str) -> None:
+    """Erase a request's own record if it has no rows and will get none."""
     if positions := _blank_unused(connection, [request_id]):
-        _account(connection, SERVICE, cause, positions)
+        _record_erasure(connection, SERVICE, cause, positions)
 
 
-def _account(connection: Connection, caller: Caller, cause: str, positions: list[int]) -> None:
+def _record_erasure(
+    connection: Connection, caller: Caller, cause: str, positions: list[int]
+) -> None:
     record_act(connection, caller, ERASURE_ACT, None, cause=cause, positions=sorted(positions))
 
 
 def _blank_unused(connection: Connection, request_ids: Iterable[str]) -> list[int]:
-    """What rows share, such as an inline background, goes with the last of them."""
+    """Erase what a request's rows shared, such as an inline background, once no row is left."""
     unused = {each for each in request_ids if not _has_rows(connection, each)}
     has_rows_to_come = jobs.c.id.in_(unused) & jobs.c.status.in_(OPEN_STATUSES)
     unused -= set(connection.scalars(select(jobs.c.id).where(has_rows_to_come)))
@@ -133,7 +146,7 @@ def _descendants(connection: Connection, parents: Sequence[str]) -> dict[str, bo
 
 
 def _live_rows(connection: Connection, which: ColumnElement[bool]) -> dict[str, bool]:
-    """Their ids, each with whether it is under a hold."""
+    """The ids of the matching rows that are not erased, each with whether it is under a hold."""
     rows = connection.execute(select(records.c.id, is_held()).where(which, _is_live_row()))
     return {record_id: bool(held) for record_id, held in rows}
 
@@ -144,3 +157,76 @@ def _is_live_row() -> ColumnElement[bool]:
 
 def _pieces(items: Sequence[Item]) -> Iterator[Sequence[Item]]:
     return (items[start : start + _PIECE] for start in range(0, len(items), _PIECE))
+
+
+def is_held() -> ColumnElement[bool]:
+    """The condition that a legal hold covers a row of `records`."""
+    scopes = ("model", "decision_hash", "subject_hash")
+    return exists().where(or_(*(holds.c[scope] == records.c[scope] for scope in scopes)))
+
+
+def place_hold(connection: Connection, request: HoldRequest, hasher: IdHasher) -> Hold:
+    placed = insert(holds).values(
+        id=new_id(),
+        reason=request.reason,
+        model=request.model,
+        decision_hash=hasher.decision(request.decision_id),
+        subject_hash=hasher.subject(request.subject_id),
+    )
+    return _as_hold(connection.execute(placed.returning(holds)).one())
+
+
+def release_hold(connection: Connection, hold_id: str) -> None:
+    if not connection.execute(delete(holds).where(holds.c.id == hold_id)).rowcount:
+        raise NotFound(f"There is no hold {hold_id}.")
+    # SQLite may have left copies of the row as it moved it. Emptying the table zeroes its pages.
+    kept = [row._asdict() for row in connection.execute(select(holds))]
+    connection.execute(delete(holds))
+    if kept:
+        connection.execute(insert(holds), kept)
+
+
+def list_holds(connection: Connection) -> list[Hold]:
+    return list(map(_as_hold, connection.execute(select(holds).order_by(holds.c.id))))
+
+
+def _as_hold(row: StoredRow) -> Hold:
+    return Hold(
+        id=row.id,
+        created_at=created_at(row.id),
+        reason=row.reason,
+        scope="model" if row.model else "decision" if row.decision_hash else "subject",
+        model=row.model,
+    )
+
+
+def being_stored(connection: Connection) -> dict[str, float]:
+    """The ids of partly stored batches and jobs, each with a number that its commits change."""
+    staging = select(jobs.c.id, jobs.c.lease_until).where(_IS_STAGING)
+    return dict(connection.execute(staging.union_all(select(open_batches))).all())
+
+
+def wait_until_stored(database: Database, request_ids: Collection[str]) -> None:
+    """Return once none of these requests can store another row, on any replica.
+
+    An erasure waits for this so that it reaches all their rows. A request that has stalled is
+    dropped from the store's list, after which its commits are refused.
+    """
+    seen: dict[str, float] = {}
+    changed_at = time.monotonic()
+    while True:
+        with database.read() as connection:
+            progress = {k: v for k, v in being_stored(connection).items() if k in request_ids}
+        if not progress:
+            return
+        if progress != seen:
+            seen, changed_at = progress, time.monotonic()
+        elif time.monotonic() - changed_at > _STALLED_SECONDS:
+            with database.write() as connection:
+                connection.execute(delete(open_batches).where(open_batches.c.id.in_(seen)))
+                connection.execute(delete(jobs).where(jobs.c.id.in_(seen), _IS_STAGING))
+        time.sleep(_POLL_SECONDS)
+
+
+class StillStoring(Exception):
+    """An erasure met rows of a request that is partly stored, so it must be undone and wait."""

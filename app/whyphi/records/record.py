@@ -1,8 +1,7 @@
 """A record is an envelope, which never changes, and a payload, which can be erased."""
 
 import os
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections.abc import Sequence
 from hashlib import blake2b, sha256
 from itertools import chain
 from typing import Any, Literal, NamedTuple
@@ -85,20 +84,11 @@ def hash_envelope(envelope: Sequence[Any]) -> bytes:
 
 
 def insert_records(connection: Connection, records: Sequence[Record]) -> None:
-    for statement in insertions(records, is_sqlite=connection.dialect.name == "sqlite"):
-        connection.exec_driver_sql(*statement)
-
-
-def insertions(
-    records: Sequence[Record], *, is_sqlite: bool
-) -> Iterator[tuple[str, tuple[Any, ...]]]:
-    # Many rows to a statement: SQLite's `executemany` queues for the GIL again after every row.
+    # Not SQLAlchemy's insert, which on SQLite runs once for each row and waits for the GIL each
+    # time: beside one busy thread, 500 rows keep other requests waiting 20 ms, against 10 ms.
+    mark = "?" if connection.dialect.name == "sqlite" else "%s"
     for start in range(0, len(records), _ROWS_PER_STATEMENT):
         some = records[start : start + _ROWS_PER_STATEMENT]
-        yield _insertion("?" if is_sqlite else "%s", len(some)), tuple(chain.from_iterable(some))
-
-
-@cache
-def _insertion(mark: str, count: int) -> str:
-    row = f"({','.join([mark] * len(Record._fields))})"
-    return f"INSERT INTO records ({','.join(Record._fields)}) VALUES {','.join([row] * count)}"
+        values = ",".join([f"({','.join([mark] * len(Record._fields))})"] * len(some))
+        statement = f"INSERT INTO records ({','.join(Record._fields)}) VALUES {values}"
+        connection.exec_driver_sql(statement, tuple(chain.from_iterable(some)))

@@ -1,5 +1,6 @@
 """Commits records durably. Requests that arrive during one commit share the next."""
 
+import collections
 import math
 import threading
 import time
@@ -9,17 +10,20 @@ from itertools import count
 from queue import Empty, SimpleQueue
 from typing import NamedTuple, TypeVar
 
+import orjson
+from prometheus_client import Counter
+from sqlalchemy import Connection, delete, insert, select, update
 from sqlalchemy.exc import IntegrityError
 
-from whyphi.records.counts import count_committed, explainer_of
 from whyphi.records.erasure import blank
-from whyphi.records.record import Record, insert_records, insertions
-from whyphi.records.storing import BatchPart, close_batch, require_parents
+from whyphi.records.record import Record, insert_records
 from whyphi.records.trace import current_trace
 from whyphi.schemas.errors import Conflict, Overloaded, Unavailable
 from whyphi.schemas.keys import Caller
+from whyphi.store import tables
 from whyphi.store.database import Database
 from whyphi.store.ids import row_id
+from whyphi.store.tables import open_batches
 
 Piece = TypeVar("Piece")
 
@@ -28,13 +32,48 @@ RECORDS_PER_COMMIT = 500
 
 _MAX_WAITING = 10_000
 _STUCK_SECONDS = 15
+_WITHOUT_EVALUATIONS = ("tree", "linear")
 
 
 class AlreadyRecorded(Exception):
     """Another request has the same idempotency key, so none of these records was stored."""
 
 
-class _Entry(NamedTuple):
+class BatchPart(NamedTuple):
+    """The rows from `start` to `stop` of an inline batch that has `total` rows."""
+
+    batch_id: str
+    start: int
+    stop: int
+    total: int
+
+    def note(self, connection: Connection) -> None:
+        """Call this in the transaction that stores these rows."""
+        this = open_batches.c.id == self.batch_id
+        if self.start == 0:
+            connection.execute(insert(open_batches).values(id=self.batch_id, rows_stored=0))
+        advance = update(open_batches).where(this).values(rows_stored=self.stop)
+        if not connection.execute(advance).rowcount:
+            detail = "This batch stalled while it was being stored, and an erasure ended it."
+            raise Conflict(detail, code="batch_not_stored")
+        if self.stop == self.total:
+            close_batch(connection, self.batch_id)
+
+
+def close_batch(connection: Connection, batch_id: str) -> None:
+    connection.execute(delete(open_batches).filter_by(id=batch_id))
+
+
+def require_parents(connection: Connection, derived_from: Iterable[str | None]) -> None:
+    """Refuse rows that derive from a record which was erased since the request read it."""
+    if parents := set(filter(None, derived_from)):
+        erased = select(tables.records.c.id).filter_by(salt=None)
+        if record_id := connection.scalar(erased.where(tables.records.c.id.in_(parents)).limit(1)):
+            detail = f"This request derives from {record_id}, which has just been erased."
+            raise Conflict(detail, code="erased")
+
+
+class _Submission(NamedTuple):
     records: Sequence[Record]
     part: BatchPart | None
     done: Future[None]
@@ -42,8 +81,14 @@ class _Entry(NamedTuple):
 
 class Recorder:
     def __init__(self, database: Database) -> None:
+        self.explanations = Counter(
+            "whyphi_explanations", "Rows explained and recorded.", ["explainer"], registry=None
+        )
+        self.evaluations = Counter(
+            "whyphi_evaluations", "Model rows evaluated for them.", ["explainer"], registry=None
+        )
         self._database = database
-        self._waiting: SimpleQueue[_Entry | None] = SimpleQueue()
+        self._waiting: SimpleQueue[_Submission | None] = SimpleQueue()
         self._committing_since: float | None = None
         self._thread = threading.Thread(target=self._run, name="recorder", daemon=True)
         self._thread.start()
@@ -63,10 +108,10 @@ class Recorder:
         if since is not None and time.monotonic() - since > _STUCK_SECONDS:
             raise Unavailable("The store doesn't answer, so nothing was done. Try again shortly.")
         if (trace := current_trace.get()) and trace.explainer is None:
-            trace.explainer = next(filter(None, map(explainer_of, records)), None)
+            trace.explainer = next(filter(None, map(_explainer_of, records)), None)
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()  # a caller that hangs up can't withdraw them
-        self._waiting.put(_Entry(records, part, done))
+        self._waiting.put(_Submission(records, part, done))
         return done
 
     def commit_batch(
@@ -92,12 +137,25 @@ class Recorder:
             if committed is not None:
                 committed.result()
         except (AlreadyRecorded, Conflict) as error:
-            is_repeat = isinstance(error, AlreadyRecorded)
-            cause = "duplicate of a concurrent request" if is_repeat else "a batch that was refused"
+            is_retry = isinstance(error, AlreadyRecorded)
+            cause = "duplicate of a concurrent request" if is_retry else "a batch that was refused"
             with self._database.write() as connection:
                 blank(connection, caller, [row_id(batch_id, row) for row in range(start)], cause)
                 close_batch(connection, batch_id)
             raise
+
+    def count_committed(self, records: Iterable[Record]) -> None:
+        """Add to the metrics. Jobs commit their own records, and then call this."""
+        rows = collections.Counter[str]()
+        for record in records:
+            if explainer := _explainer_of(record):
+                rows[explainer] += 1
+                # Beside any other explainer's work, reading the payload costs nothing.
+                if explainer not in _WITHOUT_EVALUATIONS:
+                    label = orjson.loads(record.payload)["answer"]["explainer"]
+                    self.evaluations.labels(explainer).inc(label["evaluations"])
+        for explainer, number in rows.items():
+            self.explanations.labels(explainer).inc(number)
 
     def close(self) -> None:
         self._waiting.put(None)
@@ -109,7 +167,7 @@ class Recorder:
             self._commit(self._gather([first], RECORDS_PER_COMMIT))
             self._committing_since = None
 
-    def _gather(self, group: list[_Entry], most: float) -> list[_Entry]:
+    def _gather(self, group: list[_Submission], most: float) -> list[_Submission]:
         """The group, and waiting entries until it has `most` records."""
         size = sum(len(entry.records) for entry in group)
         while size < most:
@@ -124,7 +182,7 @@ class Recorder:
             size += len(entry.records)
         return group
 
-    def _commit(self, group: list[_Entry]) -> None:
+    def _commit(self, group: list[_Submission]) -> None:
         records = [record for entry in group for record in entry.records]
         try:
             self._store(records, [entry.part for entry in group if entry.part])
@@ -143,17 +201,17 @@ class Recorder:
             for entry in group:
                 entry.done.set_exception(error)
         else:
-            count_committed(records)
+            self.count_committed(records)
             for entry in group:
                 entry.done.set_result(None)
 
     def _store(self, records: list[Record], parts: list[BatchPart]) -> None:
-        parents = [record.derived_from for record in records if record.derived_from]
-        if not parts and not parents:
-            self._database.commit(insertions(records, is_sqlite=self._database.is_sqlite))
-            return
         with self._database.write() as connection:
-            require_parents(connection, parents)
+            require_parents(connection, (record.derived_from for record in records))
             for part in parts:
                 part.note(connection)
             insert_records(connection, records)
+
+
+def _explainer_of(record: Record) -> str | None:
+    return record.method and record.method.partition("/")[0]

@@ -1,28 +1,70 @@
 """The running service's parts, and how a use case reaches them."""
 
+import asyncio
 import secrets
 import threading
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
+from operator import attrgetter
 from typing import Any, Concatenate
 
-from sqlalchemy import Connection
+from cachetools import LRUCache
+from sqlalchemy import Connection, select, update
 
 from whyphi.audit.sealer import Sealer
 from whyphi.records.record import IdHasher
 from whyphi.records.recorder import Recorder
 from whyphi.registry.cache import EngineCache
 from whyphi.schemas.keys import ADMIN_KEY_FILE, Ability, Caller
-from whyphi.service.credentials import ID_HASHES, agree_on_signing_key, trusted_keys
+from whyphi.service.credentials import (
+    ID_HASHES,
+    agree_on_signing_key,
+    file_secret,
+    stored_secret,
+    trusted_keys,
+)
 from whyphi.service.idempotency import InFlightLocks
 from whyphi.service.settings import Settings
 from whyphi.service.thread_pools import Parameters, PoolName, Result, open_pools
 from whyphi.store.blobs import get_blob
 from whyphi.store.database import Database
-from whyphi.store.memory import Memory, announce_change
-from whyphi.store.secrets import file_secret, stored_secret
+from whyphi.store.tables import generation
 from whyphi.store.upgrade import upgrade
+
+
+class StoreCache:
+    """Models and keys as last read, so that a request need not read the store.
+
+    Everything is forgotten as soon as any replica is seen to have changed one of them.
+    """
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._generation: int | None = None
+        self._values: dict[Hashable, Any] = {}
+
+    def recall(self, key: Hashable) -> Any:
+        """The remembered value, or None. Never touches the store."""
+        return self._values.get(key)
+
+    def learn(self, key: Hashable, read: Callable[[], Result]) -> Result:
+        """Call `read`, and remember its result."""
+        # Taken first, so that a value read before a change is dropped along with the old ones.
+        values = self._values
+        values[key] = value = read()
+        return value
+
+    def forget(self) -> None:
+        self._values = {}
+
+    def watch(self) -> None:
+        """Look for changes by other replicas. Call this a few times a second."""
+        with self._database.read() as connection:
+            current = connection.scalar(select(generation.c.number))
+        if current != self._generation:
+            self.forget()
+            self._generation = current
 
 
 class Service:
@@ -39,7 +81,7 @@ class Service:
         self.sealer = Sealer(self.database, settings.data_dir, key, trusted_keys(settings, key))
         # Kept in the store, whose payloads show the ids anyway. Were it lost, so would holds be.
         self.hasher = IdHasher(stored_secret(self.database, ID_HASHES))
-        self.memory = Memory(self.database)
+        self.memory = StoreCache(self.database)
         self.cache = EngineCache(
             partial(get_blob, self.database),
             settings.model_policy(),
@@ -49,6 +91,9 @@ class Service:
         self.recorder = Recorder(self.database)
         self.pools = open_pools()
         self.in_flight = InFlightLocks()
+        # Of `service.models.importance`, for the event loop only. No overview exceeds the budget.
+        self.overviews: LRUCache[Hashable, Any] = LRUCache(64 * 2**20, attrgetter("nbytes"))
+        self.overviews_under_way: dict[Hashable, asyncio.Task[Any]] = {}
         self.job_news = threading.Event()  # set to make the dispatcher look at the jobs now
 
     @contextmanager
@@ -57,13 +102,13 @@ class Service:
         try:
             with self.database.write() as connection:
                 yield connection
-                announce_change(connection)
+                connection.execute(update(generation).values(number=generation.c.number + 1))
         finally:
             self.memory.forget()
 
     def close(self) -> None:
-        for lane in self.pools.values():
-            lane.close()
+        for pool in self.pools.values():
+            pool.close()
         self.recorder.close()
         self.database.close()
 
@@ -78,7 +123,7 @@ def new_key() -> str:
 
 
 def use_case(
-    ability: Ability, lane: PoolName = "light"
+    ability: Ability, pool: PoolName = "light"
 ) -> Callable[
     [Callable[Concatenate[Service, Caller, Parameters], Result]],
     Callable[Concatenate[Service, Caller, Parameters], Coroutine[Any, Any, Result]],
@@ -93,7 +138,7 @@ def use_case(
             service: Service, caller: Caller, /, *args: Parameters.args, **kwargs: Parameters.kwargs
         ) -> Result:
             caller.require(ability)
-            return await service.pools[lane].run(work, service, caller, *args, **kwargs)
+            return await service.pools[pool].run(work, service, caller, *args, **kwargs)
 
         return run
 

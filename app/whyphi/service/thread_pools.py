@@ -14,7 +14,7 @@ from whyphi.schemas.errors import Overloaded
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-PoolName = Literal["light", "heavy", "batch", "loading", "long"]
+PoolName = Literal["light", "heavy", "batch", "loading", "long", "drawing"]
 
 CORES: int = cpu_count()  # within a container's quota
 
@@ -58,4 +58,6 @@ def open_pools() -> dict[PoolName, ThreadPool]:
         "loading": ThreadPool("loading", threads=4, waiting=1000),
         # Registration, verification, exports and erasure.
         "long": ThreadPool("administrative", threads=2, waiting=32),
+        # Drawing holds the GIL and a lock, so in a shared pool it would keep explanations waiting.
+        "drawing": ThreadPool("drawing", threads=1, waiting=64),
     }

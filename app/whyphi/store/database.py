@@ -10,8 +10,8 @@ import logging
 import sqlite3
 import threading
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -94,30 +94,6 @@ class Database:
             yield connection
             connection.commit()
 
-    def commit(self, statements: Iterable[tuple[str, tuple[Any, ...]]]) -> None:
-        """As `write`, for statements in the driver's own SQL. Every explanation waits for this,
-        and SQLAlchemy's layers would take longer than the statements do.
-        """
-        self._refuse_if_damaged()
-        driver_error = self._engine.dialect.loaded_dbapi.Error
-        try:
-            with self._exclusive(), closing(self._engine.raw_connection()) as pooled:
-                connection: Any = pooled.driver_connection
-                try:
-                    connection.execute(self._begin)
-                    for statement in statements:
-                        connection.execute(*statement)
-                    connection.commit()
-                except self._engine.dialect.loaded_dbapi.OperationalError:
-                    pooled.invalidate()
-                    raise
-        except exc.TimeoutError as error:
-            raise self._failure(error) from error
-        except driver_error as error:
-            wrapped = exc.DBAPIError.instance(None, None, error, driver_error)
-            is_conflict = isinstance(wrapped, exc.IntegrityError)
-            raise (wrapped if is_conflict else self._failure(wrapped)) from error
-
     def forget_history(self) -> None:
         """Remove the old versions of rows that were just erased.
 
@@ -187,10 +163,7 @@ class Database:
         if not self._take_turn():
             raise Unavailable("The store is busy, so nothing was done. Try again shortly.")
         try:
-            across_processes: AbstractContextManager[None] = (
-                _locked(self._lock_file.fileno()) if self._lock_file else nullcontext()
-            )
-            with across_processes:
+            with _locked(self._lock_file.fileno()) if self._lock_file else nullcontext():
                 yield
         finally:
             self._turn.release()

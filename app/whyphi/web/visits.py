@@ -22,13 +22,17 @@ from whyphi.schemas.validation import Schema, validate
 from whyphi.service.access.sessions import signed_in
 from whyphi.service.core import Service
 from whyphi.service.settings import MB
-from whyphi.web.headers import PAGE_POLICY, origin_of, secured
 from whyphi.web.templating import link, templates
 
 COOKIE = "whyphi_session"
 SIGN_IN = "/console/sign-in"
 
 _MOST_FIELDS = MAX_FEATURES + 100
+PAGE_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+)
+_CHART_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 
 @dataclass
@@ -57,7 +61,7 @@ class Visit:
         return "narrow" in self.fields
 
     def part(self, name: str) -> str:
-        """Of the path."""
+        """The path parameter of this name."""
         text: str = self.request.path_params[name]
         if not text.isprintable() or len(text) > 200:
             raise NotFound("Nothing has such a name.")
@@ -130,7 +134,7 @@ async def _handle(request: Request, ability: Ability | None, handler: Handler) -
         wanted = f"{request.url.path}?{request.url.query}".removesuffix("?")
         return redirect(SIGN_IN, next=None if is_post or wanted == "/" else wanted)
     except WhyphiError as error:
-        # Not in a lane, since a full lane may be what went wrong.
+        # Not in a thread pool, since a full pool may be what went wrong.
         return HTMLResponse(visit.html("problem.html", {"problem": error.problem()}), error.status)
 
 
@@ -148,3 +152,19 @@ async def _posted(visit: Visit) -> dict[str, str]:
             code="forged_request",
         )
     return form
+
+
+def secured(response: Response, policy: str) -> Response:
+    """A response that already has a content policy keeps it."""
+    response.headers.setdefault("Content-Security-Policy", policy)
+    return response
+
+
+def chart_response(svg: bytes) -> Response:
+    return secured(Response(svg, media_type="image/svg+xml"), _CHART_POLICY)
+
+
+def origin_of(request: Request) -> str:
+    """As the browser sees it. Any proxy may say "https", since that only makes cookies stricter."""
+    is_forwarded = request.headers.get("x-forwarded-proto", "").startswith("https")
+    return f"{'https' if is_forwarded else request.url.scheme}://{request.url.netloc}"

@@ -9,8 +9,8 @@ from whyphi.service import charts
 from whyphi.service.access import sessions
 from whyphi.service.models import importance
 from whyphi.service.records.views import view_record
-from whyphi.web.headers import chart_response, origin_of
 from whyphi.web.report import report_response
+from whyphi.web.visits import chart_response, origin_of
 
 router = new_router("Views")
 
@@ -36,8 +36,9 @@ async def get_report(request: Request, id: str) -> Response:
 )
 async def get_waterfall(request: Request, id: str) -> Response:
     """The steps from the base value to the prediction. A refused request has none: a 409."""
-    view = await view_record(*context(request), id, for_others=True)
-    return chart_response(await charts.waterfall(view))
+    service, caller = context(request)
+    view = await view_record(service, caller, id, for_others=True)
+    return chart_response(await charts.waterfall(service, view))
 
 
 @router.get("/models/{name}/versions/{version}/importance", openapi_extra=allow("read"))

@@ -4,7 +4,7 @@ import hmac
 from hashlib import sha256
 
 import orjson
-from sqlalchemy import Connection, insert, select, update
+from sqlalchemy import insert, select, update
 
 from whyphi.records.acts import record_act
 from whyphi.schemas.errors import NotFound, Unauthorized
@@ -22,10 +22,10 @@ def hash_key(key: str) -> str:
 
 
 async def authenticate(service: Service, key_hash: str) -> Caller:
-    def read(connection: Connection) -> Caller:
-        stored = connection.scalar(
-            select(keys.c.caller).filter_by(sha256=key_hash, revoked_at=None)
-        )
+    def read() -> Caller:
+        live = select(keys.c.caller).filter_by(sha256=key_hash, revoked_at=None)
+        with service.database.read() as connection:
+            stored = connection.scalar(live)
         if stored is None:
             raise Unauthorized("This key is unknown or revoked.")
         return Caller.model_validate_json(stored)

@@ -1,10 +1,10 @@
 """A version's importance, which is computed when first asked for and then remembered."""
 
 import asyncio
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
-from cachetools import LRUCache
 
 from whyphi.explain.global_importance import GlobalImportance, measure_importance
 from whyphi.plots.wording import counted
@@ -28,12 +28,9 @@ class Overview(NamedTuple):
     version: ModelVersion
     measured: GlobalImportance  # background rows, which not every caller may see
 
-
-# Used from the event loop only. No measurement is larger than this.
-_overviews: LRUCache[tuple[object, ...], Overview] = LRUCache(
-    64 * 2**20, getsizeof=lambda overview: overview.measured.nbytes + 2**18
-)
-_under_way: dict[tuple[object, ...], asyncio.Task[Overview]] = {}
+    @property
+    def nbytes(self) -> int:
+        return self.measured.nbytes + 2**18
 
 
 async def get_importance(
@@ -48,22 +45,24 @@ async def get_overview(
     version = await get_version(service, caller, name, wanted)
     background = find_background(version, query.background)
     catalogue = version.reasons and version.reasons.sha256
-    key = (name, version.created_at, version.version, background.name, catalogue)
-    question = (*key, query.scale or version.default_scale, query.target)
+    scale = query.scale or version.default_scale
+    key = name, version.created_at, version.version, background.name, catalogue, scale, query.target
+    under_way: dict[Hashable, asyncio.Task[Overview]] = service.overviews_under_way
 
     async def measure() -> Overview:
         try:
             found = await service.pools["batch"].run(_measure, service, version, background, query)
         finally:
-            del _under_way[question]
-        _overviews[question] = found
+            del under_way[key]
+        service.overviews[key] = found
         return found
 
-    if question in _overviews:
-        return _overviews[question]
-    if question not in _under_way:  # those who ask meanwhile share the work
-        _under_way[question] = asyncio.create_task(measure())
-    return await asyncio.shield(_under_way[question])
+    known: Overview | None = service.overviews.get(key)
+    if known is not None:
+        return known
+    if key not in under_way:  # those who ask meanwhile share the work
+        under_way[key] = asyncio.create_task(measure())
+    return await asyncio.shield(under_way[key])
 
 
 def _measure(

@@ -1,9 +1,13 @@
 """Reading the registry, and the changes to it that need no upload."""
 
+from typing import NamedTuple
+
+from whyphi.explain.background.rows import Background
 from whyphi.explain.reasons import check_catalogue
 from whyphi.records.acts import record_act
 from whyphi.registry import changing, reading
 from whyphi.registry.resolve import find_live_version, find_version
+from whyphi.schemas.base import Cell
 from whyphi.schemas.keys import Caller
 from whyphi.schemas.registry import (
     AliasRequest,
@@ -11,18 +15,22 @@ from whyphi.schemas.registry import (
     ModelList,
     ModelVersion,
     RegisteredModel,
+    VersionFacts,
 )
 from whyphi.schemas.specs import ReasonCatalogue
 from whyphi.service.core import Service, use_case
+from whyphi.store.blobs import get_blob
 
 
 def read_model(service: Service, caller: Caller, name: str) -> RegisteredModel:
     """From the store, and remembered for the requests that follow."""
+
+    def read() -> RegisteredModel:
+        with service.database.read() as connection:
+            return reading.read_model(connection, name, suggest=caller.models is None)
+
     caller.require_model(name)
-    return service.memory.learn(
-        ("model", name),
-        lambda connection: reading.read_model(connection, name, suggest=caller.models is None),
-    )
+    return service.memory.learn(("model", name), read)
 
 
 get_model = use_case("read")(read_model)
@@ -89,3 +97,36 @@ def revise_reasons(
         details = revised.model_dump(include={"revision", "sha256"})
         record_act(connection, caller, "reasons.revised", name, version=version.version, **details)
     return revised
+
+
+class Typical(NamedTuple):
+    """A background's typical value of each feature, for pages and reports."""
+
+    everything: dict[str, Cell]  # for those who may see background rows
+    anonymous: dict[str, Cell]  # for anyone; may be empty
+
+
+@use_case("read")
+def anonymous_values(
+    service: Service, caller: Caller, version: VersionFacts, background_sha256: str
+) -> dict[str, Cell]:
+    caller.require_model(version.name)
+    return registered_typical(service, version, background_sha256).anonymous
+
+
+def registered_typical(service: Service, version: VersionFacts, sha256: str) -> Typical:
+    """The typical values of the background with this hash. It never loads the model."""
+
+    def read() -> Typical:
+        if loaded := service.cache.peek(version, sha256):
+            return typical_of(version, loaded.engine.background)
+        return typical_of(version, Background.from_bytes(get_blob(service.database, sha256)))
+
+    key = "typical", version.package_sha256, sha256
+    return service.memory.recall(key) or service.memory.learn(key, read)
+
+
+def typical_of(version: VersionFacts, background: Background) -> Typical:
+    names = [feature.name for feature in version.features]
+    everything = dict(zip(names, background.typical, strict=True))
+    return Typical(everything, background.anonymous_typical(version.features))

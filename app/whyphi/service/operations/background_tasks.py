@@ -26,7 +26,7 @@ class BackgroundTasks:
         self._has_history = False  # of expired records
         self._seal = service.sealer.seal_pending
         self._dispatcher = _dispatcher(service)
-        duties = (
+        tasks = (
             (service.memory.watch, 0.25),
             (self._seal, 0.5),
             (self._expire, 60.0),
@@ -35,8 +35,8 @@ class BackgroundTasks:
             (partial(job_store.sweep, service.database), 1.0),
         )
         self._threads = [
-            threading.Thread(target=self._repeat, args=duty, name="upkeep", daemon=True)
-            for duty in duties
+            threading.Thread(target=self._run_every, args=task, name="background", daemon=True)
+            for task in tasks
         ]
         for thread in self._threads:
             thread.start()
@@ -75,10 +75,10 @@ class BackgroundTasks:
             self._service.database.forget_history()  # this fails during a backup
             self._has_history = False
 
-    def _repeat(self, duty: Callable[[], object], seconds: float) -> None:
-        _attempt(duty)
+    def _run_every(self, task: Callable[[], object], seconds: float) -> None:
+        _attempt(task)
         while not self._stopping.wait(seconds):
-            _attempt(duty)
+            _attempt(task)
 
 
 def _dispatcher(service: Service) -> Dispatcher:
@@ -89,13 +89,15 @@ def _dispatcher(service: Service) -> Dispatcher:
         cache_bytes=settings.cache_mb * 2**20,
         memory_budget=settings.model_memory_mb * 2**20,
     )
-    return Dispatcher(service.database, settings.data_dir, settings, config, service.job_news)
+    return Dispatcher(
+        service.database, service.recorder, settings.data_dir, settings, config, service.job_news
+    )
 
 
-def _attempt(duty: Callable[[], object]) -> None:
+def _attempt(task: Callable[[], object]) -> None:
     try:
-        duty()
+        task()
     except Unavailable:
         pass  # it has been logged, and the next turn tries again
     except Exception:
-        logger.exception("BackgroundTasks failed")
+        logger.exception("A background task failed")

@@ -18,9 +18,7 @@ from prometheus_client import Counter, Histogram, Metric, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 
 from whyphi.audit.sealer import count_unsealed
-from whyphi.records.counts import EVALUATIONS, EXPLANATIONS
 from whyphi.schemas.errors import Unavailable
-from whyphi.service import charts
 from whyphi.service.core import Service
 from whyphi.service.explain import jobs
 
@@ -102,14 +100,14 @@ class Metrics:
         return families
 
     def _own(self) -> Iterator[Metric]:
-        service = self._service
-        for metric in (self._requests, self._latency, EXPLANATIONS, EVALUATIONS):
+        service, recorder = self._service, self._service.recorder
+        for metric in (self._requests, self._latency, recorder.explanations, recorder.evaluations):
             yield from metric.collect()
         yield from (each for each in self._process.collect() if each.name in _OF_THE_PROCESS)
         queues = GaugeMetricFamily("whyphi_queue_depth", "Waiting or running.", labels=["queue"])
-        for name, lane in [*service.pools.items(), ("drawing", charts.lane)]:
-            queues.add_metric([name], lane.depth)
-        queues.add_metric(["recorder"], service.recorder.depth)
+        for name, pool in service.pools.items():
+            queues.add_metric([name], pool.depth)
+        queues.add_metric(["recorder"], recorder.depth)
         yield queues
         yield GaugeMetricFamily("whyphi_cache_bytes", "Of loaded models.", service.cache.nbytes)
         yield GaugeMetricFamily("whyphi_workers", "Processes that serve requests.", 1)
@@ -125,12 +123,12 @@ def _as_data(family: Metric) -> dict[str, Any]:
 def _summed(families: Iterable[dict[str, Any]]) -> Iterator[Metric]:
     sums: dict[tuple[str, str, str], defaultdict[Any, float]] = {}
     for family in families:
-        heading = family["name"], family["help"], family["type"]
-        totals = sums.setdefault(heading, defaultdict(float))
+        identity = family["name"], family["help"], family["type"]
+        totals = sums.setdefault(identity, defaultdict(float))
         for name, labels, value in family["of"]:
             totals[name, tuple(labels.items())] += value
-    for heading, totals in sums.items():
-        metric = Metric(*heading)
+    for identity, totals in sums.items():
+        metric = Metric(*identity)
         for (name, labels), value in totals.items():
             metric.add_sample(name, dict(labels), value)
         yield metric

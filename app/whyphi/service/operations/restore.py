@@ -38,6 +38,7 @@ OPERATOR = Caller(id="operator", name="operator", role="admin")
 
 _LOG_FILE, _LOG_INDEX_FILE = f"{DATABASE_FILE}-wal", f"{DATABASE_FILE}-shm"
 _STORE_FILES = (DATABASE_FILE, _LOG_FILE, _LOG_INDEX_FILE, f"{DATABASE_FILE}-journal")
+_SET_ASIDE_PREFIX = "replaced-"
 _OPEN_LOCK_BYTE = 128  # of the log's index: every SQLite connection holds a lock on it
 
 
@@ -99,6 +100,12 @@ def restore_in_place(settings: Settings) -> Restored:
                 set_aside = _set_aside(data_dir, [CHECKPOINT_FILE])
                 sealer.seal_pending()
     return Restored(set_aside)
+
+
+def replaced_stores(data_dir: Path) -> list[str]:
+    """The names of the directories that hold a store which a restore set aside."""
+    files = data_dir.glob(f"{_SET_ASIDE_PREFIX}*/{DATABASE_FILE}*")
+    return sorted({file.parent.name for file in files})
 
 
 def _require_closed(directory: Path) -> None:
@@ -223,7 +230,7 @@ def _set_aside(data_dir: Path, names: list[str]) -> Path | None:
     present = [name for name in names if (data_dir / name).exists()]
     if not present:
         return None
-    prefix = f"replaced-{datetime.now(UTC):%Y%m%dT%H%M%SZ}-"
+    prefix = f"{_SET_ASIDE_PREFIX}{datetime.now(UTC):%Y%m%dT%H%M%SZ}-"
     aside = Path(tempfile.mkdtemp(prefix=prefix, dir=data_dir))
     if DATABASE_FILE in present:
         copy_keys(data_dir, aside)  # so that it can be served, verified or restored in its turn

@@ -13,8 +13,7 @@ from whyphi.schemas.records import ExplanationRecord, RecordSearch, RefusalRecor
 from whyphi.schemas.registry import ModelVersion, RegisteredModel
 from whyphi.schemas.validation import validate
 from whyphi.service.core import Service, use_case
-from whyphi.service.models.registry import read_model
-from whyphi.service.models.typical import Typical, registered_typical, typical_of
+from whyphi.service.models.registry import Typical, read_model, registered_typical, typical_of
 
 
 class RecordView(NamedTuple):
@@ -33,7 +32,7 @@ class RecordView(NamedTuple):
         return self.record
 
 
-class Lookup(NamedTuple):
+class IdMatches(NamedTuple):
     record_id: str | None  # the one record that is meant, if there is one
     records: list[dict[str, Any]]
     is_complete: bool = True
@@ -70,12 +69,12 @@ def _typical(service: Service, version: ModelVersion, record: ExplanationRecord)
 
 
 @use_case("read")
-def look_up(service: Service, caller: Caller, text: str) -> Lookup:
+def look_up(service: Service, caller: Caller, text: str) -> IdMatches:
     """`text` is the id of a record, a decision or a subject."""
     with service.database.read() as connection:
         if re.fullmatch(RECORD_ID_PATTERN, text.lower()):
             try:
-                return Lookup(search.find(connection, text.lower(), caller).id, [])
+                return IdMatches(search.find(connection, text.lower(), caller).id, [])
             except NotFound:
                 pass  # callers' own ids may be UUIDs too
         of_decision, of_subject = (
@@ -88,5 +87,5 @@ def look_up(service: Service, caller: Caller, text: str) -> Lookup:
     issued = [record for record in records if record["derived_from"] is None] or records
     if records and (is_one_decision or (len(issued) == 1 and not of_subject["next_cursor"])):
         explained = [record for record in issued if record["kind"] == "explanation"]
-        return Lookup((explained or issued)[0]["id"], records)
-    return Lookup(None, records, not (of_decision["next_cursor"] or of_subject["next_cursor"]))
+        return IdMatches((explained or issued)[0]["id"], records)
+    return IdMatches(None, records, not (of_decision["next_cursor"] or of_subject["next_cursor"]))

@@ -1,34 +1,67 @@
-"""One record, and what can be done with it."""
+"""Pages about records: finding them, showing one, running it again, and comparing two."""
 
 import json
 import shlex
 from typing import Any
 
-from whyphi.schemas.explanations import ExplainRequest
+from starlette.background import BackgroundTask
+
+from whyphi.explain.methods import EXACT_METHODS
+from whyphi.plots.wording import pair_up
+from whyphi.registry.resolve import find_live_version
+from whyphi.schemas.errors import NotFound, WhyphiError
+from whyphi.schemas.explanations import CommonRequest, ExplainRequest
 from whyphi.schemas.jobs import Job
 from whyphi.schemas.records import RecordSearch, RefusalRecord, Replay
 from whyphi.schemas.validation import validate
 from whyphi.service import charts
-from whyphi.service.explain import pipeline, rerun
+from whyphi.service.explain import pipeline
+from whyphi.service.models import registry
 from whyphi.service.records import reading
-from whyphi.service.records.views import RecordView, view_record
-from whyphi.web.headers import chart_response, origin_of
+from whyphi.service.records.views import RecordView, look_up, view_record
 from whyphi.web.report import report_response
-from whyphi.web.visits import Pages, Response, Visit, redirect
+from whyphi.web.visits import Pages, Response, Visit, chart_response, origin_of, redirect
 
 pages = Pages()
 
 _RECORD = "/console/explanations/{id}"
+_EFFORT_KEYS = ("explainer", "max_evaluations", "tolerance", "seed")
+
+
+@pages.get("/", "read")
+async def search(visit: Visit) -> Response:
+    if not (text := visit.fields.get("q", "")).strip():
+        latest = await reading.search_records(*visit.context, RecordSearch(limit=8))
+        response = await visit.page("home.html", records=latest["items"])
+        response.background = BackgroundTask(charts.warm_up, visit.service)
+        return response
+    found = await look_up(*visit.context, text)
+    # Spaces around an id are usually from pasting it, but an id may really have them.
+    if found.record_id is None and not found.records and text != text.strip():
+        found = await look_up(*visit.context, text := text.strip())
+    if found.record_id is not None:
+        return redirect(f"/console/explanations/{found.record_id}")
+    return await visit.page("found.html", 200 if found.records else 404, text=text, found=found)
+
+
+@pages.get("/console/records", "read")
+async def list_records(visit: Visit) -> Response:
+    return await visit.page(
+        "records.html",
+        page=await reading.search_records(*visit.context, visit.filled(RecordSearch)),
+        models=(await registry.list_models(*visit.context)).items,
+    )
 
 
 @pages.get(_RECORD, "read")
 async def show_record(visit: Visit) -> Response:
-    return await _page(visit)
+    return await _record_page(visit)
 
 
 @pages.get(f"{_RECORD}/waterfall.svg", "read")
 async def show_waterfall(visit: Visit) -> Response:
-    return chart_response(await charts.waterfall(await _view(visit), narrow=visit.is_narrow))
+    view = await _view(visit)
+    return chart_response(await charts.waterfall(visit.service, view, narrow=visit.is_narrow))
 
 
 @pages.get(f"{_RECORD}/report", "read")
@@ -41,23 +74,23 @@ async def replay(visit: Visit) -> Response:
     outcome = await reading.replay_record(*visit.context, visit.part("id"))
     if isinstance(outcome, Job):
         return redirect(f"/console/jobs/{outcome.id}")
-    return await _page(visit, outcome)
+    return await _record_page(visit, outcome)
 
 
 @pages.post(f"{_RECORD}/exactly", "explain")
 async def compute_exactly(visit: Visit) -> Response:
-    return await explain(visit, rerun.exact_request(await _view(visit)), prefer_job=True)
+    return await explain(visit, _exact_request(await _view(visit)), prefer_job=True)
 
 
 @pages.post(f"{_RECORD}/against", "explain")
 async def explain_against(visit: Visit) -> Response:
     version, _, background = visit.fields.get("against", "").partition("/")
-    return await explain(visit, rerun.request_against(await _view(visit), version, background))
+    return await explain(visit, _request_against(await _view(visit), version, background))
 
 
-async def explain(visit: Visit, question: dict[str, Any], *, prefer_job: bool = False) -> Response:
+async def explain(visit: Visit, body: dict[str, Any], *, prefer_job: bool = False) -> Response:
     """Leads to the new record, or to the job that will make it."""
-    request = validate(ExplainRequest, question)
+    request = validate(ExplainRequest, body)
     answer = await pipeline.explain(*visit.context, request, prefer_job=prefer_job)
     if isinstance(answer, Job):
         return redirect(f"/console/jobs/{answer.id}")
@@ -69,7 +102,7 @@ async def _view(visit: Visit) -> RecordView:
     return await view_record(*visit.context, visit.part("id"))
 
 
-async def _page(visit: Visit, replayed: Replay | None = None) -> Response:
+async def _record_page(visit: Visit, replayed: Replay | None = None) -> Response:
     view = await _view(visit)
     history: dict[str, Any] = {"items": [], "next_cursor": None}
     if (decision_id := view.record.decision_id) is not None:
@@ -85,7 +118,7 @@ async def _page(visit: Visit, replayed: Replay | None = None) -> Response:
 
 
 def _curl(visit: Visit, view: RecordView) -> str:
-    """A command that this key may run: the question again, or else the record."""
+    """A command that this key may run: the request again, or else the record."""
     origin, key = origin_of(visit.request), '-H "Authorization: Bearer $WHYPHI_KEY"'
     if not visit.context[1].can("explain"):
         return f"curl {shlex.quote(f'{origin}/explanations/{view.record.id}')} {key}"
@@ -93,5 +126,70 @@ def _curl(visit: Visit, view: RecordView) -> str:
     return (
         f"curl {shlex.quote(f'{origin}/explain')} {key} \\\n"
         "  -H 'Content-Type: application/json' --data-binary @- <<'JSON'\n"
-        f"{json.dumps(rerun.same_request(view))}\nJSON"
+        f"{json.dumps(_same_request(view))}\nJSON"
     )
+
+
+@pages.get("/console/compare", "read")
+async def compare(visit: Visit) -> Response:
+    if not (visit.fields.get("a") and visit.fields.get("b")):
+        return await visit.page("compare.html", sides=None, refusal=None)
+    try:
+        sides = await _side(visit, "a"), await _side(visit, "b")
+        pairs = pair_up(*(side.explanation() for side in sides))
+    except WhyphiError as error:
+        return await visit.page("compare.html", error.status, sides=None, refusal=error)
+    return await visit.page("compare.html", sides=sides, pairs=pairs, refusal=None)
+
+
+@pages.get("/console/compare.svg", "read")
+async def show_comparison(visit: Visit) -> Response:
+    one, other = await _side(visit, "a"), await _side(visit, "b")
+    return chart_response(
+        await charts.comparison(visit.service, one, other, narrow=visit.is_narrow)
+    )
+
+
+async def _side(visit: Visit, name: str) -> RecordView:
+    text = visit.fields.get(name, "").strip()
+    found = await look_up(*visit.context, text)
+    if found.record_id is None:
+        cause = "several decisions. Give one of them" if found.records else "no record"
+        raise NotFound(f"{name.upper()}: “{text}” matches {cause}.")
+    return await view_record(*visit.context, found.record_id)
+
+
+def _same_request(view: RecordView) -> dict[str, Any]:
+    """The body of a request that runs a record again, with its aliases and defaults pinned."""
+    record = view.explanation()
+    asked = {
+        key: value for key, value in record.request.items() if key in CommonRequest.model_fields
+    }
+    request = {
+        **asked,
+        "version": record.model.version,
+        "background": record.background.name or asked["background"],
+        "scale": record.output.scale,
+        "target": record.output.target,
+        "row": record.values,
+        "derived_from": record.id,
+    }
+    return {key: value for key, value in request.items() if value is not None}
+
+
+def _exact_request(view: RecordView) -> dict[str, Any]:
+    available = view.version.explainers[view.explanation().output.scale].available
+    method = next((method for method in EXACT_METHODS if method in available), "exact")
+    return {**_with_default_effort(view), "explainer": method}
+
+
+def _request_against(view: RecordView, version: str, background: str) -> dict[str, Any]:
+    """Features that the other version has dropped are left out of the row."""
+    request = _with_default_effort(view)
+    taken = {feature.name for feature in find_live_version(view.model, version).features}
+    row = {name: value for name, value in request["row"].items() if name in taken}
+    return {**request, "version": version, "background": background, "row": row}
+
+
+def _with_default_effort(view: RecordView) -> dict[str, Any]:
+    return {key: value for key, value in _same_request(view).items() if key not in _EFFORT_KEYS}

@@ -12,11 +12,9 @@ from whyphi.schemas.signature import Feature
 from whyphi.service import charts
 from whyphi.service.models import registry
 from whyphi.service.models.importance import Overview, get_overview
-from whyphi.service.models.typical import anonymous_values
 from whyphi.tables.spelling import spell
-from whyphi.web.headers import chart_response
 from whyphi.web.pages.explanations import explain
-from whyphi.web.visits import Pages, Response, Visit
+from whyphi.web.visits import Pages, Response, Visit, chart_response
 
 pages = Pages()
 
@@ -28,7 +26,7 @@ _JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?|true|
 @pages.get("/console/models", "read")
 async def list_models(visit: Visit) -> Response:
     return await visit.page(
-        "registry.html", models=(await registry.list_models(*visit.context)).items
+        "models.html", models=(await registry.list_models(*visit.context)).items
     )
 
 
@@ -40,7 +38,7 @@ async def show_model(visit: Visit) -> Response:
 @pages.post(_VERSION, "explain")
 async def explain_row(visit: Visit) -> Response:
     version = await registry.get_version(*visit.context, visit.part("name"), visit.part("version"))
-    question = {
+    body = {
         **visit.filled(ImportanceQuery).model_dump(exclude_none=True),
         "model": version.name,
         "version": version.version,
@@ -51,7 +49,7 @@ async def explain_row(visit: Visit) -> Response:
         },
     }
     try:
-        return await explain(visit, question)
+        return await explain(visit, body)
     except InvalidInput as error:
         return await _page(visit, error)
 
@@ -68,21 +66,23 @@ async def show_importance(visit: Visit) -> Response:
 @pages.get(f"{_VERSION}/bars.svg", "read")
 async def show_bars(visit: Visit) -> Response:
     overview = await _overview(visit)
-    return chart_response(await charts.importance_bars(overview, narrow=visit.is_narrow))
+    return chart_response(
+        await charts.importance_bars(visit.service, overview, narrow=visit.is_narrow)
+    )
 
 
 @pages.get(f"{_VERSION}/beeswarm.svg", "investigate")
 async def show_beeswarm(visit: Visit) -> Response:
-    overview, (_, caller) = await _overview(visit), visit.context
-    return chart_response(await charts.beeswarm(caller, overview, narrow=visit.is_narrow))
+    overview = await _overview(visit)
+    return chart_response(await charts.beeswarm(*visit.context, overview, narrow=visit.is_narrow))
 
 
 @pages.get(f"{_VERSION}/dependence.svg", "investigate")
 async def show_dependence(visit: Visit) -> Response:
-    overview, (_, caller) = await _overview(visit), visit.context
+    overview = await _overview(visit)
     feature = visit.fields.get("feature", "")
     return chart_response(
-        await charts.dependence(caller, overview, feature, narrow=visit.is_narrow)
+        await charts.dependence(*visit.context, overview, feature, narrow=visit.is_narrow)
     )
 
 
@@ -95,7 +95,7 @@ async def _page(visit: Visit, refusal: WhyphiError | None = None) -> Response:
     model = await registry.get_model(*visit.context, visit.part("name"))
     version = find_version(model, visit.part("version"))
     background = find_background(version, visit.filled(ImportanceQuery).background)
-    typical = await anonymous_values(*visit.context, version, background.sha256)
+    typical = await registry.anonymous_values(*visit.context, version, background.sha256)
     if refusal:
         entered = [visit.fields.get(f"value-{i}", "") for i in range(len(version.features))]
     else:
