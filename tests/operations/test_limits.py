@@ -58,7 +58,7 @@ def test_an_endless_header_is_cut_off(any_server):
         ok(any_server.http.get("/healthz", headers={"Padding": "x" * 30_000}))
 
 
-def test_large_bodies_share_bounded_room_and_leave_small_ones_theirs(any_server):
+def test_large_bodies_share_a_budget_and_leave_small_ones_theirs(any_server):
     size, question = 48 * MB, {"model": "credit", "rows": [APPLICANT] * 2}
 
     def large_batch():

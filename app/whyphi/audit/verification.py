@@ -1,4 +1,4 @@
-"""Walks the records and the seals side by side, and says where they part."""
+"""Verifies the chain: reads records and seals side by side, and reports each difference."""
 
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple

@@ -23,7 +23,7 @@ _ROWS_IN_A_RESULT = 1000
 
 
 def find(database: Database, job_id: str, caller: Caller) -> StoredRow:
-    """To a caller that may not read it, it does not exist."""
+    """A job by its id. One that the caller may not read is reported as not found."""
     with database.read() as connection:
         job = connection.execute(
             select(jobs).where(jobs.c.id == job_id, *_readable(caller))
@@ -74,7 +74,7 @@ def describe(database: Database, job: StoredRow, *, with_result: bool = True) ->
 
 
 def read_answer(database: Database, job_id: str) -> RowJSON:
-    """Of a job that recorded its one row."""
+    """The answer of a job that recorded its one row."""
     [[answer]] = read_pieces(database, job_id, 1)
     return answer
 

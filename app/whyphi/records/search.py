@@ -72,7 +72,7 @@ def search(
 def find(
     connection: Connection, record_id: str, caller: Caller, kinds: Collection[str] = ROW_KINDS
 ) -> StoredRow:
-    """It may have been erased. To a caller that may not read it, it does not exist."""
+    """A record, perhaps erased. One that the caller may not read is reported as not found."""
     row = connection.execute(select(records).where(records.c.id == record_id)).first()
     if (
         row is None

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import partial, wraps
 from operator import attrgetter
 from typing import Any, Concatenate
+from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 from sqlalchemy import Connection, select, update
@@ -24,7 +25,6 @@ from whyphi.service.credentials import (
     stored_secret,
     trusted_keys,
 )
-from whyphi.service.idempotency import InFlightLocks
 from whyphi.service.settings import Settings
 from whyphi.service.thread_pools import Parameters, PoolName, Result, open_pools
 from whyphi.store.blobs import get_blob
@@ -90,7 +90,8 @@ class Service:
         )
         self.recorder = Recorder(self.database)
         self.pools = open_pools()
-        self.in_flight = InFlightLocks()
+        # By idempotency key, so that a retry waits for the first request and doesn't redo its work.
+        self.in_flight: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
         # Of `service.models.importance`, for the event loop only. No overview exceeds the budget.
         self.overviews: LRUCache[Hashable, Any] = LRUCache(64 * 2**20, attrgetter("nbytes"))
         self.overviews_under_way: dict[Hashable, asyncio.Task[Any]] = {}

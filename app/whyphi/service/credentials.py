@@ -24,7 +24,7 @@ _PUBLIC_KEY = "public key"
 
 
 def find_signing_key(settings: Settings) -> Ed25519PrivateKey | None:
-    """Makes nothing."""
+    """The key from the settings or the data directory, or None if neither has one."""
     path = settings.data_dir / SIGNING_KEY_FILE
     if settings.signing_key is not None:
         seed = settings.signing_key.get_secret_value()

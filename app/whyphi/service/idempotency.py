@@ -1,8 +1,5 @@
 """Idempotency: a request that is sent again gets its first answer again."""
 
-import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 from sqlalchemy import select
@@ -44,20 +41,3 @@ class IdempotencyKey(NamedTuple):
                 code="idempotency_key_reused",
             )
         return row
-
-
-class InFlightLocks:
-    """Makes a retry wait for the first request with its key, rather than repeat its work."""
-
-    def __init__(self) -> None:
-        self._finished: dict[bytes | None, asyncio.Event] = {}
-
-    @asynccontextmanager
-    async def hold(self, key: IdempotencyKey) -> AsyncIterator[None]:
-        while finished := self._finished.get(key.key_hash):
-            await finished.wait()
-        self._finished[key.key_hash] = asyncio.Event()
-        try:
-            yield
-        finally:
-            self._finished.pop(key.key_hash).set()

@@ -29,7 +29,7 @@ def request_id_of(record_id: str) -> str:
 
 
 def created_at(record_id: str) -> str:
-    """In RFC 3339."""
+    """When an id was made, in RFC 3339."""
     moment = _EPOCH + timedelta(milliseconds=int(record_id[:8] + record_id[9:13], 16))
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 

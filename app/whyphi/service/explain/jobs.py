@@ -75,12 +75,6 @@ def get_result(service: Service, caller: Caller, job_id: str) -> dict[str, Any] 
     return result
 
 
-def queue_depth(service: Service) -> int:
-    """The jobs that have not ended, on every replica. Reads the store."""
-    with service.database.read() as connection:
-        return job_store.count_open(connection)
-
-
 def submit(
     service: Service,
     caller: Caller,

@@ -89,7 +89,7 @@ async def explain(
     request = body.query if isinstance(body, FileBatch) else body
     caller.require("explain")
     caller.require_model(request.model)
-    async with service.in_flight.hold(key) if key else nullcontext():
+    async with service.in_flight.setdefault(key.key_hash, asyncio.Lock()) if key else nullcontext():
         try:
             return await _explain(service, caller, request, body, key, format, prefer_job)
         except (AlreadyRecorded, InvalidInput) as error:

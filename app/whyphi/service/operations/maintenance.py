@@ -67,7 +67,7 @@ def require_store(settings: Settings) -> None:
 
 @contextmanager
 def existing_store(settings: Settings, *, read_only: bool) -> Iterator[Database]:
-    """Neither makes nor migrates anything."""
+    """Open a store as it is, without making or migrating it."""
     with explaining_failure(settings):
         require_store(settings)
         with closing(Database(settings.data_dir, _url(settings), read_only=read_only)) as database:

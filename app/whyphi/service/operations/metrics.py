@@ -18,12 +18,13 @@ from prometheus_client import Counter, Histogram, Metric, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 
 from whyphi.audit.sealer import count_unsealed
+from whyphi.jobs.job_store import count_open
 from whyphi.schemas.errors import Unavailable
 from whyphi.service.core import Service
-from whyphi.service.explain import jobs
 
 _SECONDS = (0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 _OF_THE_PROCESS = ("process_resident_memory_bytes", "process_cpu_seconds", "process_open_fds")
+_OF_THE_STORE = {"whyphi_open_jobs": count_open, "whyphi_unsealed_records": count_unsealed}
 _SHARE_SECONDS = 1.0
 # A worker that has been silent for this long is gone: its counters stay, but not its gauges.
 _SILENT_SECONDS = 10.0
@@ -45,7 +46,6 @@ class Metrics:
             registry=None,
         )
         self._process = ProcessCollector(registry=None)
-        self._series: dict[tuple[str, str, int, str], tuple[Counter, Histogram]] = {}
         self._file = shared and shared / f"{os.getpid()}-{time.time_ns()}.json"
         self._sharing = threading.Lock()
         self._stopping = threading.Event()
@@ -53,15 +53,8 @@ class Metrics:
             threading.Thread(target=self._keep_sharing, name="metrics", daemon=True).start()
 
     def count(self, method: str, route: str, status: int, explainer: str, seconds: float) -> None:
-        key = method, route, status, explainer
-        if key not in self._series:
-            self._series[key] = (
-                self._requests.labels(method, route, status),
-                self._latency.labels(method, route, explainer),
-            )
-        requests, latency = self._series[key]
-        requests.inc()
-        latency.observe(seconds)
+        self._requests.labels(method, route, status).inc()
+        self._latency.labels(method, route, explainer).observe(seconds)
 
     def collect(self) -> Iterable[Metric]:
         """The sums over all workers. Reads the store."""
@@ -72,13 +65,11 @@ class Metrics:
                 is_alive = time.time() - file.stat().st_mtime < _SILENT_SECONDS
                 theirs = orjson.loads(file.read_bytes())
                 families += [each for each in theirs if is_alive or each["type"] != "gauge"]
-        with suppress(Unavailable):  # the rest matters most just then
-            count = jobs.queue_depth(self._service)
-            families.append(_as_data(GaugeMetricFamily("whyphi_open_jobs", "In the store.", count)))
-            with self._service.database.read() as connection:
-                count = count_unsealed(connection)
-            unsealed = GaugeMetricFamily("whyphi_unsealed_records", "In the store.", count)
-            families.append(_as_data(unsealed))
+        # If the store is down, the other metrics matter most just then.
+        with suppress(Unavailable), self._service.database.read() as connection:
+            for name, count in _OF_THE_STORE.items():
+                gauge = GaugeMetricFamily(name, "In the store.", count(connection))
+                families.append(_as_data(gauge))
         return _summed(families)
 
     def close(self) -> None:
