@@ -9,14 +9,12 @@ import numpy as np
 
 from whyphi.models import offsets
 from whyphi.models.adapters import function, library_of, source_for
-from whyphi.models.adapters.categories import background_places
-from whyphi.models.codes import with_text_codes
 from whyphi.models.encoders import unchanged
-from whyphi.models.fitted_dtypes import evident_dtypes
+from whyphi.models.fitted_dtypes import evident_dtypes, with_text_codes
 from whyphi.models.model import BlackBox, Model, Scorer
-from whyphi.models.source import Hints, NoFastPath, Source
+from whyphi.models.source import Hints, NoFastPath, Source, quietly
 from whyphi.models.verify.comparison import discrepancy, probes_for
-from whyphi.models.verify.input_checks import Predict, as_accepted, quietly
+from whyphi.models.verify.input_checks import Predict, as_accepted
 from whyphi.models.verify.probes import Prober, sample_size
 from whyphi.schemas.base import Scale
 from whyphi.schemas.errors import InvalidInput, ModelRefused, TooLarge, WhyphiError, invalid_field
@@ -25,11 +23,11 @@ from whyphi.schemas.specs import ModelFacts
 from whyphi.shapley.arrays import Floats
 from whyphi.tables.parser import RowParser
 from whyphi.tables.rows import Rows
-from whyphi.tables.table import Table, as_table
+from whyphi.tables.table import Table
 
 # Far above rounding in any precision, and far below what randomness or a batch statistic does.
 _REPEAT_TOLERANCE = 1e-3
-_ROWS_AS_GIVEN = 256
+_FAILS = "The model fails on the background's rows"
 
 
 def build_model(fitted: Any, background: Table, facts: ModelFacts = ModelFacts()) -> Model:  # noqa: B008
@@ -55,12 +53,9 @@ def build_model(fitted: Any, background: Table, facts: ModelFacts = ModelFacts()
             with refusing(_FAILS):
                 signature = function.with_outputs(fitted, signature, rows)
         truth = partial(source.predict, fitted, signature, scale=signature.default_scale)
-        signature = as_found(truth, signature, rows)
-        if hasattr(source, "predict_given"):
-            _check_as_given(source, fitted, signature, hints)
+        signature = narrowed_signature(truth, signature, rows)
         model = Model(signature, verified_scorers(source, fitted, signature, rows))
-        if hasattr(source, "require_missing"):
-            source.require_missing(fitted, model, rows)
+        source.check(fitted, model, hints, rows)
         dtypes = evident_dtypes(fitted, model, hints, rows)
     if not dtypes:
         return model
@@ -138,7 +133,7 @@ def sample_of(background: Table, signature: Signature) -> Rows:
     return Rows(rows.values[np.sort(chosen)], rows.unseen)
 
 
-def as_found(truth: Predict, signature: Signature, rows: Rows) -> Signature:
+def narrowed_signature(truth: Predict, signature: Signature, rows: Rows) -> Signature:
     """The signature, narrowed to the inputs that the model really takes."""
     features = as_accepted(truth, Prober(signature.features, rows))
     signature = signature.model_copy(update={"features": features})
@@ -198,37 +193,11 @@ def _cause(error: Exception) -> str:
     return f"{type(error).__name__}: {message}"
 
 
-_FAILS = "The model fails on the background's rows"
-
-
 def _refuse_unused(facts: ModelFacts, signature: Signature) -> None:
     if facts.missing is not None and signature.missing is None:
         raise invalid_field("missing", "This is only for an XGBoost model outside a pipeline.")
     if facts.classes and not signature.targets:
         raise invalid_field("classes", "The model is a regressor, so it has no classes.")
-
-
-def _check_as_given(source: Any, fitted: Any, signature: Signature, hints: Hints) -> None:
-    """A user's code must answer the rows that we rebuild as it answers the user's own table."""
-    table, features = hints.background, signature.features
-    places = background_places([feature.name for feature in features], hints)
-    if table is None or table.original is None or hints.facts.dtypes or len(places) < len(features):
-        return
-    try:
-        given = table.as_given(list(places.values()), _ROWS_AS_GIVEN)
-        rows = RowParser(features).parse_whole(as_table(given))
-        expected = source.predict_given(fitted, signature, given)
-    except Exception:  # the table isn't in the form that the model takes, so it shows nothing
-        return
-    if expected is None:
-        return
-    actual = source.predict(fitted, signature, rows, signature.default_scale)
-    if not np.abs(actual - expected).max() <= 1e-5 * np.abs(actual).max():
-        raise ModelRefused(
-            "The model answers the background itself differently from the same values read back, "
-            "so it depends on something that a row doesn't carry, such as None for NaN or the "
-            "Python type of a cell. Give the background's columns plain dtypes."
-        )
 
 
 def _refuse_header(signature: Signature, first_row: Floats) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from whyphi.models.adapters.categories import as_label, background_places, by_column
 from whyphi.models.encoders import Branch, Branches, Select, Step, Unary
+from whyphi.models.naming import as_label, background_places, by_column
 from whyphi.models.source import Hints
 from whyphi.schemas.errors import invalid_field
 from whyphi.schemas.signature import DTYPES, Feature

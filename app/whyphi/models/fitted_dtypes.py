@@ -1,12 +1,16 @@
-"""Settles the floats that a model was fitted on, which a CSV or JSON background doesn't say.
+"""Works out the dtypes that a model was fitted on, which a CSV or JSON background doesn't say.
 
-Traces in the model, or the digits in the file, may rule some out. If those that are left differ in
-a prediction, the spec must say.
+`with_text_codes` decides whether digits such as 02139 are numbers or text. Given the wrong one, an
+encoder fails or matches nothing, so the model is called with both.
+
+`evident_dtypes` decides between float16, float32 and float64. The model's thresholds, or the digits
+in the file, may rule some out. If those that are left differ in a prediction, the spec must say.
 """
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from functools import cache, partial
-from itertools import compress
+from itertools import combinations, compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,16 +18,25 @@ import numpy as np
 from whyphi.models.adapters import library_of, source_for
 from whyphi.models.dtypes import EVERY_NUMBER, fits_bits, is_fine, own_dtypes, with_narrow_floats
 from whyphi.models.model import Model, Scorer
+from whyphi.models.naming import background_places
 from whyphi.models.source import Hints
 from whyphi.models.verify.comparison import disagrees
 from whyphi.models.verify.input_checks import answers
 from whyphi.models.verify.probes import Prober
-from whyphi.schemas.errors import InvalidInput, invalid_field
+from whyphi.schemas.errors import InvalidInput, RemoteTimeout, invalid_field
 from whyphi.schemas.signature import Feature, Signature
 from whyphi.shapley.arrays import Flags, Floats
 from whyphi.shapley.forest import LEAF, Forest
+from whyphi.tables.columns import Written
 from whyphi.tables.dtypes import is_whole
+from whyphi.tables.parser import RowParser
 from whyphi.tables.rows import Rows
+
+# Spellings that a number would lose: 02139, +1, 1E5, and more digits than a float holds.
+_CODE = r"^ *([+-]?0\d[\d.]*|\+\d+|\d+[eE]\d+|\d{16,}) *$"
+_ROWS = 256
+_MOST_MIXED = 4  # up to this many columns of codes, every mix of text and numbers is tried
+_MOST_PLAIN = 32
 
 _DIGIT_SAMPLE = 2000
 _SPLIT_SAMPLE = 20_000
@@ -34,7 +47,97 @@ _THRESHOLD_BITS = {"float16": (14, 2.0**-22), "float32": (28, 2.0**-50)}
 _PLAIN_BITS = 8  # so few show nothing: small counts, flags and bins have them
 
 
-class _Reading(NamedTuple):
+class _Trial(NamedTuple):
+    texts: frozenset[int]  # the model's columns that were sent as text
+    outputs: Floats
+    noticed: frozenset[int]  # the columns whose values changed the output
+
+
+def with_text_codes(
+    hints: Hints,
+    signature_for: Callable[[Hints], Signature],
+    predict: Callable[[Signature, Rows], Floats],
+) -> Hints:
+    """The hints, in which each column of digits that the model reads as text counts as text."""
+    table = hints.background
+    if table is None or not any(isinstance(column, Written) for column in table.data):
+        return hints
+    features = signature_for(hints).features
+    places = background_places([feature.name for feature in features], hints)
+    written = {
+        column: cells
+        for column, place in places.items()
+        if features[column].type == "number"
+        and features[column].name not in hints.facts.dtypes
+        and isinstance(cells := table.data[place], Written)
+    }
+    codes = [column for column, cells in written.items() if _has_codes(cells)]
+    plain = [c for c in written if c not in codes and hints.dtypes[places[c]] == "int64"]
+
+    def as_text(columns: frozenset[int]) -> Hints:
+        own = {places[column] for column in columns}
+        dtypes = [None if place in own else dtype for place, dtype in enumerate(hints.dtypes)]
+        return hints._replace(text_columns=hints.text_columns | own, dtypes=dtypes)
+
+    def attempt(texts: frozenset[int], watched: list[int]) -> _Trial | None:
+        try:
+            signature = signature_for(as_text(texts))
+            values, unseen = RowParser(signature.features).parse_whole(table)
+            values = values[:: -(-len(values) // _ROWS)].copy()
+            outputs = predict(signature, Rows(values, unseen))
+            noticed = set()
+            for column in watched:
+                moved = values.copy()
+                moved[:, column] = np.random.default_rng(0).permutation(values[:, column])
+                if not _agree(predict(signature, Rows(moved, unseen)), outputs):
+                    noticed.add(column)
+        except (MemoryError, RemoteTimeout):
+            raise
+        except Exception:  # each model refuses the wrong type in its own way
+            return None
+        return _Trial(texts, outputs, frozenset(noticed)) if np.isfinite(outputs).all() else None
+
+    texts: frozenset[int] = frozenset()
+    if codes:
+        sizes = range(len(codes) + 1) if len(codes) <= _MOST_MIXED else (0, len(codes))
+        mixes = [frozenset(mix) for size in sizes for mix in combinations(codes, size)]
+        trials = [trial for mix in mixes if (trial := attempt(mix, codes))]
+        texts = _best(trials, [each.name for each in features]) if trials else frozenset(codes)
+    # Codes such as 10001 look like any number, and show only by how the model takes them.
+    for column in plain[:_MOST_PLAIN]:
+        number = attempt(texts, [column])
+        if number is None or not number.noticed:
+            text = attempt(texts | {column}, [column])
+            if text and (text.noticed or number is None):
+                texts = text.texts
+    return as_text(texts)
+
+
+def _has_codes(cells: Written) -> bool:
+    return any(re.match(_CODE, text) for text in cells.texts.unique().to_pylist())
+
+
+def _agree(one: Floats, other: Floats) -> bool:
+    return bool(np.abs(one - other).max() <= 1e-6 * np.abs(other).max())
+
+
+def _best(trials: list[_Trial], names: list[str]) -> frozenset[int]:
+    """The guess in which the model notices most columns. A column that it ignores stays text."""
+    most = max(len(trial.noticed) for trial in trials)
+    best = [trial for trial in trials if len(trial.noticed) == most]
+    for other in best[1:]:
+        if not _agree(other.outputs, best[0].outputs):
+            name = names[min(other.texts ^ best[0].texts)]
+            raise invalid_field(
+                f"dtypes.{name}",
+                f"The CSV background has codes such as 02139, +1 or 1E5 in {name!r}, and the model "
+                "answers differently to them as text and as numbers. State which it takes: "
+                '"str", "int64" or "float64".',
+            )
+    return min(best, key=lambda t: len(t.texts & t.noticed) - len(t.texts - t.noticed)).texts
+
+
+class _Guess(NamedTuple):
     """One guess at the dtypes, and the features as they then are."""
 
     dtypes: dict[str, str]
@@ -47,39 +150,42 @@ def evident_dtypes(fitted: Any, model: Model, hints: Hints, rows: Rows) -> dict[
     choices = _choices(features, hints)
     if not choices or library in ("function", "onnx"):
         return {}
-    readings, plain = partial(_readings, fitted, features, hints), _Reading({}, features)
+    guesses, plain = partial(_guesses, fitted, features, hints), _Guess({}, features)
     trees = next((each for each in model.scorers.values() if isinstance(each.head, Forest)), None)
     prober = Prober(features, rows)
 
     if library != "scikit_learn" or (trees and not getattr(trees.encoder, "steps", True)):
         # The trees read the numbers themselves, so each column's thresholds show its dtype.
-        matters = library in ("lightgbm", "scikit_learn") and readings("float32", choices)
-        left = readings("float32", [_narrow(trees, "float32", prober)] if matters else []) or [
-            plain
-        ]
+        matters = library in ("lightgbm", "scikit_learn") and guesses("float32", choices)
+        narrow = [_with_short_thresholds(trees, "float32", prober)] if matters else []
+        candidates = guesses("float32", narrow) or [plain]
         probes = cache(partial(_probes, prober, trees))
     else:
-        from whyphi.models.adapters.scikit_learn import traces
+        from whyphi.models.adapters.scikit_learn import dtypes as evidence
 
-        if traces.kept_dtype(fitted) == "float16" and readings("float16", choices):
+        if evidence.kept_dtype(fitted) == "float16" and guesses("float16", choices):
             raise _refusal("float16")
-        trees = trees or traces.trees_inside(fitted, features)
+        trees = trees or evidence.trees_inside(fitted, features)
         probes = cache(partial(_probes, prober, trees))
-        left = [plain, *readings("float32", choices)]
-        if left[1:]:
-            typed = [each.features for each in left]
-            left = list(compress(left, traces.possible(fitted, typed, probes())))
+        candidates = [plain, *guesses("float32", choices)]
+        if candidates[1:]:
+            typed = [each.features for each in candidates]
+            is_possible = evidence.possible_dtypes(fitted, typed, probes())
+            candidates = list(compress(candidates, is_possible))
         if shown := _shown_by_digits(rows.values[:, prober.is_number]):
-            left = [each for each in left if bool(each.dtypes) == (shown == "float32")][:1] or left
-    if halves := sorted({*_narrow(trees, "float16", prober), *_written_as_float16(prober)}):
-        left += readings("float16", [halves, *choices])
-    if left[1:]:
-        _refuse_differences(fitted, model.signature, left, probes())
-    return left[0].dtypes
+            fitting = [each for each in candidates if bool(each.dtypes) == (shown == "float32")]
+            candidates = fitting[:1] or candidates
+    if halves := sorted(
+        {*_with_short_thresholds(trees, "float16", prober), *_written_as_float16(prober)}
+    ):
+        candidates += guesses("float16", [halves, *choices])
+    if candidates[1:]:
+        _refuse_differences(fitted, model.signature, candidates, probes())
+    return candidates[0].dtypes
 
 
 def _choices(features: Sequence[Feature], hints: Hints) -> list[list[int]]:
-    """The columns that may have been narrow: all but those of integers, or else all numbers."""
+    """The sets of columns that may have been float32: all but the integers, or all numbers."""
     dtypes = own_dtypes([feature.name for feature in features], hints)
     is_stated = any("float" in dtype.lower() for dtype in hints.facts.dtypes.values())
     if is_stated or hints.background is None or hints.background.dtypes:
@@ -89,25 +195,26 @@ def _choices(features: Sequence[Feature], hints: Hints) -> list[list[int]]:
     return [each for each in (fractions, numbers) if each]
 
 
-def _readings(
+def _guesses(
     fitted: Any, features: tuple[Feature, ...], hints: Hints, dtype: str, choices: list[list[int]]
-) -> list[_Reading]:
-    """Only those that the model could tell from `features`, and from each other."""
+) -> list[_Guess]:
+    """A guess for each choice of columns as `dtype`, unless the model can't notice it."""
     found: dict[tuple[Feature, ...], dict[str, str]] = {features: {}}
     for columns in choices:
         dtypes = {features[column].name: dtype for column in columns}
         facts = hints.facts.model_copy(update={"dtypes": hints.facts.dtypes | dtypes})
+        stated = hints._replace(facts=facts)
         if library_of(fitted) == "scikit_learn":
-            from whyphi.models.adapters.scikit_learn import traces
+            from whyphi.models.adapters.scikit_learn.dtypes import with_noticed_dtypes
 
-            found.setdefault(traces.retyped(fitted, features, hints._replace(facts=facts)), dtypes)
+            found.setdefault(with_noticed_dtypes(fitted, features, stated), dtypes)
         else:
-            found.setdefault(with_narrow_floats(features, hints._replace(facts=facts)), dtypes)
-    return [_Reading(dtypes, own) for own, dtypes in found.items() if dtypes]
+            found.setdefault(with_narrow_floats(features, stated), dtypes)
+    return [_Guess(dtypes, own) for own, dtypes in found.items() if dtypes]
 
 
-def _narrow(trees: Scorer | None, dtype: str, prober: Prober) -> list[int]:
-    """The features whose thresholds are as short as this dtype makes them, and their values not."""
+def _with_short_thresholds(trees: Scorer | None, dtype: str, prober: Prober) -> list[int]:
+    """The features whose thresholds have so few bits that they were computed in `dtype`."""
     if trees is None or not isinstance(forest := trees.head, Forest):
         return []
     size = np.abs(forest.threshold)
@@ -141,7 +248,7 @@ def _probes(prober: Prober, trees: Scorer | None) -> Rows:
 
 
 def _like(values: Floats, written: Floats) -> Floats:
-    """Rounded to the decimals of each column of `written`. NaN where that is not so rounded."""
+    """`values`, rounded to as many decimals as each column of `written`. NaN if it has over 5."""
     written = np.nan_to_num(written)
     alike = np.full_like(values, np.nan)
     for decimals in reversed(range(_MOST_DIGITS)):
@@ -182,19 +289,19 @@ def _written_as_float16(prober: Prober) -> list[int]:
 
 
 def _refuse_differences(
-    fitted: Any, signature: Signature, readings: list[_Reading], probes: Rows
+    fitted: Any, signature: Signature, guesses: list[_Guess], probes: Rows
 ) -> None:
-    def outputs(reading: _Reading) -> Floats:
-        own = signature.model_copy(update={"features": reading.features})
+    def outputs(guess: _Guess) -> Floats:
+        own = signature.model_copy(update={"features": guess.features})
         predict = partial(source_for(fitted).predict, fitted, own, scale=own.default_scale)
         return answers(predict, probes, max(1, len(own.targets)))
 
-    first, loosely = outputs(readings[0]), signature.model_copy(update={"precision": "float32"})
-    for reading in readings[1:]:
-        other = outputs(reading)
+    first, loosely = outputs(guesses[0]), signature.model_copy(update={"precision": "float32"})
+    for guess in guesses[1:]:
+        other = outputs(guess)
         both = np.isfinite(first + other).all(axis=1)
         if both.any() and disagrees(other[both], first[both], loosely).any():
-            raise _refusal(next(iter(reading.dtypes.values())))
+            raise _refusal(next(iter(guess.dtypes.values())))
 
 
 def _refusal(dtype: str) -> InvalidInput:

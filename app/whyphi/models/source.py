@@ -1,9 +1,14 @@
-"""What each source library's module provides."""
+"""The interface of a library's adapter, and how its warnings are kept from the user."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
-from whyphi.models.model import Scorer
+import numpy as np
+
+from whyphi.models.model import Model, Scorer
 from whyphi.schemas.base import Scale
 from whyphi.schemas.signature import Signature
 from whyphi.schemas.specs import ModelFacts
@@ -38,3 +43,35 @@ class Source(Protocol):
 
     def convert(self, fitted: Any, signature: Signature) -> dict[Scale, Scorer]:
         """Unverified fast paths, for some or all scales. Raises `NoFastPath` if there is none."""
+
+    def check(self, fitted: Any, model: Model, hints: Hints, rows: Rows) -> None:
+        """Raises if the background's `rows` show that we would call the model wrongly."""
+
+
+_IS_QUIET = ContextVar("is_quiet", default=False)
+
+
+class _MatchesWhileQuiet(type):
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return _IS_QUIET.get()
+
+
+class _QuietWarning(Warning, metaclass=_MatchesWhileQuiet):
+    """As a filter's category, this matches every warning inside `quietly` and none outside it."""
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Ignore the warnings of this thread alone, even under `-W error`.
+
+    Probe rows are odd on purpose, so what libraries say about them means nothing to a user.
+    `catch_warnings` would silence every thread of the process.
+    """
+    if not warnings.filters or warnings.filters[0][2] is not _QuietWarning:
+        warnings.simplefilter("ignore", _QuietWarning)
+    token = _IS_QUIET.set(True)
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        _IS_QUIET.reset(token)

@@ -10,6 +10,7 @@ import pytest
 import sklearn
 
 from tests.support.packages import SPEC, mixed, phi_of
+from whyphi.models.model import BlackBox
 from whyphi.models.package import open_package, read_manifest
 from whyphi.models.policy import ModelPolicy
 from whyphi.models.runtimes.sandbox import inspect_upload
@@ -30,15 +31,22 @@ SCRIPT = """
 import json, pathlib, sys
 import skops.io
 from sklearn.calibration import CalibratedClassifierCV
+from sklearn.compose import make_column_transformer
 from sklearn.ensemble import *
 from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.neural_network import MLPClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVR
 from tests.support.oracle import brute_force
 from tests.support.packages import mixed, prepared
 from whyphi.models.package import pack
 from whyphi.tables.table import as_table
+
+def scaled(estimator):
+    complete = [name for name in frame.select_dtypes("number") if frame[name].notna().all()]
+    return make_pipeline(make_column_transformer((StandardScaler(), complete)), estimator)
 
 frame, labels = mixed()
 for name, estimator in {
@@ -50,6 +58,8 @@ for name, estimator in {
     "machine": prepared(SVR()),
     "isotonic": prepared(CalibratedClassifierCV(method="isotonic", cv=2)),
     "neighbours": prepared(KNeighborsClassifier()),
+    "scaled_isotonic": scaled(CalibratedClassifierCV(method="isotonic", cv=2)),
+    "scaled_neighbours": scaled(KNeighborsClassifier()),
 }.items():
     fitted = estimator.fit(frame, labels)
     predict = fitted.predict if name == "machine" else lambda x: fitted.predict_proba(x)[:, 1]
@@ -60,7 +70,9 @@ for name, estimator in {
     path.with_suffix(".skops").write_bytes(skops.io.dumps(fitted))
 """
 PORTABLE = ["linear", "forest", "boosting", "histogram", "network", "machine"]
-BLACK_BOXES = ["isotonic", "neighbours"]
+# Black boxes. An old SimpleImputer lacks an attribute that today's needs.
+STILL_RUN = ["scaled_isotonic", "scaled_neighbours"]
+BROKEN = ["isotonic", "neighbours"]
 
 
 @pytest.fixture(scope="module")
@@ -88,17 +100,20 @@ def test_a_portable_package_gives_the_old_librarys_values(made, name):
     assert_right(register(made / f"{name}.whyphi"), made, name)
 
 
-@pytest.mark.parametrize("name", BLACK_BOXES)
-def test_a_black_box_is_right_or_is_refused_naming_the_old_version(made, name):
-    refusal = None
-    try:
-        assert_right(register(made / f"{name}.whyphi"), made, name)
-    except ModelRefused as error:
-        refusal = error.detail
-    assert refusal is None or "It was packed with scikit-learn 1." in refusal
+@pytest.mark.parametrize("name", STILL_RUN)
+def test_a_black_box_that_still_runs_gives_the_old_librarys_values(made, name):
+    package = register(made / f"{name}.whyphi")
+    assert isinstance(open_package(package, ModelPolicy()).scorers["probability"].head, BlackBox)
+    assert_right(package, made, name)
 
 
-@pytest.mark.parametrize("name", PORTABLE + BLACK_BOXES)
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_black_box_that_no_longer_runs_is_refused_naming_the_old_version(made, name):
+    with pytest.raises(ModelRefused, match=r"It was packed with scikit-learn 1\."):
+        register(made / f"{name}.whyphi")
+
+
+@pytest.mark.parametrize("name", PORTABLE + STILL_RUN + BROKEN)
 def test_the_bare_skops_file_is_refused(made, name):
     with pytest.raises(ModelRefused, match=r"saved by scikit-learn 1\..*whyphi register"):
         register(made / f"{name}.skops")

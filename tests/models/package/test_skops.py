@@ -24,8 +24,7 @@ from sklearn.preprocessing import FunctionTransformer, SplineTransformer
 from xgboost import Booster, XGBClassifier
 
 from tests.support.packages import Unruly, numbers
-from whyphi.models.package import library_files
-from whyphi.models.package.contents import LibraryFile
+from whyphi.models.package.contents import LibraryFile, load_library_file
 from whyphi.models.policy import ModelPolicy
 from whyphi.schemas.errors import ModelRefused
 
@@ -34,7 +33,7 @@ FRAME["age"] = FRAME.age.abs().round()
 
 
 def loaded(fitted, **policy):
-    return library_files.load(LibraryFile("skops", skops.io.dumps(fitted)), ModelPolicy(**policy))
+    return load_library_file(LibraryFile("skops", skops.io.dumps(fitted)), ModelPolicy(**policy))
 
 
 @pytest.mark.parametrize(

@@ -2,16 +2,17 @@
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from whyphi.models.adapters.categories import stated_categories, text_columns
 from whyphi.models.dtypes import with_dtypes
-from whyphi.models.model import Scorer
-from whyphi.models.naming import class_labels, feature_names
+from whyphi.models.model import Model, Scorer
+from whyphi.models.naming import class_labels, feature_names, stated_categories, text_columns
 from whyphi.models.source import Hints, NoFastPath
+from whyphi.models.verify.input_checks import check_as_given
 from whyphi.schemas.base import Scale
 from whyphi.schemas.errors import ModelRefused, invalid_field
 from whyphi.schemas.signature import Feature, Signature
@@ -105,18 +106,22 @@ def with_outputs(fitted: Function, signature: Signature, rows: Rows) -> Signatur
 
 def predict(fitted: Function, signature: Signature, rows: Rows, scale: Scale) -> Floats:
     def of_one_kind(rows: Rows) -> Floats:
-        return predict_given(fitted, signature, fitted.argument(rows, signature.features))
+        return _predict_given(fitted, signature, fitted.argument(rows, signature.features))
 
     return by_kind_of_row(of_one_kind, rows, signature.features)
 
 
-def predict_given(fitted: Function, signature: Signature, given: Any) -> Floats:
+def _predict_given(fitted: Function, signature: Signature, given: Any) -> Floats:
     """From a frame or an array, as the function's owner would pass it."""
     n_rows = len(given)
     outputs = _as_matrix(fitted(given), n_rows).astype(np.float64)
     if signature.task == "classification" and outputs.shape[1] == 1:
         return np.hstack([1 - outputs, outputs])
     return outputs
+
+
+def check(fitted: Any, model: Model, hints: Hints, rows: Rows) -> None:
+    check_as_given(model, hints, partial(_predict_given, fitted, model.signature))
 
 
 def convert(fitted: Function, signature: Signature) -> dict[Scale, Scorer]:

@@ -8,23 +8,25 @@ import numpy as np
 from whyphi.models import offsets
 from whyphi.models.adapters import library_of, source_for
 from whyphi.models.building import (
-    as_found,
     black_box,
     build_model,
     hints_from,
+    narrowed_signature,
     refusing,
     sample_of,
     verified_scorers,
 )
-from whyphi.models.codes import with_text_codes
+from whyphi.models.fitted_dtypes import with_text_codes
 from whyphi.models.formats import MANIFEST, NO_LIMIT_MB, read_archive, write_archive
 from whyphi.models.model import BlackBox, Model, Scorer
-from whyphi.models.package import library_files
 from whyphi.models.package.contents import (
     Contents,
     LibraryFile,
+    dump_library_file,
     from_members,
     is_portable,
+    load_library_file,
+    module_for,
     to_members,
 )
 from whyphi.models.package.examples import examples
@@ -37,8 +39,8 @@ from whyphi.models.package.manifest import (
 )
 from whyphi.models.package.structure import require
 from whyphi.models.policy import ModelPolicy
+from whyphi.models.source import quietly
 from whyphi.models.verify.comparison import disagrees
-from whyphi.models.verify.input_checks import quietly
 from whyphi.schemas.base import Scale
 from whyphi.schemas.errors import InvalidInput, ModelRefused
 from whyphi.schemas.signature import Signature
@@ -60,12 +62,12 @@ def pack(fitted: Any, background: Table, facts: ModelFacts = ModelFacts()) -> by
             "or serve this one yourself and register it as `remote`."
         )
     model = build_model(fitted, background, facts)
-    file = None if _is_portable(model) else library_files.dump(fitted)
+    file = None if _is_portable(model) else dump_library_file(fitted)
     data = _write(fitted, model, file, background)
     # The user's own types are trusted here. Whether the server trusts them is its own decision.
     own_types: tuple[str, ...] = ()
     if file is not None and file.format == "skops":
-        own_types = library_files.module_for("skops").types_in(file.data)
+        own_types = module_for("skops").types_in(file.data)
     open_package(data, ModelPolicy(trusted_types=own_types, max_unpacked_mb=NO_LIMIT_MB))
     return data
 
@@ -76,8 +78,8 @@ def pack_file(
     """Loads a file that nobody has vouched for, so this belongs in the sandbox."""
     if file.format == "skops":
         with refusing("The skops file can't be loaded"):
-            library_files.module_for("skops").check_version(file.data, policy)
-    fitted = library_files.load(file, policy)
+            module_for("skops").check_version(file.data, policy)
+    fitted = load_library_file(file, policy)
     if library_of(fitted) == "function":
         raise ModelRefused(f"The file holds a {type(fitted).__name__}, and not a fitted model.")
     model = build_model(fitted, background, facts)
@@ -110,7 +112,7 @@ def pack_remote(
         except Rejected as error:
             raise ModelRefused(error.detail) from None
 
-    signature = as_found(truth, signature, rows)
+    signature = narrowed_signature(truth, signature, rows)
     probes, expected = examples({signature.default_scale: truth}, signature, background)
     return _to_bytes(fitted, signature, Contents({}, {}, spec, probes, expected))
 
@@ -180,7 +182,7 @@ def _from_origin(
         connected = remote.connect(contents.origin, policy)
         expected = contents.expected[signature.default_scale]
         return remote.scorers(connected, signature, contents.probes, expected)
-    fitted = library_files.load(contents.origin, policy)
+    fitted = load_library_file(contents.origin, policy)
     scorers = _from_library(fitted, signature, contents.reasons)
     if signature.units.keys() - scorers.keys() - contents.portable.keys():
         # A closed form behind an encoder that has no portable form.

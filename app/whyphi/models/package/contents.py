@@ -1,17 +1,23 @@
-"""What a package holds besides its manifest, and how that is laid out in the archive."""
+"""What a package holds besides its manifest, and how that is laid out, saved and loaded."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from importlib import import_module
+from types import ModuleType
+from typing import Any, NamedTuple, cast
 
 from pydantic import Field
 
+from whyphi.models.adapters import library_of
+from whyphi.models.building import refusing
 from whyphi.models.encoders import Steps
 from whyphi.models.formats import LibraryFormat, member_for
 from whyphi.models.links import Link
 from whyphi.models.model import BlackBox, Scorer
 from whyphi.models.package import portable
 from whyphi.models.package.structure import check_scorer, require
+from whyphi.models.policy import ModelPolicy
 from whyphi.schemas.base import Label, Request, Scale
+from whyphi.schemas.errors import ModelRefused
 from whyphi.schemas.signature import Signature
 from whyphi.schemas.specs import RemoteSpec
 from whyphi.shapley.arrays import Floats
@@ -129,3 +135,29 @@ def _check(contents: Contents, signature: Signature) -> None:
     )
     for scorer in contents.portable.values():
         check_scorer(scorer, signature, contents.probes)
+
+
+def module_for(format: LibraryFormat) -> ModuleType:
+    """The module that reads a format. Importing it imports its library."""
+    parent = "package" if format == "skops" else "adapters"
+    try:
+        return import_module(f"whyphi.models.{parent}.{format}")
+    except (ImportError, OSError) as error:
+        raise ModelRefused(
+            f"The model needs {format}, which can't be imported here ({error}). Install it with "
+            f"`pip install 'whyphi[{format}]'`, or run `whyphi register` on the model where it is "
+            "installed: most models then need no library on the server."
+        ) from error
+
+
+def load_library_file(file: LibraryFile, policy: ModelPolicy) -> Any:
+    module = module_for(file.format)
+    with refusing(f"The {file.format} file can't be loaded"):
+        return module.load(file.data, policy) if file.format == "skops" else module.load(file.data)
+
+
+def dump_library_file(fitted: Any) -> LibraryFile:
+    library = library_of(fitted)
+    format = cast(LibraryFormat, "skops" if library == "scikit_learn" else library)
+    with refusing(f"The model can't be saved as a {format} file"):
+        return LibraryFile(format, module_for(format).dump(fitted))

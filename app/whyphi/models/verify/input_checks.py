@@ -1,55 +1,28 @@
-"""Asks a model about rows that it may refuse."""
+"""Finds out which inputs a model accepts, by calling it on rows that it may refuse."""
 
-import threading
-import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
+from whyphi.models.model import Model
+from whyphi.models.naming import background_places
+from whyphi.models.source import Hints
 from whyphi.models.verify.probes import Prober
-from whyphi.schemas.errors import RemoteFailure
+from whyphi.schemas.errors import ModelRefused, RemoteFailure
 from whyphi.schemas.signature import Feature
 from whyphi.shapley.arrays import Flags, Floats
+from whyphi.tables.parser import RowParser
 from whyphi.tables.rows import Rows
+from whyphi.tables.table import as_table
 
 Predict = Callable[[Rows], Floats]
 
 _BLOCK_ROWS = 2048  # an encoder may widen each row by thousands of columns
 _MAX_REFUSALS = 32
+_ROWS_AS_GIVEN = 256
 _MAX_TRIAL_CELLS = 1_000_000
-
-
-class _Silence:
-    """Warning filters belong to the process, so threads that overlap share one change to them."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._users = 0
-        self._filters = ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                self._filters.enter_context(warnings.catch_warnings(action="ignore"))
-            self._users += 1
-
-    def __exit__(self, *exception: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._filters.close()
-
-
-_SILENCE = _Silence()
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Probes are odd on purpose, and what libraries say about them means nothing to a user."""
-    with _SILENCE, np.errstate(all="ignore"):
-        yield
 
 
 def answers(predict: Predict, rows: Rows, width: int) -> Floats:
@@ -69,7 +42,7 @@ def answers(predict: Predict, rows: Rows, width: int) -> Floats:
 
 
 def as_accepted(predict: Predict, prober: Prober) -> tuple[Feature, ...]:
-    """The features, with `accepts_missing` and `accepts_unknown` false where the model balks."""
+    """The features, with `accepts_missing` and `accepts_unknown` false where the model fails."""
     features = prober.features
     missing = np.array([feature.accepts_missing for feature in features])
     unknown = np.array([feature.accepts_unknown for feature in features])
@@ -83,6 +56,27 @@ def as_accepted(predict: Predict, prober: Prober) -> tuple[Feature, ...]:
         feature.model_copy(update={"accepts_missing": bool(one), "accepts_unknown": bool(other)})
         for feature, one, other in zip(features, missing, unknown, strict=True)
     )
+
+
+def check_as_given(model: Model, hints: Hints, predict_given: Callable[[Any], Floats]) -> None:
+    """A user's code must answer the rows that we rebuild as it answers the user's own table."""
+    table, features = hints.background, model.signature.features
+    places = background_places([feature.name for feature in features], hints)
+    if table is None or table.original is None or hints.facts.dtypes or len(places) < len(features):
+        return
+    try:
+        given = table.as_given(list(places.values()), _ROWS_AS_GIVEN)
+        rows = RowParser(features).parse_whole(as_table(given))
+        expected = predict_given(given)
+    except Exception:  # the table isn't in the form that the model takes, so it shows nothing
+        return
+    actual = model.scorers[model.signature.default_scale].predict(rows)
+    if not np.abs(actual - expected).max() <= 1e-5 * np.abs(actual).max():
+        raise ModelRefused(
+            "The model answers the background itself differently from the same values read back, "
+            "so it depends on something that a row doesn't carry, such as None for NaN or the "
+            "Python type of a cell. Give the background's columns plain dtypes."
+        )
 
 
 def _bases(predict: Predict, prober: Prober, is_category: Flags) -> Rows | None:

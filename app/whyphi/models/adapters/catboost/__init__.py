@@ -15,12 +15,11 @@ from whyphi.models.adapters import objectives
 from whyphi.models.adapters.catboost import labels
 from whyphi.models.adapters.catboost.document import Document, LabelTable, saved
 from whyphi.models.adapters.catboost.hashing import label_key
-from whyphi.models.adapters.categories import as_label, coded_features, stated_categories
 from whyphi.models.adapters.objectives import Objective, per_target
 from whyphi.models.dtypes import rounded, rounding, with_narrow_floats
 from whyphi.models.encoders import Encoder, Lookup, Select, Steps, unchanged
-from whyphi.models.model import Scorer
-from whyphi.models.naming import feature_names
+from whyphi.models.model import Model, Scorer
+from whyphi.models.naming import as_label, coded_features, feature_names, stated_categories
 from whyphi.models.source import Hints, NoFastPath
 from whyphi.models.trees import build_forest, top_down
 from whyphi.schemas.base import Scale
@@ -91,6 +90,10 @@ def predict(fitted: Any, signature: Signature, rows: Rows, scale: Scale) -> Floa
     return per_target(outputs, len(rows.values), signature, scale)
 
 
+def check(fitted: Any, model: Model, hints: Hints, rows: Rows) -> None:
+    """A CatBoost model records how it reads its input, so there is nothing to check."""
+
+
 def convert(fitted: Any, signature: Signature) -> dict[Scale, Scorer]:
     forest, tables = _forest(fitted)
     encoder = _encoder(signature.features, tables)
@@ -131,7 +134,7 @@ def _features(fitted: Any, names: tuple[str, ...], hints: Hints) -> tuple[Featur
         features[column] = labels.labelled_feature(names[column], stated.get(column), keys)
     unsettled = [column for column in categorical if column in stated and not known.get(column)]
     if unsettled and hints.background is not None:
-        features = labels.by_trial(
+        features = labels.settled_by_prediction(
             features,
             unsettled,
             document.combined_columns() if document else (),

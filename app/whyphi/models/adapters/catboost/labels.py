@@ -38,7 +38,7 @@ def labelled_feature(name: str, stated: Sequence[Label] | None, known: Collectio
     return as_labels
 
 
-def by_trial(
+def settled_by_prediction(
     features: Sequence[Feature],
     unsettled: Collection[int],
     used: Collection[int],

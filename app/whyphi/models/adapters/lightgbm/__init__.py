@@ -8,20 +8,20 @@ import lightgbm
 import numpy as np
 
 from whyphi.models.adapters import objectives
-from whyphi.models.adapters.categories import (
+from whyphi.models.adapters.lightgbm.document import ZERO, Document
+from whyphi.models.adapters.objectives import Objective, per_target
+from whyphi.models.dtypes import own_dtypes, rounded, rounding, with_narrow_floats
+from whyphi.models.encoders import AsMissing, Replace, Step, Steps
+from whyphi.models.model import Model, Scorer
+from whyphi.models.naming import (
     as_label,
     coded_features,
+    feature_names,
     original_names,
     stated_categories,
     text_columns,
     without_spaces,
 )
-from whyphi.models.adapters.lightgbm.document import ZERO, Document
-from whyphi.models.adapters.objectives import Objective, per_target
-from whyphi.models.dtypes import own_dtypes, rounded, rounding, with_narrow_floats
-from whyphi.models.encoders import AsMissing, Replace, Step, Steps
-from whyphi.models.model import Scorer
-from whyphi.models.naming import feature_names
 from whyphi.models.source import Hints, NoFastPath
 from whyphi.models.trees import build_forest
 from whyphi.schemas.base import Label, Scale
@@ -90,6 +90,10 @@ def predict(fitted: Any, signature: Signature, rows: Rows, scale: Scale) -> Floa
         # A random forest's raw score is the sum of its trees, but its link takes their mean.
         outputs = outputs / (max(booster.best_iteration, 0) or booster.current_iteration())
     return per_target(outputs, len(values), signature, scale)
+
+
+def check(fitted: Any, model: Model, hints: Hints, rows: Rows) -> None:
+    """A LightGBM model records how it reads its input, so there is nothing to check."""
 
 
 def convert(fitted: Any, signature: Signature) -> dict[Scale, Scorer]:

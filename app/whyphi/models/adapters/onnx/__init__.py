@@ -7,15 +7,13 @@ from typing import Any
 import numpy as np
 
 from whyphi.models.adapters import objectives
-from whyphi.models.adapters.categories import coded_features, original_names, stated_categories
 from whyphi.models.adapters.objectives import Objective, per_target
-from whyphi.models.adapters.onnx.dense import head_and_link
-from whyphi.models.adapters.onnx.graph import is_squashed
+from whyphi.models.adapters.onnx.graph import head_and_link, is_squashed
 from whyphi.models.adapters.onnx.runtime import OnnxModel
 from whyphi.models.encoders import unchanged
 from whyphi.models.links import Link
-from whyphi.models.model import Scorer
-from whyphi.models.naming import feature_names
+from whyphi.models.model import Model, Scorer
+from whyphi.models.naming import coded_features, feature_names, original_names, stated_categories
 from whyphi.models.source import Hints, NoFastPath
 from whyphi.schemas.base import Scale
 from whyphi.schemas.errors import ModelRefused, TooLarge
@@ -71,6 +69,10 @@ def predict(fitted: Any, signature: Signature, rows: Rows, scale: Scale) -> Floa
     if scale == "probability" and (np.abs(outputs - 0.5) > 0.5 + 1e-4).any():
         raise ModelRefused("The ONNX model's probabilities are not between 0 and 1.")
     return per_target(outputs, len(outputs), signature, scale)
+
+
+def check(fitted: Any, model: Model, hints: Hints, rows: Rows) -> None:
+    """An ONNX graph declares its inputs, so there is nothing to check."""
 
 
 def convert(fitted: Any, signature: Signature) -> dict[Scale, Scorer]:

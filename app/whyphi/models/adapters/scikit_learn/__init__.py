@@ -1,11 +1,13 @@
 """scikit-learn estimators and pipelines, and any other object with a `predict` method."""
 
+from functools import partial
 from typing import Any
 
 from whyphi.models.adapters import source_for
 from whyphi.models.adapters.scikit_learn import conversion, prediction, signatures, structure
 from whyphi.models.model import Model, Scorer
 from whyphi.models.source import Hints
+from whyphi.models.verify.input_checks import check_as_given
 from whyphi.schemas.base import Scale
 from whyphi.schemas.signature import Signature
 from whyphi.shapley.arrays import Floats
@@ -24,26 +26,23 @@ def predict(fitted: Any, signature: Signature, rows: Rows, scale: Scale) -> Floa
     return prediction.predict(fitted, signature, rows, scale)
 
 
-def predict_given(fitted: Any, signature: Signature, given: Any) -> Floats | None:
-    """From a table as the model's owner would pass it. None if no step is the user's own."""
-    if not structure.has_user_code(fitted):
-        return None
-    return prediction.outputs(fitted, signature, given, signature.default_scale)
-
-
 def convert(fitted: Any, signature: Signature) -> dict[Scale, Scorer]:
     if (booster := _lone_booster(fitted)) is not None:
         return source_for(booster).convert(booster, signature)
     return conversion.convert(fitted, signature)
 
 
-def require_missing(fitted: Any, model: Model, rows: Rows) -> None:
-    booster = _lone_booster(fitted)
-    if booster is not None and hasattr(source := source_for(booster), "require_missing"):
-        source.require_missing(booster, model, rows)
+def check(fitted: Any, model: Model, hints: Hints, rows: Rows) -> None:
+    if (booster := _lone_booster(fitted)) is not None:
+        source_for(booster).check(booster, model, hints, rows)
+    elif structure.has_user_code(fitted):
+        scale = model.signature.default_scale
+        check_as_given(
+            model, hints, partial(prediction.outputs, fitted, model.signature, scale=scale)
+        )
 
 
 def _lone_booster(fitted: Any) -> Any:
-    """Another library's model inside a mere wrapper, such as a search, is that library's matter."""
+    """The booster inside a mere wrapper, such as a search. Its own adapter handles it."""
     stages = structure.stages(fitted)
     return stages[0] if len(stages) == 1 and structure.is_booster(stages[0]) else None

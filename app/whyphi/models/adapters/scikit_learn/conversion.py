@@ -2,28 +2,37 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
-from whyphi.models.adapters.scikit_learn import boosters, dense, scales, structure, trees
-from whyphi.models.adapters.scikit_learn.columns import Column, Table
-from whyphi.models.adapters.scikit_learn.compiling import compile_columns
-from whyphi.models.adapters.scikit_learn.ensembles import ENSEMBLES
-from whyphi.models.adapters.scikit_learn.parts import Part
-from whyphi.models.adapters.scikit_learn.prediction import silence_routine_warnings
+import numpy as np
+
+from whyphi.models.adapters import source_for
+from whyphi.models.adapters.scikit_learn import heads, scales, structure
+from whyphi.models.adapters.scikit_learn.columns import (
+    AsText,
+    Column,
+    ColumnSet,
+    Fill,
+    Recode,
+    compile_columns,
+)
+from whyphi.models.adapters.scikit_learn.ensembles import ENSEMBLES, Part
 from whyphi.models.adapters.scikit_learn.preprocessing import transform, validated
-from whyphi.models.adapters.scikit_learn.uses import find_uses
-from whyphi.models.encoders import Encoder, Precision
+from whyphi.models.adapters.scikit_learn.structure import find_uses, label_of
+from whyphi.models.encoders import Encoder, Precision, Steps
 from whyphi.models.model import Head, Scorer
-from whyphi.models.source import NoFastPath
+from whyphi.models.source import Hints, NoFastPath, quietly
 from whyphi.schemas.base import Scale
 from whyphi.schemas.signature import Feature, Signature
+from whyphi.shapley.arrays import Integers
 from whyphi.shapley.forest import Forest
 from whyphi.tables.dtypes import NARROW_FLOATS
+from whyphi.tables.rows import Rows
 
-_HEADS: dict[str, Callable[[Any, Table], tuple[tuple[Column, ...], Head]]] = {
-    **dict.fromkeys(trees.KINDS, trees.convert),
-    **dict.fromkeys(dense.NETWORKS, dense.network),
-    **dict.fromkeys(dense.KERNEL_MACHINES, dense.kernel_machine),
+_HEADS: dict[str, Callable[[Any, ColumnSet], tuple[tuple[Column, ...], Head]]] = {
+    **dict.fromkeys(heads.TREES, heads.forest),
+    **dict.fromkeys(heads.NETWORKS, heads.network),
+    **dict.fromkeys(heads.KERNEL_MACHINES, heads.kernel_machine),
 }
 _REASONS = {
     "CalibratedClassifierCV": "Calibration bends the scores of the model inside it.",
@@ -35,8 +44,8 @@ _REASONS = {
 }
 
 
+@quietly()
 def convert(fitted: Any, signature: Signature) -> dict[Scale, Scorer]:
-    silence_routine_warnings()
     features = signature.features
     part = _convert(fitted, _raw(features))
     encoder = _encoder(fitted, features, part)
@@ -56,7 +65,7 @@ def first_trees(fitted: Any, features: Sequence[Feature]) -> tuple[Any, Scorer]:
             *transformers, final = structure.stages(estimator)
             for transformer in transformers:
                 table = transform(transformer, table)
-            if structure.is_booster(final) or structure.kind(final) in trees.KINDS:
+            if structure.is_booster(final) or structure.kind(final) in heads.TREES:
                 part = _convert(final, table)
                 if isinstance(part.head, Forest):
                     return final, Scorer(_encoder(fitted, features, part), part.head)
@@ -66,43 +75,77 @@ def first_trees(fitted: Any, features: Sequence[Feature]) -> tuple[Any, Scorer]:
 
 def _encoder(fitted: Any, features: Sequence[Feature], part: Part) -> Encoder:
     steps = compile_columns(part.columns, features, find_uses(fitted, len(features)))
-    return steps if part.last_encoder is None else boosters.chained(steps, part.last_encoder)
+    return steps if part.last_encoder is None else _chained(steps, part.last_encoder)
 
 
-def _members(ensemble: Any, table: Table) -> list[tuple[Any, Table]]:
+def _members(ensemble: Any, table: ColumnSet) -> list[tuple[Any, ColumnSet]]:
     return [
         (member, table if subset is None else table.take(subset))
         for member, subset in structure.members(ensemble)
     ]
 
 
-def _raw(features: Sequence[Feature]) -> Table:
-    return Table(tuple(map(_raw_column, range(len(features)), features))).rounded()
+def _raw(features: Sequence[Feature]) -> ColumnSet:
+    columns = []
+    for index, feature in enumerate(features):
+        dtype = feature.dtype if feature.dtype in NARROW_FLOATS else "float64"
+        columns.append(Column(index, feature.name, dtype=cast(Precision, dtype)))
+    return ColumnSet(tuple(columns)).rounded()
 
 
-def _raw_column(index: int, feature: Feature) -> Column:
-    column = Column(index, feature.name)
-    return (
-        column._replace(dtype=cast(Precision, feature.dtype))
-        if feature.dtype in NARROW_FLOATS
-        else column
-    )
-
-
-def _convert(estimator: Any, table: Table) -> Part:
+def _convert(estimator: Any, table: ColumnSet) -> Part:
     *transformers, final = structure.stages(estimator)
     for transformer in transformers:
         table = transform(transformer, table)
     name = structure.kind(final)
     if structure.is_booster(final):
-        return boosters.convert(final, table)
+        return _booster_part(final, table)
     if name in ("RFE", "RFECV"):
         return _convert(final.estimator_, transform(final, table))
     if name in ENSEMBLES:
         return ENSEMBLES[name](final, [_convert(*member) for member in _members(final, table)])
-    to_head = dense.linear if dense.is_linear(final) else _HEADS.get(name)
+    to_head = heads.linear if heads.is_linear(final) else _HEADS.get(name)
     if to_head is None:
         raise NoFastPath(_REASONS.get(name, f"No closed form is known for {type(final).__name__}."))
-    if name not in trees.HISTOGRAM_BOOSTERS:  # which take infinite values
+    if name not in heads.HISTOGRAM_BOOSTERS:  # which take infinite values
         table = validated(final, table)
     return Part(*to_head(final, table), scales.links(final))
+
+
+def _booster_part(booster: Any, table: ColumnSet) -> Part:
+    source = source_for(booster)
+    signature = source.signature(booster, Hints())
+    scorers = source.convert(booster, signature)
+    first = next(iter(scorers.values()))
+    if table.is_sparse and type(booster).__module__.startswith("xgboost"):
+        # A sparse matrix leaves out its zeros, and XGBoost takes what is absent for missing.
+        table = table.each([Fill(0, None)] * len(table.columns))
+    columns = []
+    for column, feature in zip(table.separate(), signature.features, strict=True):
+        if feature.type == "category":
+            codes = {label_of(label): float(code) for code, label in enumerate(feature.categories)}
+            column = column.then(Recode(codes | {None: np.nan}, default=-1.0))
+        elif feature.type == "text":
+            column = column.then(AsText())
+        columns.append(column)
+    links = {scale: scorer.link for scale, scorer in scorers.items() if scorer.head is first.head}
+    is_plain = isinstance(first.encoder, Steps) and not first.encoder.steps
+    return Part(tuple(columns), first.head, links, None if is_plain else first.encoder)
+
+
+class _ChainedEncoder(NamedTuple):
+    first: Steps
+    second: Encoder
+
+    @property
+    def sources(self) -> Integers:
+        return self.first.sources[self.second.sources]
+
+    def encode(self, rows: Rows) -> Rows:
+        return self.second.encode(self.first.encode(rows))
+
+
+def _chained(first: Steps, second: Encoder) -> Encoder:
+    """One encoder after another; portable if both are."""
+    chain = _ChainedEncoder(first, second)
+    return Steps(chain.sources, first.steps + second.steps) if isinstance(second, Steps) else chain

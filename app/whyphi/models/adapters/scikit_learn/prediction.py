@@ -1,33 +1,29 @@
-"""Calls an estimator's own methods."""
+"""Calls an estimator's own methods, on the kind of frame or array that it was fitted on."""
 
-import re
 import threading
-import warnings
 import weakref
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+from joblib import parallel_config
 from scipy import sparse
 from sklearn.utils.multiclass import _ovr_decision_function
 
 from whyphi.models.adapters.scikit_learn import structure
-from whyphi.models.adapters.scikit_learn.inputs import model_inputs
-from whyphi.models.adapters.scikit_learn.uses import Use, find_uses
+from whyphi.models.adapters.scikit_learn.structure import VECTORIZERS, Use, find_uses, label_of
 from whyphi.models.links import Link
-from whyphi.schemas.base import Scale
+from whyphi.models.source import quietly
+from whyphi.schemas.base import Label, Scale
 from whyphi.schemas.errors import InvalidInput
-from whyphi.schemas.signature import Signature
+from whyphi.schemas.signature import Feature, Signature
 from whyphi.shapley.arrays import Floats
-from whyphi.tables.dtypes import by_kind_of_row
+from whyphi.tables.dtypes import NARROW_FLOATS, as_array, by_kind_of_row, cast, cast_numbers
 from whyphi.tables.rows import Rows
 
-# Said on every call about ordinary input. An unseen category gets a warning of our own.
-_ROUTINE_WARNINGS = re.compile(
-    "Found unknown categories in columns|Skipping features without any observed values"
-    "|X does not have valid feature names, but LGBM|X has feature names, but"
-)
 _MARGIN_OPTIONS: dict[str, dict[str, Any]] = {
     "xgboost": {"output_margin": True},
     "lightgbm": {"raw_score": True},
@@ -37,7 +33,8 @@ _MARGIN_OPTIONS: dict[str, dict[str, Any]] = {
 
 class _Prepared(NamedTuple):
     uses: list[Use]
-    turn: AbstractContextManager[Any]  # a lock, if the model may not be safe across threads
+    lock: AbstractContextManager[Any]  # a real one if the model may not be safe across threads
+    has_pool: bool
 
 
 _PREPARED: dict[tuple[int, int], _Prepared] = {}
@@ -46,17 +43,16 @@ _PREPARED: dict[tuple[int, int], _Prepared] = {}
 def predict(fitted: Any, signature: Signature, rows: Rows, scale: Scale) -> Floats:
     if not len(rows.values):
         return np.empty((0, len(signature.targets) or 1))
-    silence_routine_warnings()
     of_one_kind = partial(_predict, fitted, signature, scale=scale)
     return by_kind_of_row(of_one_kind, rows, signature.features)
 
 
 def _predict(fitted: Any, signature: Signature, rows: Rows, scale: Scale) -> Floats:
     failures = []
-    uses, turn = _prepared(fitted, signature)
+    uses, lock, has_pool = _prepared(fitted, signature)
     for given in model_inputs(fitted, signature.features, uses, rows):
         try:
-            with turn, np.errstate(all="ignore"):
+            with lock, quietly(), parallel_config("sequential") if has_pool else nullcontext():
                 return outputs(fitted, signature, given, scale)
         except MemoryError:
             raise
@@ -73,9 +69,10 @@ def _prepared(fitted: Any, signature: Signature) -> _Prepared:
     """Kept for as long as the signature lives, since a black box is called again and again."""
     key = (id(fitted), id(signature))
     if key not in _PREPARED:
-        is_safe = all(map(_is_thread_safe, structure.everything_in(fitted)))
+        parts = list(structure.everything_in(fitted))
+        lock = nullcontext() if all(map(_is_thread_safe, parts)) else threading.Lock()
         uses = find_uses(fitted, len(signature.features))
-        _PREPARED.setdefault(key, _Prepared(uses, nullcontext() if is_safe else threading.Lock()))
+        _PREPARED.setdefault(key, _Prepared(uses, lock, any(map(_starts_processes, parts))))
         weakref.finalize(signature, _PREPARED.pop, key, None)
     return _PREPARED[key]
 
@@ -86,11 +83,12 @@ def _is_thread_safe(part: Any) -> bool:
     return not structure.is_user_code(part)
 
 
-def silence_routine_warnings() -> None:
-    """A standing, narrow filter, since `catch_warnings` is not safe across threads."""
-    first = warnings.filters[0] if warnings.filters else None
-    if first is None or getattr(first[1], "pattern", None) != _ROUTINE_WARNINGS.pattern:
-        warnings.filterwarnings("ignore", _ROUTINE_WARNINGS.pattern, UserWarning, r"sklearn\.")
+def _starts_processes(part: Any) -> bool:
+    """Such a pool costs more than a batch does, and `quietly` doesn't reach into its workers."""
+    has_parts = structure.kind(part) in ("ColumnTransformer", "FeatureUnion") or structure.members(
+        part
+    )
+    return bool(has_parts) and getattr(part, "n_jobs", None) not in (None, 1)
 
 
 def is_outlier_detector(estimator: Any) -> bool:
@@ -144,3 +142,82 @@ def _decisions(fitted: Any, final: Any, given: Any) -> Floats:
 def _matrix(outputs: Any) -> Floats:
     array = np.asarray(outputs.toarray() if sparse.issparse(outputs) else outputs, np.float64)
     return np.ascontiguousarray(array.reshape(len(array), -1))
+
+
+def own_names(fitted: Any) -> list[str] | None:
+    first = structure.stages(fitted)[0]
+    names = getattr(first, "feature_names_in_", None)
+    # LightGBM makes these up for an array.
+    if names is None or all(name == f"Column_{index}" for index, name in enumerate(names)):
+        return None
+    # An ensemble may have copied the names from LightGBM, which writes `a b` as `a_b`.
+    theirs = [own for member, _ in structure.members(first) if (own := own_names(member))]
+    spellings = [[str(name) for name in names], *(own for own in theirs if len(own) == len(names))]
+    return max(spellings, key=lambda spelling: "".join(spelling).count(" "))
+
+
+def held_values(use: Use) -> dict[Label, Any]:
+    """Each label that the model knows for a column, and the value that it holds for it."""
+    held = [value for vocabulary in use.vocabularies for value in vocabulary.values] + use.markers
+    return {label: value for value in held if (label := label_of(value)) is not None}
+
+
+def category_values(feature: Feature, use: Use) -> list[Any]:
+    """What the model is given for each category: its own value, or the code it was trained on."""
+    held = held_values(use)
+    if not use.vocabularies and not use.as_number:
+        return list(feature.categories)
+    if use.vocabularies and all(label in held for label in feature.categories):
+        return [held[label] for label in feature.categories]
+    return list(range(len(feature.categories)))
+
+
+def missing_value(use: Use) -> Any:
+    """None where training data had None for a gap, which scikit-learn tells apart from NaN."""
+    gaps = [value for known in use.vocabularies for value in known.values if pd.isna(value)]
+    if gaps and not any(isinstance(gap, float | np.floating) for gap in gaps):
+        return gaps[0]
+    return None if any(marker is None for marker in use.markers) else np.nan
+
+
+def model_inputs(
+    fitted: Any, features: Sequence[Feature], uses: Sequence[Use], rows: Rows
+) -> list[Any]:
+    """The forms to offer: one, unless the first step is a user's and doesn't say what it takes."""
+    first = structure.stages(fitted)[0]
+    names = own_names(fitted)
+    is_numeric = all(feature.type == "number" for feature in features)
+    dtypes = {feature.dtype for feature in features}
+
+    def frame() -> Any:
+        if is_numeric and len(dtypes) == 1 and dtypes <= {None, *NARROW_FLOATS}:
+            return pd.DataFrame(as_array(rows, features), copy=False)
+        columns = zip(features, uses, rows.values.T, strict=True)
+        return pd.DataFrame(dict(enumerate(_column(*column, rows) for column in columns)))
+
+    if structure.kind(first) in VECTORIZERS and not is_numeric:
+        return [frame()[0]]
+    forms = []
+    says_nothing = names is None and not hasattr(first, "n_features_in_")
+    if names or says_nothing:
+        forms.append(frame().set_axis(names or [feature.name for feature in features], axis=1))
+    if not names:
+        # Columns of different dtypes can only have come in a frame, named by their positions.
+        if len(dtypes) > 1:
+            forms.append(frame())
+        forms.append(as_array(rows, features) if is_numeric else frame().to_numpy(object))
+    return forms
+
+
+def _column(feature: Feature, use: Use, values: Floats, rows: Rows) -> Any:
+    if feature.type == "number":
+        return cast_numbers(values, feature, rows.unseen)
+    known = category_values(feature, use)
+    # An unseen label's code is negative, so it counts from the end.
+    pool = np.fromiter([*known, missing_value(use), *reversed(rows.unseen)], dtype=object)
+    cells = pool[np.nan_to_num(values, nan=len(known)).astype(np.int64)]
+    if use.by_booster:
+        labels = dict.fromkeys([*use.vocabularies[-1].values, *cells[~np.isnan(values)]])
+        return pd.Categorical(cells, categories=list(labels))
+    column = pd.Series(cells, dtype=np.float64 if use.as_number else object)
+    return cast(column, feature)

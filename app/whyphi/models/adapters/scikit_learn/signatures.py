@@ -1,5 +1,7 @@
-"""What an estimator takes and gives."""
+"""An estimator's signature: its features' names, types and categories, and its outputs."""
 
+import re
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -7,23 +9,39 @@ import numpy as np
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
-from whyphi.models.adapters import source_for
-from whyphi.models.adapters.categories import as_label
-from whyphi.models.adapters.scikit_learn import scales, structure
-from whyphi.models.adapters.scikit_learn.features import describe_features
-from whyphi.models.adapters.scikit_learn.prediction import predict
-from whyphi.models.naming import class_labels
+from whyphi.models.adapters import library_of, source_for
+from whyphi.models.adapters.scikit_learn import heads, scales, structure
+from whyphi.models.adapters.scikit_learn.dtypes import with_noticed_dtypes
+from whyphi.models.adapters.scikit_learn.prediction import held_values, own_names, predict
+from whyphi.models.adapters.scikit_learn.structure import (
+    ENCODERS,
+    VECTORIZERS,
+    Use,
+    find_uses,
+    label_of,
+)
+from whyphi.models.naming import (
+    as_label,
+    class_labels,
+    feature_names,
+    original_names,
+    stated_categories,
+    text_columns,
+    without_spaces,
+)
 from whyphi.models.source import Hints
 from whyphi.schemas.base import Label
-from whyphi.schemas.errors import InvalidInput, ModelRefused
+from whyphi.schemas.errors import InvalidInput, ModelRefused, invalid_field
 from whyphi.schemas.signature import Feature, Signature
-from whyphi.tables.dtypes import NARROW_FLOATS
+from whyphi.tables.dtypes import NARROW_FLOATS, is_whole
 from whyphi.tables.rows import Rows
+
+_WHOLE = re.compile(r"-?\d+|True|False")
 
 
 def signature(fitted: Any, hints: Hints) -> Signature:
     _require_predictor(fitted)
-    features = describe_features(fitted, hints)
+    features = _features(fitted, hints)
     is_classifier = scales.classifies(fitted)
     draft = Signature(
         features=tuple(features),
@@ -75,7 +93,7 @@ def _classes(fitted: Any, hints: Hints) -> tuple[Label, ...]:
     return class_labels(labels, len(labels), hints)
 
 
-def _precision(fitted: Any, features: list[Feature]) -> Literal["float32", "float64"]:
+def _precision(fitted: Any, features: Sequence[Feature]) -> Literal["float32", "float64"]:
     """Rows in float64 are worked on in less only by a booster, or after a step that casts."""
     if any(feature.dtype in NARROW_FLOATS for feature in features):
         return "float32"
@@ -83,10 +101,102 @@ def _precision(fitted: Any, features: list[Feature]) -> Literal["float32", "floa
         if structure.is_booster(part):
             if source_for(part).signature(part, Hints()).precision == "float32":
                 return "float32"
-        elif _casts_to_float32(part):
+        elif structure.casts_to_float32(part):
             return "float32"
     return "float64"
 
 
-def _casts_to_float32(step: Any) -> bool:
-    return getattr(step, "dtype", None) in (np.float32, "float32")
+def _features(fitted: Any, hints: Hints) -> Sequence[Feature]:
+    own = own_names(fitted)
+    if own and any(library_of(part) == "lightgbm" for part in structure.everything_in(fitted)):
+        own = original_names(own, hints, without_spaces)
+    names = feature_names(own, _count(fitted, hints), hints)
+    stated, text = stated_categories(names, hints), text_columns(names, hints)
+    uses = find_uses(fitted, len(names))
+    plain = [
+        _feature(name, use, stated.get(column), column in text)
+        for column, (name, use) in enumerate(zip(names, uses, strict=True))
+    ]
+    features = with_noticed_dtypes(fitted, plain, hints)
+    _refuse_spelled_numbers(fitted, features, uses)
+    if _takes_no_gaps(fitted):
+        return [feature.model_copy(update={"accepts_missing": False}) for feature in features]
+    return features
+
+
+def _takes_no_gaps(fitted: Any) -> bool:
+    """For the usual wide models, this saves a trial of each feature, which costs a whole row."""
+    *steps, final = structure.stages(fitted)
+    is_dense = structure.kind(final) in (*heads.NETWORKS, *heads.KERNEL_MACHINES)
+    only_scales = all(structure.kind(step) in (*structure.SCALERS, "PCA") for step in steps)
+    return only_scales and (is_dense or heads.is_linear(final))
+
+
+def _count(fitted: Any, hints: Hints) -> int:
+    stages = structure.stages(fitted)
+    if structure.kind(stages[0]) in VECTORIZERS:
+        return 1
+    stated = len(hints.facts.features or ())
+    count = getattr(stages[0], "n_features_in_", None) or stated or hints.n_columns
+    if not count:
+        raise ModelRefused("The model doesn't say which features it takes. List `features`.")
+    return int(count)
+
+
+def _feature(name: str, use: Use, stated: list[Label] | None, holds_text: bool) -> Feature:
+    own = _own_categories(use)
+    if stated is not None:
+        is_renaming = bool(own) and not set(stated) <= set(own)
+        if is_renaming and not set(own) - set(use.markers) <= set(range(len(stated))):
+            raise invalid_field(
+                "categories",
+                f"The model knows {name!r} by {own[:20]}. List those, or one label for each code.",
+            )
+        categories = own if own and not is_renaming else stated
+        is_open = not use.as_number and not is_renaming
+    elif own and not (use.as_number and not any(known.is_strict for known in use.vocabularies)):
+        categories, is_open = own, not use.as_number
+    else:
+        # An encoder that saw only gaps in a column of labels has none, and still fails on floats.
+        was_text = any(np.asarray(known.values).dtype == object for known in use.vocabularies)
+        is_text = use.as_text or ((holds_text or was_text) and not use.as_number)
+        return Feature(name=name, type="text" if is_text else "number")
+    is_strict = any(known.is_strict for known in use.vocabularies)
+    return Feature(
+        name=name,
+        type="category",
+        categories=tuple(categories),
+        accepts_unknown=is_open and not is_strict,
+    )
+
+
+def _own_categories(use: Use) -> list[Label]:
+    """Readers may know different labels, as the folds of a calibration do."""
+    if not use.vocabularies:
+        return []
+    labels = list(held_values(use))
+    for known in use.vocabularies:
+        if known.is_strict:
+            accepted = {label_of(value) for value in [*known.values, *use.markers]}
+            labels = [label for label in labels if label in accepted]
+    return labels
+
+
+def _refuse_spelled_numbers(fitted: Any, features: Sequence[Feature], uses: list[Use]) -> None:
+    """A user's step may spell 3 as "3" for an encoder, and would spell our float as "3.0"."""
+    handed = {f.name: f for f, use in zip(features, uses, strict=True) if use.by_user_code}
+    read_directly = {id(known.values) for use in uses for known in use.vocabularies}
+    for encoder in structure.everything_in(fitted):
+        if structure.kind(encoder) not in ENCODERS:
+            continue
+        names = getattr(encoder, "feature_names_in_", [None] * len(encoder.categories_))
+        for name, values in zip(names, encoder.categories_, strict=True):
+            suspects = [handed[name]] if name in handed else list(handed.values())
+            is_spelled = any(isinstance(v, str) and _WHOLE.fullmatch(v) for v in values)
+            all_numbers = {(f.type, is_whole(f.dtype)) for f in suspects} == {("number", False)}
+            if is_spelled and all_numbers and id(values) not in read_directly:
+                raise invalid_field(
+                    "categories",
+                    f"A step of your own turns {name or 'a column'!r} into text such as "
+                    f"{values[0]!r}. State that feature's dtype in `dtypes`, or list its labels.",
+                )

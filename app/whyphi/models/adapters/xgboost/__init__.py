@@ -2,28 +2,27 @@
 
 import json
 import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import xgboost
 
 from whyphi.models.adapters import objectives
-from whyphi.models.adapters.categories import coded_features, stated_categories
 from whyphi.models.adapters.objectives import Objective, per_target
 from whyphi.models.adapters.xgboost.document import Document
-from whyphi.models.adapters.xgboost.gaps import require_marker
 from whyphi.models.dtypes import rounded, rounding, with_narrow_floats
 from whyphi.models.encoders import AsMissing, Replace, Step, Steps
 from whyphi.models.links import Link
 from whyphi.models.model import Head, Model, Scorer
-from whyphi.models.naming import feature_names
+from whyphi.models.naming import coded_features, feature_names, stated_categories
 from whyphi.models.source import Hints
 from whyphi.models.trees import build_forest, damaged, float32_threshold
 from whyphi.schemas.base import Scale
-from whyphi.schemas.errors import ModelRefused, invalid_field
+from whyphi.schemas.errors import InvalidInput, ModelRefused, invalid_field
 from whyphi.schemas.signature import Signature
-from whyphi.shapley.arrays import Floats
-from whyphi.shapley.forest import Forest
+from whyphi.shapley.arrays import Flags, Floats
+from whyphi.shapley.forest import LEAF, Forest
 from whyphi.shapley.forms import Linear
 from whyphi.tables.rows import Rows
 
@@ -51,6 +50,12 @@ _WRAPPER, _MISSING = "scikit_learn", "whyphi_missing"
 
 # Only tree boosters predict safely from several threads.
 _LINEAR_LOCK = threading.Lock()
+
+_USUAL_MARKERS = (-999.0, -9999.0, -99999.0, -999999.0)
+_HIGH_MARKERS = (99.0, 999.0, 9999.0, 99999.0, 999999.0)
+_ENOUGH_ROWS = 30
+# A column that held only 1 or nothing is split just beyond these, on whether it is present.
+_PRESENCE, _MARGIN = (0.0, 2.0), (5e-7, 2e-5)
 
 
 def load(data: bytes) -> Any:
@@ -139,7 +144,7 @@ def predict(fitted: Any, signature: Signature, rows: Rows, scale: Scale) -> Floa
     return Link("softmax").apply(outputs) if gives_labels and scale != "raw" else outputs
 
 
-def require_missing(fitted: Any, model: Model, rows: Rows) -> None:
+def check(fitted: Any, model: Model, hints: Hints, rows: Rows) -> None:
     """Refuses a model that may take a number for a missing value, unless something names it."""
     signature, head = model.signature, model.scorers["raw"].head
     if signature.missing is not None or not np.isnan(_missing(fitted)):
@@ -150,7 +155,7 @@ def require_missing(fitted: Any, model: Model, rows: Rows) -> None:
 
     forest = head if isinstance(head, Forest) else build_forest([], 0.0)
     names = [feature.name for feature in signature.features]
-    require_marker(forest, names, rows.values, under, is_nan=_own_missing(fitted) is not None)
+    _require_marker(forest, names, rows.values, under, is_nan=_own_missing(fitted) is not None)
 
 
 def convert(fitted: Any, signature: Signature) -> dict[Scale, Scorer]:
@@ -223,3 +228,71 @@ def _objective(fitted: Any, document: Document) -> Objective:
         # Several labels at once are separate outputs, not classes that exclude each other.
         return objectives.RATE if is_binary else objective._replace(is_classifier=False)
     return objective
+
+
+def _require_marker(
+    forest: Forest,
+    names: Sequence[str],
+    background: Floats,
+    predict: Callable[[float], Floats],
+    *,
+    is_nan: bool,
+) -> None:
+    """Raises if training seems to have taken some number for a missing value.
+
+    The trees show that training had missing values, since only then does a split choose their side.
+    `predict` scores the background under a marker. `is_nan` says that the model names NaN itself.
+    """
+    had_gaps, is_flag = _learned(forest, background.shape[1])
+    has_gaps, is_zero = np.isnan(background).any(axis=0), background == 0
+    # NaN is missing whatever the marker, so one column's NaN says nothing about another column.
+    is_unexplained = had_gaps & ~has_gaps
+    if has_gaps.any() and len(background) < _ENOUGH_ROWS:
+        # So few rows lack a column's gaps by chance, and only a likely marker counts against them.
+        is_unexplained &= is_flag
+    is_sparse = is_unexplained & np.where(is_flag, is_zero.any(axis=0), is_zero.mean(axis=0) > 0.5)
+    if is_sparse.any() and (predict(0.0) != predict(np.nan)).any():
+        raise _refusal(
+            "The model seems to have been fitted on a sparse matrix, whose zeros XGBoost takes "
+            "for missing values. State 0 if it was"
+        )
+    if is_nan:
+        return
+    for marker in _suspects(background, had_gaps & has_gaps.any()):
+        if (predict(marker) != predict(np.nan)).any():
+            raise _refusal(
+                f"The background holds {marker:g}, and an XGBoost file or Booster doesn't say "
+                f"whether that stands for a missing value. State {marker:g} if it does"
+            )
+    if is_unexplained.any():
+        name = names[int(is_unexplained.argmax())]
+        raise _refusal(
+            f"The model was fitted on missing values in {name!r} and the "
+            "background shows none there, so a number such as -1 may stand for them, which an "
+            "XGBoost file or Booster doesn't say. State that number"
+        )
+
+
+def _suspects(background: Floats, had_gaps: Flags) -> list[float]:
+    """The usual markers, and in a column that had gaps, 9s on top or a lone negative integer."""
+    low, high = np.fmin.reduce(background), np.fmax.reduce(background)
+    is_lone = (low < 0) & (low % 1 == 0) & ~((background < 0) & (background > low)).any(axis=0)
+    lows = low[np.isin(low, _USUAL_MARKERS) | (had_gaps & is_lone)]
+    return sorted({*lows.tolist(), *high[had_gaps & np.isin(high, _HIGH_MARKERS)].tolist()})
+
+
+def _learned(forest: Forest, n_columns: int) -> tuple[Flags, Flags]:
+    """By column: whether training had gaps there, and whether it had nothing else but 1."""
+    is_split = (forest.left != LEAF) & (np.diff(forest.category_start) == 0)
+    columns, thresholds = forest.column[is_split], forest.threshold[is_split]
+    count = np.bincount(columns, minlength=n_columns)
+    left = np.bincount(columns, forest.missing_left[is_split], n_columns)
+    offset = np.abs(thresholds[:, None] - _PRESENCE).min(axis=1)
+    presence = np.bincount(columns, (offset > _MARGIN[0]) & (offset < _MARGIN[1]), n_columns)
+    is_flag = (presence == count) & (count > 0)
+    # Rounding sends the gaps of a rare split to the other side, even if training had none.
+    return is_flag | (np.minimum(left, count - left) >= np.maximum(2, count / 20)), is_flag
+
+
+def _refusal(advice: str) -> InvalidInput:
+    return invalid_field("missing", f'{advice}, or else "nan".')

@@ -53,10 +53,8 @@ def signature(fitted: Any, hints: Hints) -> Signature:
         values = RowParser(features).parse_whole(hints.background).values
         for place in np.flatnonzero(~(np.nan_to_num(values) % 1).any(axis=0)).tolist():
             feature = features[place]
-            if (feature.type, feature.dtype) == (
-                "number",
-                None,
-            ) and feature.name not in hints.facts.dtypes:
+            has_dtype = feature.dtype is not None or feature.name in hints.facts.dtypes
+            if feature.type == "number" and not has_dtype:
                 features[place] = feature.model_copy(update={"dtype": "Int64"})
     # A server's arithmetic is unknown, and may vary with the size of the batch.
     return draft.model_copy(update={"features": tuple(features), "precision": "float32"})

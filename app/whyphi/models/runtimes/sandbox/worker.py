@@ -11,11 +11,11 @@ import numpy as np
 from whyphi.models.building import check_answers, refusing, sample_of
 from whyphi.models.dtypes import EVERY_NUMBER
 from whyphi.models.formats import LibraryFormat, check_unpacked_size, format_of
-from whyphi.models.package import library_files, open_package, pack_file, pack_remote
-from whyphi.models.package.contents import LibraryFile
+from whyphi.models.package import open_package, pack_file, pack_remote
+from whyphi.models.package.contents import LibraryFile, module_for
 from whyphi.models.policy import ModelPolicy
+from whyphi.models.source import quietly
 from whyphi.models.trees import build_forest
-from whyphi.models.verify.input_checks import quietly
 from whyphi.schemas.errors import ModelRefused, TooLarge, WhyphiError, invalid_field
 from whyphi.schemas.signature import Signature
 from whyphi.schemas.specs import ModelFacts, ModelSpec, RemoteSpec
@@ -30,7 +30,7 @@ def preload(library: LibraryFormat | None) -> None:
         import_module(module)
     with suppress(ModelRefused):  # a library that is missing is the worker's to report
         if library is not None:
-            library_files.module_for(library)
+            module_for(library)
         if library == "skops":
             import_module("whyphi.models.adapters.scikit_learn")
 
