@@ -7,14 +7,8 @@ import pytest
 from tests.support.oracle import brute_force
 from whyphi.schemas.errors import InvalidInput
 from whyphi.shapley.game import Budget, Game
-from whyphi.shapley.sampling import background_rows, kernel, permutation
-from whyphi.shapley.sampling.estimators import best_estimator
+from whyphi.shapley.sampling import ESTIMATORS, best_estimator
 
-ESTIMATORS = {
-    "kernel": kernel.ESTIMATOR,
-    "permutation": permutation.ESTIMATOR,
-    "sampling": background_rows.ESTIMATOR,
-}
 every_estimator = pytest.mark.parametrize("name", ESTIMATORS)
 samplers_of_coalitions = pytest.mark.parametrize("name", ["kernel", "permutation"])
 

@@ -42,8 +42,8 @@ def expected(forest, references, row):
 
 def strategies(prepared):
     found = set()
-    for stand in prepared.stands:
-        used = {"tables": stand.tables, "patterns": stand.patterns, "walk": stand.rest}
+    for batch in prepared.batches:
+        used = {"tables": batch.tables, "patterns": batch.patterns, "walk": batch.rest}
         found |= {name for name, is_used in used.items() if is_used}
     return frozenset(found)
 
@@ -191,7 +191,7 @@ def test_a_large_background_with_many_category_sets_equals_its_weighted_distinct
     distinct, rows = random_rows(rng, 30, 3), random_rows(rng, 1, 3)
     drawn = rng.integers(0, 30, 100_000)
     prepared = PreparedForest(forest, 0, 1.0, references_of(distinct[drawn]), AMPLE)
-    assert len(prepared.stands) > 1
+    assert len(prepared.batches) > 1
     right = expected(forest, references_of(distinct, np.bincount(drawn) / len(drawn)), rows[0])
     np.testing.assert_allclose(prepared.shapley_values(rows)[0], right[:, 0], atol=1e-9)
 
@@ -206,8 +206,8 @@ def with_odd_splits(rng, tree):
 @pytest.mark.parametrize("working_bytes", [0, 2**13, 2**16])
 def test_work_that_is_cut_into_parts_matches_brute_force(working_bytes, budget, monkeypatch):
     """With less and less memory, a batch goes by trees, by references, and then by the walk."""
-    monkeypatch.setattr(tree_method.stand, "WORKING_BYTES", working_bytes)
-    monkeypatch.setattr(tree_method, "_MAX_STAND_NODES", 600)
+    monkeypatch.setattr(tree_method, "_WORKING_BYTES", working_bytes)
+    monkeypatch.setattr(tree_method, "_MAX_BATCH_NODES", 600)
     rng = np.random.default_rng(0)
     trees = [with_odd_splits(rng, random_tree(rng, 70, depth)) for depth in (3, 9, 9, 2, 9, 9)]
     forest, rows = build_forest(trees, 0), random_rows(rng, 300, 70)
@@ -216,7 +216,7 @@ def test_work_that_is_cut_into_parts_matches_brute_force(working_bytes, budget, 
         random_rows(rng, count, 70), rng.dirichlet(np.ones(count)), np.arange(70) % 5
     )
     prepared = PreparedForest(forest, 0, 1.0, references, budget)
-    assert len(prepared.stands) > 1
+    assert len(prepared.batches) > 1
     assert prepared.nbytes <= budget
     right = expected(forest, references, rows[-1])[:, 0]
     for some in (rows[-1:], rows):
@@ -289,10 +289,10 @@ def test_the_warm_up_compiles_every_strategy():
     """In a process of its own, where no other test has compiled anything."""
     script = """
 from whyphi.shapley import forest
-from whyphi.shapley.tree import groups, layout, patterns, splits, tables, walk, warm_up
+from whyphi.shapley.tree import layout, patterns, tables, walk, warm_up
 warm_up.warm_up()
-for kernel in (forest._add_leaves, groups._fill, layout._arrange, patterns._add_row,
-        patterns._add_batch, splits._rank, tables._look_up, tables._look_up_each, walk._add_trees):
+for kernel in (forest._add_leaves, tables._group_leaves, layout._arrange, patterns._add_row,
+        patterns._add_batch, layout._rank, tables._look_up, tables._look_up_each, walk._add_trees):
     assert len(kernel.signatures) == 1, kernel
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -9,7 +9,7 @@ from whyphi.schemas.base import Method, Scale
 from whyphi.schemas.errors import invalid_field
 from whyphi.schemas.explanations import Options
 from whyphi.schemas.specs import ReasonCatalogue
-from whyphi.shapley.sampling.estimators import best_estimator
+from whyphi.shapley.sampling import best_estimator
 
 
 class Choice(NamedTuple):

@@ -39,6 +39,7 @@ def count_evaluations(differs: Flags) -> int:
 
 
 def solve(game: Game) -> Solution:
+    """The exact values, from every hybrid."""
     count = count_evaluations(game.differs)
     return Solution(solve_block(game, 0, count), evaluations=count)
 

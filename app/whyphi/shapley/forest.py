@@ -39,7 +39,7 @@ class Forest(NamedTuple):
     offset: Floats  # (scores,)
 
     def scores(self, rows: Floats) -> Floats:
-        """(n, columns) to (n, scores)."""
+        """The scores (n, scores) of encoded rows (n, columns)."""
         scores = self.offset[None].repeat(len(rows), axis=0)
         integers = np.empty((6, _SLOTS), np.uint32)
         outcomes = np.empty((_SLOTS + 1, min(len(rows), _PAIRS)), np.uint8)

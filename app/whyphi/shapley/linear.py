@@ -17,6 +17,7 @@ class PreparedLinear(NamedTuple):
 
 
 def prepare(coefficients: Floats, references: EncodedBackground) -> PreparedLinear:
+    """Pair the coefficients (columns,) with the background's weighted mean."""
     # Measured from one reference, so that a constant column's mean is exactly that constant.
     origin = references.rows[0]
     mean = origin + references.weights @ (references.rows - origin)
@@ -27,7 +28,7 @@ def prepare(coefficients: Floats, references: EncodedBackground) -> PreparedLine
 
 @compiled()
 def shapley_values(prepared: PreparedLinear, rows: Floats) -> Floats:
-    """(n, columns) to (n, players)."""
+    """The values (n, players) of encoded rows (n, columns)."""
     phi = np.zeros((len(rows), prepared.n_players))
     for row in range(len(rows)):
         for column, player in enumerate(prepared.player_of_column):

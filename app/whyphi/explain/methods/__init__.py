@@ -3,16 +3,16 @@
 from whyphi.explain.methods import closed_forms, games, networks
 from whyphi.explain.methods.recipe import Recipe
 from whyphi.schemas.base import Method
-from whyphi.shapley.sampling import background_rows, kernel, permutation
+from whyphi.shapley.sampling import ESTIMATORS
 
 RECIPES: dict[Method, Recipe] = {
     "linear": closed_forms.LINEAR,
     "tree": closed_forms.TREE,
     "quadrature": closed_forms.QUADRATURE,
     "exact": games.ENUMERATION,
-    "kernel": games.estimator_recipe(kernel.ESTIMATOR, version=3),
-    "permutation": games.estimator_recipe(permutation.ESTIMATOR, version=2),
-    "sampling": games.estimator_recipe(background_rows.ESTIMATOR, version=2),
+    "kernel": games.estimator_recipe(ESTIMATORS["kernel"], version=3),
+    "permutation": games.estimator_recipe(ESTIMATORS["permutation"], version=2),
+    "sampling": games.estimator_recipe(ESTIMATORS["sampling"], version=2),
     "deep": networks.DEEP,
     "gradient": networks.GRADIENT,
 }

@@ -8,11 +8,11 @@ import numpy as np
 from whyphi.explain.methods.games import COUPLING_LINKS
 from whyphi.explain.methods.recipe import Recipe, RowSolver, SolverContext
 from whyphi.models.links import LinkKind
+from whyphi.shapley import gradients
 from whyphi.shapley.arrays import Floats
 from whyphi.shapley.forms import Network
 from whyphi.shapley.game import Budget, EncodedBackground, Solution
-from whyphi.shapley.gradients import deep, gradient
-from whyphi.shapley.gradients.slopes import Chain, Curve, Stage
+from whyphi.shapley.gradients import Curve, LinkedNetwork, Stage
 from whyphi.tables.rows import Rows
 
 _CURVES: dict[LinkKind, Curve] = {
@@ -36,7 +36,7 @@ class _NetworkSolver(RowSolver):
     def __init__(
         self,
         context: SolverContext,
-        solve: Callable[[Chain, EncodedBackground, Floats, Budget], Solution],
+        solve: Callable[[LinkedNetwork, EncodedBackground, Floats, Budget], Solution],
     ) -> None:
         layers, link = cast(Network, context.scorer.head).layers, context.scorer.link
         weights, softmax_target = np.eye(len(layers[-1].bias)), None
@@ -46,16 +46,18 @@ class _NetworkSolver(RowSolver):
         else:
             weights = weights[:, [score]]
         last = Stage(factor * weights, np.zeros(weights.shape[1]), _CURVES[link.kind])
-        self._chain = Chain((*(Stage(*layer) for layer in layers), last), softmax_target)
+        self._network = LinkedNetwork((*(Stage(*layer) for layer in layers), last), softmax_target)
         self._references = context.references
         self._solve = solve
 
     def solve(self, row: Rows, prediction: float, budget: Budget) -> Solution:
-        return self._solve(self._chain, self._references, row.values[0], budget)
+        return self._solve(self._network, self._references, row.values[0], budget)
 
 
-def _deep(chain: Chain, references: EncodedBackground, row: Floats, budget: Budget) -> Solution:
-    return deep.solve(chain, references, row)
+def _deep(
+    network: LinkedNetwork, references: EncodedBackground, row: Floats, budget: Budget
+) -> Solution:
+    return gradients.deep_lift(network, references, row)
 
 
 DEEP = Recipe(
@@ -69,6 +71,6 @@ GRADIENT = Recipe(
     "approximate",
     2,
     _objection,
-    lambda context: gradient.FEWEST_ROUNDS,
-    lambda context: _NetworkSolver(context, gradient.solve),
+    lambda context: gradients.FEWEST_ROUNDS,
+    lambda context: _NetworkSolver(context, gradients.expected_gradients),
 )

@@ -9,7 +9,7 @@ from whyphi.shapley.native.compiled import compiled
 
 
 class Hybrids(NamedTuple):
-    """Neighbours with the same reference form a run, and share whatever work they can."""
+    """n mixtures of a row with references. Neighbours with one reference are a *run*."""
 
     row: Floats  # (columns,)
     background: Floats  # (references, columns)

@@ -115,7 +115,7 @@ def _entries(players: Integers, coalitions: Flags) -> NDArray[np.uint8]:
 def _look_up(
     units: Units, tables: Floats, entries: NDArray[np.uint8], rest: Floats, results: Floats
 ) -> None:
-    """`rest` is room to join a hybrid's entries in all tables but the first."""
+    """`rest` is scratch, for joining a hybrid's entries in all tables but the first."""
     floor, is_product = units.floor, units.is_product
     for hybrid in range(len(results)):
         is_new = hybrid == 0
@@ -156,7 +156,7 @@ def player_terms(units: Units, row: Floats, player_of_column: Integers, n_player
 
 @compiled()
 def _tabulate(units: Units, own: Floats, other: Floats, tables: Floats) -> Integers:
-    """Fill in the tables, and return the players that index them. The first takes the rest too."""
+    """Fill in the tables, and return the players that index them. The rest go in the first."""
     width, is_product = tables.shape[1], units.is_product
     players, count = np.empty(len(own), np.int64), 0
     for unit in range(width):

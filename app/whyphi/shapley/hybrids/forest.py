@@ -20,8 +20,8 @@ _PLAYERS_PER_SET = 62
 _LARGEST_TABLE = 20  # players
 
 
-class Branches(NamedTuple):
-    """The pruned trees of one run. Branch 0 is every tree's trunk, which all hybrids take.
+class PrunedTrees(NamedTuple):
+    """The pruned trees of one run. Branch 0 starts at every root, and all hybrids take it.
 
     Players are numbered as they are met. A set holds only the first `_PLAYERS_PER_SET`, so a later
     player's second fork on a path is kept, and leads to one branch that no coalition takes.
@@ -42,7 +42,7 @@ def scores(forest: Forest, wanted: Integers, hybrids: Hybrids) -> Floats:
     references, size = hybrids.references, len(forest.left) + 1
     columns = np.empty((5, size), np.int64)
     players = np.empty(hybrids.coalitions.shape[1], np.int64)
-    branches = Branches(
+    branches = PrunedTrees(
         columns[0], columns[1], columns[2], columns[3], columns[4], np.empty(size), players
     )
     results = np.empty((len(wanted), len(references)))
@@ -63,7 +63,7 @@ def scores(forest: Forest, wanted: Integers, hybrids: Hybrids) -> Floats:
 
 @compiled()
 def _extremes(hybrids: Hybrids, reference: int, coalitions: Flags) -> Floats:
-    """z and x for this run, (2, columns): alike in each player that all or none of it holds."""
+    """z and x (2, columns), made equal in each player that all these coalitions or none hold."""
     held = np.zeros(coalitions.shape[1], np.int64)
     for hybrid in range(len(coalitions)):
         for player in range(len(held)):
@@ -78,7 +78,7 @@ def _extremes(hybrids: Hybrids, reference: int, coalitions: Flags) -> Floats:
 
 @compiled()
 def _prune(
-    forest: Forest, score: int, extremes: Floats, player_of_column: Integers, branches: Branches
+    forest: Forest, score: int, extremes: Floats, player_of_column: Integers, branches: PrunedTrees
 ) -> tuple[int, int]:
     """Fill in the branches of the trees behind a score. Returns their count, and their players'."""
     starts, parent, condition, inside, outside, value, players = branches
@@ -123,7 +123,7 @@ def _prune(
 
 
 @compiled()
-def _table_is_faster(branches: Branches, count: int, n_players: int, n_hybrids: int) -> bool:
+def _table_is_faster(branches: PrunedTrees, count: int, n_players: int, n_hybrids: int) -> bool:
     """Compares rough times, in nanoseconds."""
     if n_players > _LARGEST_TABLE:
         return False
@@ -139,7 +139,7 @@ def _table_is_faster(branches: Branches, count: int, n_players: int, n_hybrids: 
 
 @compiled()
 def _look_up(
-    branches: Branches, count: int, n_players: int, coalitions: Flags, results: Floats
+    branches: PrunedTrees, count: int, n_players: int, coalitions: Flags, results: Floats
 ) -> None:
     """Multiply out each branch, as a product of factors s and 1 - s, then sum over subsets."""
     table = np.zeros(1 << n_players)
@@ -169,7 +169,7 @@ def _look_up(
 
 @compiled()
 def _follow(
-    branches: Branches, count: int, n_players: int, coalitions: Flags, results: Floats
+    branches: PrunedTrees, count: int, n_players: int, coalitions: Flags, results: Floats
 ) -> None:
     """Send each word of hybrids down every branch."""
     _, parent, condition, _, _, value, players = branches

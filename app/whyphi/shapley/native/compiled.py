@@ -25,6 +25,8 @@ def _cache_directory() -> Path | None:
     """
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     version = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+    if numba.config.BOUNDSCHECK:  # numba's own cache doesn't tell checked code from unchecked
+        version += "-boundscheck"
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "whyphi"
     for root in (
         Path(os.environ.get("WHYPHI_KERNEL_CACHE") or user_cache),

@@ -1,6 +1,7 @@
 """Bit counts and vector arithmetic for kernels, which numba has no functions for.
 
 These are LLVM's portable vector operations, so they compile on any processor. None checks bounds.
+They use numba's internals, so pyproject.toml caps it at the release that they are tested on.
 """
 
 from collections.abc import Callable
@@ -145,12 +146,10 @@ def _prefetch(builder: Any, array: Any, index: Any) -> None:
     builder.call(function, [address, flag(0), flag(3), flag(1)])  # to read, to keep, as data
 
 
-def _for_any_array(typing: Any, array: Any, index: Any) -> Any:
+@intrinsic  # type: ignore[untyped-decorator]
+def prefetch(typing: Any, array: Any, index: Any) -> Any:
     signature = types.void(array, types.int64)
     return signature, _generator(_prefetch, signature.args)
-
-
-prefetch = intrinsic(_for_any_array)
 
 
 @_operation(_vector)

@@ -15,8 +15,7 @@ from whyphi.shapley import enumeration
 from whyphi.shapley.arrays import Flags, Floats, Integers
 from whyphi.shapley.game import Budget, Game, Solution
 from whyphi.shapley.native.compiled import compiled
-from whyphi.shapley.sampling import draws
-from whyphi.shapley.sampling.allocation import Costs, allocate
+from whyphi.shapley.sampling.allocation import Costs, allocate, extrapolate
 from whyphi.shapley.sampling.variance import Spread
 
 _CELLS_PER_CALL = 1 << 23  # hybrids times players
@@ -37,17 +36,24 @@ class Sample(NamedTuple):
     evaluations: int
 
 
+def all_hybrids(sizes: Integers) -> Floats:
+    """The evaluations to enumerate each row, capped far above any budget."""
+    return np.maximum(2.0 ** np.minimum(sizes, 100) - 2, 0)
+
+
 class Estimator(NamedTuple):
+    """How a method samples one reference row's game. By default it can only enumerate it."""
+
     max_players: int
     # From the number of players that differ from a row to the fewest evaluations for an estimate,
     # and to the fewest for an estimate with its variance.
-    bare_cost: Callable[[Integers], Floats]
-    least_cost: Callable[[Integers], Floats]
-    # Errors don't hold with fewer evaluations for each of a few rows, or for each player.
-    safe_cost: Callable[[Integers], Floats]
-    fewest_per_player: int
-    # From n rows, and an allowance for each that is too small to enumerate it.
-    sample: Callable[[Game, Integers, Integers, np.random.Generator], Sample] | None
+    bare_cost: Callable[[Integers], Floats] = all_hybrids
+    least_cost: Callable[[Integers], Floats] = all_hybrids
+    # The standard errors need this many for each of a few rows, and this many for each player.
+    safe_cost: Callable[[Integers], Floats] = all_hybrids
+    fewest_per_player: int = 0
+    # Takes n reference rows, and for each a number of evaluations too small to enumerate it.
+    sample: Callable[[Game, Integers, Integers, np.random.Generator], Sample] | None = None
 
     def per_reference(self, n_differing: int) -> int:
         """The fewest evaluations for one reference row's values and their variance."""
@@ -63,6 +69,7 @@ class Estimator(NamedTuple):
         return min(sampled, n_references * enumeration.count_hybrids(n_players))
 
     def solve(self, game: Game, budget: Budget) -> Solution:
+        """Estimate the values within the budget. They are exact if it covers every hybrid."""
         sizes = game.differs.sum(axis=1)
         widest = int(sizes.max())
         if widest > self.max_players:
@@ -101,7 +108,7 @@ class Estimator(NamedTuple):
             # A row's own variance stands for the share of it that is certain, and the scatter
             # between the rows for the rest.
             certain = np.where(allowances < costs.least[chosen], 0, drawn.chances)
-            phi, influence, spread = draws.extend(game, drawn, sample.values, 1 - certain)
+            phi, influence, spread = extrapolate(game, drawn, sample.values, 1 - certain)
             spread += sample.spread.total((_CALIBRATION * influence) ** 2 * certain)
         can_matter = np.asarray(game.differs.any(axis=0))
         return Solution(phi, spread.standard_error(can_matter), sample.evaluations)
@@ -137,11 +144,6 @@ def _costs_by_size(estimator: Estimator) -> Floats:
     return np.asarray(np.clip([*costs, estimator.safe_cost(sizes)], 0, most))
 
 
-def all_hybrids(sizes: Integers) -> Floats:
-    """The evaluations to enumerate each row, capped far above any budget."""
-    return np.maximum(2.0 ** np.minimum(sizes, 100) - 2, 0)
-
-
 def evaluate_pairs(game: Game, references: Integers, coalitions: Flags) -> Floats:
     """The outputs (2, n) on n coalitions and on their complements."""
     both = np.empty((2 * len(coalitions), coalitions.shape[1]), np.bool_)
@@ -151,6 +153,7 @@ def evaluate_pairs(game: Game, references: Integers, coalitions: Flags) -> Float
 
 @compiled(_nrt=False)
 def _pair_up(differs: Flags, references: Integers, coalitions: Flags, both: Flags) -> None:
+    """A kernel, since NumPy here makes `permutation` 7% slower on a small network."""
     for pair in range(len(coalitions)):
         held, possible = coalitions[pair], differs[references[pair]]
         inside, outside = both[2 * pair], both[2 * pair + 1]

@@ -6,17 +6,15 @@ are drawn (`strata`) and the values estimated (`surrogate`).
 """
 
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 
 from whyphi.shapley.arrays import Flags, Floats, Integers
 from whyphi.shapley.game import Game
-from whyphi.shapley.native.compiled import compiled
 from whyphi.shapley.sampling.allocation import share
 from whyphi.shapley.sampling.estimation import Estimator, Sample, all_hybrids, calls, evaluate_pairs
 from whyphi.shapley.sampling.strata import MAX_PLAYERS, draw_pairs
-from whyphi.shapley.sampling.surrogate import Runs, solve_runs
+from whyphi.shapley.sampling.surrogate import Ends, solve_runs
 from whyphi.shapley.sampling.variance import Spread
 
 _MAX_DRAWS_PER_RUN = 1 << 14  # bounds the fit's memory; a row with more is split into runs
@@ -24,29 +22,17 @@ _MAX_DRAWS_PER_RUN = 1 << 14  # bounds the fit's memory; a row with more is spli
 _FEWEST_PROBES, _MOST_PROBES = 512, 4096
 
 
-class _Ends(NamedTuple):
-    """What each player adds (references, players) when it comes first, and when it comes last."""
-
-    first: Floats
-    last: Floats
-    totals: Floats  # (references,), what they all add together
-
-    def of(self, rows: Integers | slice) -> "_Ends":
-        return _Ends(self.first[rows], self.last[rows], self.totals[rows])
-
-
 def _sample(
     game: Game, references: Integers, allowances: Integers, generator: np.random.Generator
 ) -> Sample:
     sizes, allowance = game.differs[references].sum(axis=1), int(allowances.sum())
     ends, spent = _evaluate_ends(game, references, sizes), 2 * int(sizes.sum())
-    roughness, peaks = _survey(ends)
-    ignored, probes = _find_ignored(game, references, peaks, allowance, generator)
+    ignored, probes = _find_ignored(game, references, ends, allowance, generator)
     if probes:
         game = game._replace(differs=game.differs & ~ignored)
         sizes, spent = game.differs[references].sum(axis=1), spent + probes
     bounds = _bounds_on_draws().take(sizes, axis=1)
-    n_draws = share((allowance - spent) // 2, allowances * roughness, *bounds)
+    n_draws = share((allowance - spent) // 2, allowances * _roughness(ends), *bounds)
 
     if n_draws.max() <= _MAX_DRAWS_PER_RUN:
         values, variance, fourth_powers = _run_all(game, references, ends, n_draws, generator)
@@ -69,51 +55,29 @@ def _bounds_on_draws() -> Floats:
     return np.stack([np.minimum(np.maximum(sizes // 4, 2), most), most])
 
 
-def _evaluate_ends(game: Game, references: Integers, sizes: Integers) -> _Ends:
+def _evaluate_ends(game: Game, references: Integers, sizes: Integers) -> Ends:
     differs, origins = game.differs[references], game.reference_outputs[references]
     first, last = np.zeros((2, *differs.shape))
     for call in calls(2 * sizes, differs.shape[1]):
         owners, cells = references[call].repeat(sizes[call]), differs[call]
-        alone, without = evaluate_pairs(game, owners, _singles(cells, len(owners)))
+        singles = np.eye(cells.shape[1], dtype=np.bool_).take(cells.nonzero()[1], axis=0)
+        alone, without = evaluate_pairs(game, owners, singles)
         first[call][cells] = alone - game.reference_outputs[owners]
         last[call][cells] = game.prediction - without
-    return _Ends(first, last, game.prediction - origins)
+    return Ends(first, last, game.prediction - origins)
 
 
-@compiled()
-def _singles(differs: Flags, count: int) -> Flags:
-    """A coalition (count, players) for each player that differs from each row."""
-    coalitions, filled = np.zeros((count, differs.shape[1]), np.bool_), 0
-    for row in range(len(differs)):
-        for player in range(differs.shape[1]):
-            if differs[row, player]:
-                coalitions[filled, player] = True
-                filled += 1
-    return coalitions
-
-
-@compiled()
-def _survey(ends: _Ends) -> tuple[Floats, Floats]:
-    """Each row's claim on the budget, by how far it is from additive, and each player's peak."""
-    n_rows, n_players = ends.first.shape
-    claims, peaks, mean = np.empty(n_rows), np.zeros(n_players), 0.0
-    for row in range(n_rows):
-        squares, shortfall = 0.0, ends.totals[row]
-        for player in range(n_players):
-            first, last = ends.first[row, player], ends.last[row, player]
-            squares += (first - last) * (first - last)
-            shortfall -= (first + last) / 2
-            peaks[player] = max(peaks[player], abs(first), abs(last))
-        claims[row] = np.sqrt(squares + shortfall * shortfall)
-        mean += claims[row] / n_rows
-    for row in range(n_rows):
-        # The ends see only part of a row's interactions, so they are heeded only in part.
-        claims[row] = ((claims[row] / mean if mean else 0.0) + 0.1) ** 0.7
-    return claims, peaks
+def _roughness(ends: Ends) -> Floats:
+    """Each row's claim (references,) on the budget, by how far its game is from additive."""
+    first, last, totals = ends
+    shortfall = totals - (first + last).sum(axis=1) / 2
+    distance = np.sqrt(((first - last) ** 2).sum(axis=1) + shortfall**2)
+    # The ends see only part of a row's interactions, so they are heeded only in part.
+    return np.asarray((distance / (distance.mean() or 1.0) + 0.1) ** 0.7)
 
 
 def _find_ignored(
-    game: Game, references: Integers, peaks: Floats, allowance: int, generator: np.random.Generator
+    game: Game, references: Integers, ends: Ends, allowance: int, generator: np.random.Generator
 ) -> tuple[Flags, int]:
     """The players that the model seems never to read, and the evaluations spent to check that.
 
@@ -122,7 +86,7 @@ def _find_ignored(
     """
     origins = game.reference_outputs[references]
     rounding = 1e-14 * max(abs(game.prediction), np.abs(origins).max())
-    silent: Flags = peaks <= rounding
+    silent: Flags = np.maximum(np.abs(ends.first), np.abs(ends.last)).max(axis=0) <= rounding
     if silent.any():
         differs = game.differs[references]
         silent &= differs.any(axis=0)
@@ -142,15 +106,15 @@ def _find_ignored(
 
 
 def _run_all(
-    game: Game, references: Integers, ends: _Ends, n_draws: Integers, generator: np.random.Generator
+    game: Game, references: Integers, ends: Ends, n_draws: Integers, generator: np.random.Generator
 ) -> Floats:
     """One run for each reference: see `solve_runs`."""
     n_players, results = game.differs.shape[1], []
     for call in calls(2 * (n_draws + n_players), n_players):
-        runs = Runs(game.differs[references[call]], *ends.of(call), n_draws[call])
-        coalitions = draw_pairs(runs.differs, runs.n_draws, generator)
-        inside, outside = evaluate_pairs(game, references[call].repeat(runs.n_draws), coalitions)
-        results.append(solve_runs(runs, coalitions, inside - outside))
+        differs, counts = game.differs[references[call]], n_draws[call]
+        coalitions = draw_pairs(differs, counts, generator)
+        inside, outside = evaluate_pairs(game, references[call].repeat(counts), coalitions)
+        results.append(solve_runs(differs, ends.of(call), counts, coalitions, inside - outside))
     return np.concatenate(results, axis=1)
 
 

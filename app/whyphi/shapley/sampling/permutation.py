@@ -15,7 +15,7 @@ from whyphi.shapley.sampling.estimation import Estimator, Sample, all_hybrids, c
 from whyphi.shapley.sampling.variance import Spread
 
 
-class _Tally(NamedTuple):
+class _GainMoments(NamedTuple):
     """Sums of powers of the gains, taken about each row's first, where they lose no digits."""
 
     walks: Integers  # (references,)
@@ -40,7 +40,9 @@ def _sample(
     prices = _walk_cost(differs.sum(axis=1))
     walks, costs = allowances / prices, prices.astype(np.int64)
     counts = share(int(allowances.sum()), walks, np.floor(walks), np.ceil(walks), prices)
-    tally = _Tally(np.zeros_like(counts), np.zeros(differs.shape), np.zeros((4, *differs.shape)))
+    moments = _GainMoments(
+        np.zeros_like(counts), np.zeros(differs.shape), np.zeros((4, *differs.shape))
+    )
     all_owners = np.repeat(np.arange(len(references)), counts)
     for call in calls(costs[all_owners], differs.shape[1]):
         owners = all_owners[call]
@@ -51,14 +53,14 @@ def _sample(
         _draw_walks(differs, owners, uniforms, orders, coalitions)
         inside, outside = evaluate_pairs(game, np.repeat(references[owners], n_steps), coalitions)
         totals = game.prediction - game.reference_outputs[references]
-        _add_walks(tally, owners, n_steps, orders, totals, inside - outside)
+        _add_walks(moments, owners, n_steps, orders, totals, inside - outside)
 
-    mean, second, third, fourth = tally.powers / counts[:, None]
+    mean, second, third, fourth = moments.powers / counts[:, None]
     free = np.maximum(counts[:, None] - 1.0, 1)  # a row's residuals sum to zero
     variance = np.maximum(second - mean**2, 0)
     fourth_moment = np.maximum(fourth - mean * (4 * third - mean * (6 * second - 3 * mean**2)), 0)
     spread = Spread(variance / free, fourth_moment / free**3)
-    return Sample(tally.origins + mean, spread, int(counts @ costs))
+    return Sample(moments.origins + mean, spread, int(counts @ costs))
 
 
 @compiled(_nrt=False)
@@ -85,14 +87,14 @@ def _draw_walks(
 
 @compiled(_nrt=False)
 def _add_walks(
-    tally: _Tally,
+    moments: _GainMoments,
     owners: Integers,
     n_steps: Integers,
     orders: Integers,
     totals: Floats,
     contrasts: Floats,
 ) -> None:
-    """Tally each player's gain, averaged over an ordering and its reverse.
+    """Add in each player's gain, averaged over an ordering and its reverse.
 
     The reverse passes through the complements of the same coalitions, so that average is half the
     step in the contrast between a coalition and its complement.
@@ -105,14 +107,14 @@ def _add_walks(
             after = contrasts[read + step] if step < n_steps[walk] else totals[owner]
             player, gain = orders[walk, step], (after - before) / 2
             before = after
-            if tally.walks[owner] == 0:
-                tally.origins[owner, player] = gain
+            if moments.walks[owner] == 0:
+                moments.origins[owner, player] = gain
             power = 1.0
             for index in range(4):
-                power *= gain - tally.origins[owner, player]
-                tally.powers[index, owner, player] += power
+                power *= gain - moments.origins[owner, player]
+                moments.powers[index, owner, player] += power
         read += n_steps[walk]
-        tally.walks[owner] += 1
+        moments.walks[owner] += 1
 
 
 ESTIMATOR = Estimator(

@@ -1,14 +1,15 @@
-"""The compiled half of `kernel`: one reference row's values from a sample of its pairs.
+"""`kernel`'s regression: one reference row's values from a sample of its pairs.
 
 For a coalition S of s out of d players, with D the output on the row less that on the reference,
 
     u = 2s/d - 1,    c = (1 for members, else 0) - s/d,    y = v(S) - v(complement) - D u.
 
 Then phi = D/d + the sum over sizes of the stratum's weight times its mean of y c. A surrogate is
-fitted to y; its first d `terms` are 2 c. Its means are known in closed form, so only its residuals
+fitted to y; its first d terms are 2 c. Its means are known in closed form, so only its residuals
 are left to sampling, and as each comes from a fit without that pair, a poor surrogate adds no bias.
 """
 
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -16,36 +17,72 @@ import numpy as np
 from whyphi.shapley.arrays import Flags, Floats, Integers
 from whyphi.shapley.game import list_players
 from whyphi.shapley.native.compiled import compiled
-from whyphi.shapley.native.matrices import add_row, dot, padded_zeros
-from whyphi.shapley.sampling.leave_one_out import Fits, fit_without_each
+from whyphi.shapley.native.matrices import add_product, add_row, dot, invert, padded_zeros
 from whyphi.shapley.sampling.strata import Strata, size_weight, stratify
-from whyphi.shapley.sampling.terms import Design, Run, make_design
+
+_SUMS = 3  # of products
+_LEADERS = 10  # the players whose triples may enter the surrogate
+_TRIPLES = np.array(sorted(combinations(range(_LEADERS), 3), key=max))  # of ranks
+_MAX_TRIPLES = 48  # the fit's time grows with the square of this
+_PAIRS_PER_TRIPLE = 4
+_LEAST_STRENGTH = 0.02
+_RIDGE = 15.0  # on the terms of third order, divided by the number of pairs
 
 
-class Runs(NamedTuple):
-    """Independent samples, each of one reference row: see `Run`."""
+class Ends(NamedTuple):
+    """What each player adds (references, players) when it comes first, and when it comes last."""
 
-    differs: Flags  # (runs, players)
-    first: Floats  # (runs, players)
-    last: Floats  # (runs, players)
-    totals: Floats  # (runs,)
-    n_draws: Integers  # (runs,)
+    first: Floats
+    last: Floats
+    totals: Floats  # (references,), what they all add together
+
+    def of(self, rows: Integers | slice) -> "Ends":
+        return Ends(self.first[rows], self.last[rows], self.totals[rows])
+
+
+class _PairSample(NamedTuple):
+    """A *run*: an independent sample of a reference row's pairs, besides the single players'."""
+
+    players: Integers  # (size,), those that differ
+    first: Floats  # (all players,), what each adds when it comes first
+    last: Floats  # (all players,), and when it comes last
+    total: float  # the output on the row less that on the reference
+    coalitions: Flags  # (draws, all players)
+    contrasts: Floats  # (draws,), the output on a coalition less that on its complement
+
+
+class _Design(NamedTuple):
+    """A regression's padded matrices. Single players are the first pairs, signs the first terms."""
+
+    terms: Floats  # (pairs, terms + 1); the last column is the contrast, centred like the terms
+    loads: Floats  # (terms of third order, size)
+
+
+class _Fits(NamedTuple):
+    """The leave-one-out fits. They stay 0 for the single players, which are all evaluated."""
+
+    residuals: Floats  # (pairs,), each under the fit without that pair
+    coefficients: Floats  # (strata, terms), padded; each stratum's mean of those fits
 
 
 @compiled()
-def solve_runs(runs: Runs, coalitions: Flags, contrasts: Floats) -> Floats:
+def solve_runs(
+    differs: Flags, ends: Ends, n_draws: Integers, coalitions: Flags, contrasts: Floats
+) -> Floats:
     """Each run's values, their variances and the fourth powers of `Spread`: (3, runs, players)."""
-    results = np.zeros((3, len(runs.differs), runs.differs.shape[1]))
-    players, stop = np.empty(runs.differs.shape[1], np.int64), 0
-    for index in range(len(runs.differs)):
-        size, total = list_players(runs.differs[index], players), runs.totals[index]
-        start, stop = stop, stop + runs.n_draws[index]
+    results = np.zeros((3, len(differs), differs.shape[1]))
+    players, stop = np.empty(differs.shape[1], np.int64), 0
+    for index in range(len(differs)):
+        size, total = list_players(differs[index], players), ends.totals[index]
+        start, stop = stop, stop + n_draws[index]
         result = padded_zeros(3, size)
         if size > 1:
-            first, last, draws = runs.first[index], runs.last[index], slice(start, stop)
-            run = Run(players[:size], first, last, total, coalitions[draws], contrasts[draws])
-            design, strata = make_design(run), stratify(size, stop - start)
-            fits = fit_without_each(design, strata)
+            first, last, draws = ends.first[index], ends.last[index], slice(start, stop)
+            run = _PairSample(
+                players[:size], first, last, total, coalitions[draws], contrasts[draws]
+            )
+            design, strata = _make_design(run), stratify(size, stop - start)
+            fits = _fit_without_each(design, strata)
             _add_surrogate(design, strata, fits, result)
             _add_residuals(design, strata, fits, padded_zeros(len(strata.drawn), size), result)
         for place in range(size):
@@ -56,7 +93,7 @@ def solve_runs(runs: Runs, coalitions: Flags, contrasts: Floats) -> Floats:
 
 
 @compiled(_nrt=False)
-def _add_surrogate(design: Design, strata: Strata, fits: Fits, result: Floats) -> None:
+def _add_surrogate(design: _Design, strata: Strata, fits: _Fits, result: Floats) -> None:
     """Add to the values, `result[0]`, the surrogate's own over each stratum that is sampled."""
     size = strata.drawn[0]
     for stratum in range(1, len(strata.drawn)):
@@ -77,11 +114,11 @@ def _add_surrogate(design: Design, strata: Strata, fits: Fits, result: Floats) -
 
 @compiled(_nrt=False, fastmath={"contract"})
 def _add_residuals(
-    design: Design, strata: Strata, fits: Fits, means: Floats, result: Floats
+    design: _Design, strata: Strata, fits: _Fits, means: Floats, result: Floats
 ) -> None:
     """Add what the surrogate leaves, its variance and its fourth powers to `result` (3, size).
 
-    `means` is room for each stratum's mean of c times the residual.
+    `means` is working memory for each stratum's mean of c times the residual.
     """
     terms, size = design.terms, strata.drawn[0]
     n_terms, stop = size + len(design.loads), 0
@@ -128,3 +165,179 @@ def _moments(n_players: int, smallest: int, largest: int) -> tuple[float, float]
         first_order += weight * (1 - two) / 2
         third_order += weight * (two - four) / 2
     return first_order, third_order
+
+
+@compiled()
+def _make_design(run: _PairSample) -> _Design:
+    """The surrogate's terms, on each pair of a run.
+
+    With signs of 1 for a coalition's members and -1 for the others, the terms are each sign, a few
+    weighted sums of all products of three signs, and single such products. From each is taken its
+    value on the full coalition times the mean sign. A term's load on a player is the weight of the
+    products that hold that player.
+    """
+    size, n_pairs = len(run.players), len(run.players) + len(run.contrasts)
+    affordable = max(n_pairs - 2 * size, 0) // _PAIRS_PER_TRIPLE
+    count = min(affordable, _count_triples(min(size, _LEADERS)), _MAX_TRIPLES)
+    # One more row, for the full coalition.
+    design = _Design(
+        padded_zeros(n_pairs + 1, size + _SUMS + count + 1), padded_zeros(_SUMS + count, size)
+    )
+    powers, sums = padded_zeros(size, 2 * _SUMS + 1), padded_zeros(n_pairs + 1, 2 * _SUMS + 1)
+    _fill_signs(run, design)
+    _fill_sums(run, powers, sums, design)
+    if count:
+        _fill_triples(
+            run, np.empty(size, np.int64), np.empty(size), np.empty(len(_TRIPLES)), design
+        )
+    for pair in range(n_pairs):
+        add_row(design.terms, pair, -sums[pair, 2 * _SUMS] / size, design.terms, n_pairs)
+    return _Design(design.terms[:n_pairs], design.loads)
+
+
+@compiled(_nrt=False)
+def _fill_signs(run: _PairSample, design: _Design) -> None:
+    """Fill in the terms of first order, and the column of contrasts."""
+    terms, size = design.terms, len(run.players)
+    contrast, full = size + len(design.loads), len(terms) - 1
+    for pair in range(size):
+        for place in range(size):
+            terms[pair, place] = -1.0
+        terms[pair, pair] = terms[full, pair] = 1.0
+        player = run.players[pair]
+        terms[pair, contrast] = run.first[player] + run.last[player] - run.total
+    for draw in range(len(run.contrasts)):
+        signs, held = terms[size + draw], run.coalitions[draw]
+        for place in range(size):
+            signs[place] = 2 * np.int64(held[np.uint64(run.players[place])]) - 1
+        signs[contrast] = run.contrasts[draw]
+    terms[full, contrast] = run.total
+
+
+@compiled(_nrt=False)
+def _fill_sums(run: _PairSample, powers: Floats, sums: Floats, design: _Design) -> None:
+    """The terms that sum, over all sets of three players, the product of their signed weights.
+
+    A smooth function of a sum, such as a probability, bends along the players' own effects, so
+    those are the weights. By Newton's identities a term needs only the sums of their first three
+    powers. `sums` is left with each pair's sums of signed weights, of their cubes, and of signs.
+    """
+    (terms, loads), size = design, len(run.players)
+    for place in range(size):
+        first, last = run.first[run.players[place]], run.last[run.players[place]]
+        powers[place, 0], powers[place, 1], powers[place, 2] = first, last, first + last
+        powers[place, 2 * _SUMS] = 1.0
+    for term in range(_SUMS):
+        squares = total = 0.0
+        for place in range(size):
+            squares += powers[place, term] * powers[place, term]
+        scale = 2 / np.sqrt(squares) if squares > 0 else 0.0  # so that the squares sum to 4
+        for place in range(size):
+            weight = scale * powers[place, term]
+            powers[place, term], powers[place, _SUMS + term] = weight, weight * weight * weight
+            total += weight
+        for place in range(size):
+            weight, others = powers[place, term], total - powers[place, term]
+            loads[term, place] = weight * (others * others - 4 + weight * weight) / 2
+    add_product(sums, terms, powers)
+    for pair in range(len(terms)):
+        for term in range(_SUMS):
+            total, cubes = sums[pair, term], sums[pair, _SUMS + term]
+            terms[pair, size + term] = (total * (total * total - 12) + 2 * cubes) * (1 / 6)
+
+
+@compiled(_nrt=False)
+def _fill_triples(
+    run: _PairSample, ranked: Integers, strengths: Floats, promises: Floats, design: _Design
+) -> None:
+    """The triples whose players' strengths have the largest products. The arrays are scratch."""
+    (terms, loads), size = design, len(run.players)
+    _rank(run, ranked, strengths)
+    # The best k triples hold only the best k + 2 players.
+    candidates = _count_triples(min(size, _LEADERS, len(loads) - _SUMS + 2))
+    for index in range(candidates):
+        one, two, three = _TRIPLES[index, 0], _TRIPLES[index, 1], _TRIPLES[index, 2]
+        promises[index] = strengths[one] * strengths[two] * strengths[three]
+    for term in range(_SUMS, len(loads)):
+        best, most = 0, 0.0
+        for index in range(candidates):
+            if promises[index] > most:
+                best, most = index, promises[index]
+        promises[best] = 0.0
+        ranks = _TRIPLES[best]
+        one, two, three = ranked[ranks[0]], ranked[ranks[1]], ranked[ranks[2]]
+        for pair in range(len(terms)):
+            terms[pair, size + term] = terms[pair, one] * terms[pair, two] * terms[pair, three]
+        loads[term, one] = loads[term, two] = loads[term, three] = 1
+
+
+@compiled(_nrt=False)
+def _rank(run: _PairSample, ranked: Integers, strengths: Floats) -> None:
+    """Sort the players' places by how much they matter at the ends, the most first."""
+    squares = 0.0
+    for place in range(len(ranked)):
+        strength = abs(run.first[run.players[place]]) + abs(run.last[run.players[place]])
+        squares += strength * strength
+        rank = place
+        while rank and strengths[rank - 1] < strength:
+            ranked[rank], strengths[rank] = ranked[rank - 1], strengths[rank - 1]
+            rank -= 1
+        ranked[rank], strengths[rank] = place, strength
+    scale = 1 / np.sqrt(squares) if squares > 0 else 0.0
+    for rank in range(len(ranked)):
+        strengths[rank] = scale * strengths[rank] + _LEAST_STRENGTH
+
+
+@compiled(inline="always")
+def _count_triples(n_players: int) -> int:
+    return n_players * (n_players - 1) * (n_players - 2) // 6
+
+
+@compiled()
+def _fit_without_each(design: _Design, strata: Strata) -> _Fits:
+    """Weighted ridge regressions that each leave a pair out, by the Sherman-Morrison formula."""
+    terms, size = design.terms, strata.drawn[0]
+    (n_pairs, width), n_terms = terms.shape, size + len(design.loads)
+    fits = _Fits(np.zeros(n_pairs), padded_zeros(len(strata.drawn), width))
+    if n_pairs > size:
+        system = padded_zeros(n_terms, width)
+        _solve(terms, strata, padded_zeros(n_pairs, width), system)
+        _leave_out(terms, strata, system, padded_zeros(n_pairs - size, width), fits)
+    return fits
+
+
+@compiled(_nrt=False)
+def _solve(terms: Floats, strata: Strata, weighted: Floats, system: Floats) -> None:
+    """Leave in `system` the inverse of the normal equations' matrix, and then the fit."""
+    size, stop = strata.drawn[0], 0
+    for stratum in range(len(strata.drawn)):
+        start, stop = stop, stop + strata.drawn[stratum]
+        weight = strata.weight[stratum] / strata.drawn[stratum]
+        for pair in range(start, stop):
+            add_row(weighted, pair, weight, terms, pair)
+    for term in range(size, len(system)):
+        system[term, term] = _RIDGE / len(terms)
+    # The first-order terms sum to zero, so pin the sum of their coefficients.
+    for term in range(size):
+        for other in range(size):
+            system[term, other] = 1 / size
+    add_product(system, weighted.T, terms)
+    invert(system)
+
+
+@compiled(_nrt=False)
+def _leave_out(terms: Floats, strata: Strata, system: Floats, pulls: Floats, fits: _Fits) -> None:
+    """`pulls` is scratch, for how each drawn pair moves the fit and then for its fitted value."""
+    size, n_terms = strata.drawn[0], len(system)
+    add_product(pulls, terms[size:], system)
+    stop = size
+    for stratum in range(1, len(strata.drawn)):
+        drawn = strata.drawn[stratum]
+        start, stop, weight = stop, stop + drawn, strata.weight[stratum] / drawn
+        for pair in range(start, stop):
+            contrast, fitted = terms[pair, n_terms], pulls[pair - size, n_terms]
+            leverage = weight * dot(pulls[pair - size, :n_terms], terms[pair])
+            residual = fits.residuals[pair] = (contrast - fitted) / max(1 - leverage, 1e-9)
+            add_row(fits.coefficients, stratum, -weight * residual / drawn, pulls, pair - size)
+        for term in range(n_terms):
+            fits.coefficients[stratum, term] += system[term, n_terms]

@@ -1,4 +1,4 @@
-"""The trees of one score, as a single array of nodes in the order that kernels visit them."""
+"""Rearranges trees for the kernels: one array of nodes, with splits that compare integers."""
 
 from typing import Any, NamedTuple
 
@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from whyphi.shapley.arrays import Floats, Indices, Integers
-from whyphi.shapley.forest import LEAF, Forest
+from whyphi.shapley.forest import LEAF, Forest, goes_left, has_categories
 from whyphi.shapley.game import EncodedBackground
+from whyphi.shapley.native import simd
 from whyphi.shapley.native.compiled import compiled
-from whyphi.shapley.tree.splits import Splits, find_splits
 
 NO_PARENT = -1
 
@@ -35,10 +35,11 @@ Nodes = NDArray[Any]
 
 # The smaller child goes first, so every level at least halves the subtree.
 MAX_LEVELS = 32
+_ROWS_RANKED_AT_ONCE = 64  # few, so that wide rows stay in the cache from one family to the next
 
 
-class Problem(NamedTuple):
-    """What is explained: one score of a forest."""
+class TreeProblem(NamedTuple):
+    """What is explained: one score of a forest, against a background."""
 
     forest: Forest
     score: int
@@ -48,7 +49,7 @@ class Problem(NamedTuple):
         """The column of `forest.value` that each of these trees adds to the score."""
         return np.subtract(self.score, self.forest.first_output[trees], dtype=np.int64)
 
-    def halves(self) -> list["Problem"]:
+    def halves(self) -> list["TreeProblem"]:
         """Each has half of the references, at their old weights, so the values add up."""
         whole, middle = self.references, len(self.references.rows) // 2
         return [
@@ -62,7 +63,40 @@ class Problem(NamedTuple):
         return np.diff(self.forest.roots, append=len(self.forest.left)).astype(np.int64)
 
 
-class Layout(NamedTuple):
+class Splits(NamedTuple):
+    """The distinct splits, each of which becomes one comparison of integers.
+
+    A *family* is the splits of one column that treat missing values alike, by rising threshold, or
+    one set of categories. A row's *rank* in a family is the first split that sends it left. So a
+    row goes left exactly when `rank <= split`, missing values and categories included.
+    """
+
+    node: Indices  # (splits,); one of the forest's nodes that makes this split
+    threshold: Floats  # (splits,); NaN for a set of categories
+    family_start: Indices  # (families + 1,)
+
+    @property
+    def n_families(self) -> int:
+        return len(self.family_start) - 1
+
+    def families(self) -> Indices:
+        """The family of each split."""
+        return np.repeat(np.arange(self.n_families, dtype=np.int32), np.diff(self.family_start))
+
+    def rank_bytes(self, n_rows: int) -> int:
+        return 4 * self.n_families * n_rows
+
+    def ranks(self, forest: Forest, rows: Floats) -> Indices:
+        """The ranks (families, n) of rows (n, columns)."""
+        shape, fills_vectors = (self.n_families, len(rows)), len(rows) >= simd.LANES
+        ranks = simd.matrix(*shape, np.int32) if fills_vectors else np.empty(shape, np.int32)
+        _rank(forest, self, rows, np.empty(min(len(rows), _ROWS_RANKED_AT_ONCE)), ranks)
+        return ranks
+
+
+class TreeLayout(NamedTuple):
+    """Some trees of a forest, depth first, with the values that they add to one score."""
+
     nodes: Nodes
     trees: Integers  # their numbers in the forest
     tree_start: Integers  # (trees + 1,)
@@ -86,19 +120,14 @@ class Layout(NamedTuple):
         return np.diff(so_far[self.tree_start])
 
 
-def lay_out(problem: Problem, trees: Integers) -> Layout:
-    """Subtrees of zeros become leaves."""
+def lay_out(problem: TreeProblem, trees: Integers) -> TreeLayout:
+    """Lay out the trees with these numbers. A subtree whose leaves are all 0 becomes one leaf."""
     forest, _, references = problem
     n_players = int(references.n_players)
     nodes = np.zeros(len(forest.left), _NODE)
     source = np.empty(len(nodes), np.int32)
     tree_start = np.zeros(len(trees) + 1, np.int64)
-    scratch = _Scratch(
-        queue=np.empty(len(nodes), np.int32),
-        size=np.empty(len(nodes), np.int32),
-        position=np.empty(len(nodes), np.int32),
-        player_in_slot=np.zeros(n_players, np.int64),
-    )
+    scratch = np.empty((3, len(nodes)), np.int32)
     outputs, depth = problem.outputs(trees), 0
     for tree, root in enumerate(forest.roots[trees].tolist()):
         tree_start[tree + 1], levels = _arrange(
@@ -107,19 +136,12 @@ def lay_out(problem: Problem, trees: Integers) -> Layout:
         depth = max(depth, levels)
     nodes, source = nodes[: tree_start[-1]].copy(), source[: tree_start[-1]]
     inner = np.flatnonzero(nodes["second"] != LEAF)
-    splits, split_of_node = find_splits(forest, source[inner])
+    splits, split_of_node = _find_splits(forest, source[inner])
     nodes["split"][inner] = split_of_node
     nodes["family"][inner] = splits.families()[split_of_node]
     nodes["player"][inner] = references.player_of_column[forest.column[source[inner]]]
-    _number_slots(nodes, scratch.player_in_slot)
-    return Layout(nodes, trees, tree_start, splits, n_players, depth)
-
-
-class _Scratch(NamedTuple):
-    queue: Indices
-    size: Indices  # by the forest's node: the nodes that its subtree takes, or 0 if all is zero
-    position: Indices
-    player_in_slot: Integers
+    _number_slots(nodes, np.zeros(n_players, np.int64))
+    return TreeLayout(nodes, trees, tree_start, splits, n_players, depth)
 
 
 @compiled(_nrt=False)
@@ -127,14 +149,14 @@ def _arrange(
     forest: Forest,
     root: int,
     output: int,
-    scratch: _Scratch,
+    scratch: Indices,
     start: int,
     nodes: Nodes,
     source: Indices,
 ) -> tuple[int, int]:
     """Write a tree from `start` on, with the forest's node for each. Return (end, depth)."""
-    queue, size, position = scratch.queue, scratch.size, scratch.position
-    values: Floats = forest.value
+    # `size` is the nodes that a subtree takes here, or 0 if all its leaves are worth 0.
+    queue, size, position, values = scratch[0], scratch[1], scratch[2], forest.value
     queue[0] = root
     done, length, depth, level_end = 0, 1, 0, 1
     while done < length:
@@ -191,3 +213,56 @@ def _number_slots(nodes: Nodes, player_in_slot: Integers) -> None:
             node.widest = max(nodes[index + 1].widest, nodes[node.second].widest)
         elif node.value != 0:
             node.widest = node.width
+
+
+def _find_splits(forest: Forest, nodes: Indices) -> tuple[Splits, Indices]:
+    """The distinct splits of these inner nodes, and which of them each node makes."""
+    category_set = _number_category_sets(forest, nodes)
+    family = (category_set, forest.missing_left[nodes], forest.column[nodes])
+    # No value is at most NaN, so such a threshold sorts first.
+    threshold = np.where(category_set > 0, np.nan, forest.threshold[nodes])
+    keys = np.array([np.fmax(threshold, -np.inf), ~np.isnan(threshold), *family])
+    order = np.lexsort(keys)
+    changes = np.ones(keys.shape, np.bool_)
+    changes[:, 1:] = keys[:, order[1:]] != keys[:, order[:-1]]
+    is_new = changes.any(axis=0)
+    split_of_node = np.empty(len(nodes), np.int32)
+    split_of_node[order] = np.cumsum(is_new) - 1
+    starts_family = np.append(changes[2:, is_new].any(axis=0), True)
+    distinct, family_start = order[is_new], np.flatnonzero(starts_family).astype(np.int32)
+    return Splits(nodes[distinct], threshold[distinct], family_start), split_of_node
+
+
+def _number_category_sets(forest: Forest, nodes: Indices) -> Indices:
+    """Equal sets get equal numbers, from 1. A node with a threshold gets 0."""
+    starts, stops = forest.category_start[nodes], forest.category_start[nodes + 1]
+    known: dict[bytes, int] = {}
+    numbers = np.zeros(len(nodes), np.int32)
+    for position in np.flatnonzero(starts < stops):
+        words = forest.category_words[starts[position] : stops[position]].tobytes()
+        numbers[position] = known.setdefault(words, len(known) + 1)
+    return numbers
+
+
+@compiled(_nrt=False)
+def _rank(forest: Forest, splits: Splits, rows: Floats, values: Floats, ranks: Indices) -> None:
+    """A binary search in each family, many rows in step so that none waits for a comparison."""
+    for first_row in range(0, len(rows), _ROWS_RANKED_AT_ONCE):
+        block = rows[first_row : first_row + _ROWS_RANKED_AT_ONCE]
+        for family in range(len(ranks)):
+            first, end = splits.family_start[family], splits.family_start[family + 1]
+            node, rank = splits.node[first], ranks[family][first_row:]
+            column, is_set = np.uint32(forest.column[node]), has_categories(forest, node)
+            for row in range(len(block)):
+                values[row], rank[row] = block[row, column], first
+            candidates = end - first + 1
+            while candidates > 1:
+                half = candidates >> 1
+                thresholds = splits.threshold[half - 1 :]
+                for row in range(len(block)):
+                    rank[row] += half * (not values[row] <= thresholds[np.uint32(rank[row])])
+                candidates -= half
+            # Thresholds don't apply to these values, and the whole family treats them alike.
+            for row in range(len(block)):
+                if is_set or np.isnan(values[row]):
+                    rank[row] = first if goes_left(forest, node, values[row]) else end

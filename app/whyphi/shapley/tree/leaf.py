@@ -45,7 +45,7 @@ CONSTANTS.bits_of_byte[:] = np.arange(256)[:, None] >> np.arange(LANES) & 1
 
 
 class Histogram(NamedTuple):
-    """Patterns of the references. `patterns` has a spare word at its end, for whole-word reads."""
+    """Patterns of the references. `patterns` has WORD spare entries, since it is read by words."""
 
     patterns: Masks
     weights: Floats  # of the references with that pattern, times the leaf's value

@@ -1,6 +1,8 @@
 """For shallow trees: each group of leaves keeps its players' values for every cell.
 
-A row then costs one look-up for each group, however large the background is.
+A *group* is neighbouring leaves that depend on few splits. Those splits cut the space of rows into
+*cells*: k splits of one family give k + 1 outcomes, which is one digit of the cell's number. A row
+then costs one look-up for each group, however large the background is.
 """
 
 from typing import NamedTuple
@@ -12,8 +14,7 @@ from whyphi.shapley.arrays import Floats, Indices, Integers
 from whyphi.shapley.native import simd
 from whyphi.shapley.native.compiled import compiled
 from whyphi.shapley.native.simd import LANES, WORD
-from whyphi.shapley.tree.groups import Groups, find_groups
-from whyphi.shapley.tree.layout import NO_PARENT, Layout
+from whyphi.shapley.tree.layout import NO_PARENT, Nodes, TreeLayout
 from whyphi.shapley.tree.leaf import (
     CONSTANTS,
     MAX_VECTORS,
@@ -29,11 +30,14 @@ from whyphi.shapley.tree.leaf import (
 
 _MAX_PLAYERS = 10  # on one path
 _MAX_BYTES_PER_LEAF = 2**14
-_GROWTH = 1.25
-# Pairs of a leaf and a cell: a few seconds of building. Every player at least doubles a group's
-# cells, so this also keeps them fewer than the bits in a pattern.
+_GROWTH = 1.25  # in the tables' size, that is accepted in order to cover every tree
+# Leaves times cells: a few seconds of building. Every player at least doubles a group's cells, so
+# this also keeps its players fewer than the bits in a pattern.
 _MAX_WORK = 2**27
 ROWS_PER_PASS = 2048  # so that the values being summed stay in the cache
+# Larger groups mean fewer look-ups for a row, but more memory, and more of it out of the cache.
+_CELLS_WORTH_MERGING = 256
+_NO_SPLIT = -1
 
 
 class Tables(NamedTuple):
@@ -46,10 +50,26 @@ class Tables(NamedTuple):
     player_start: Integers  # (groups + 1,)
     players: Masks
     value_start: Integers  # (groups + 1,)
-    values: Floats  # for each group, (cells, its players); then a spare, since pairs are read
+    values: Floats  # for each group, (cells, its players); then a spare, as reads take two
 
 
-class _Scratch(NamedTuple):
+class _Groups(NamedTuple):
+    """Neighbouring leaves that share a table. Each `_start` array is (groups + 1,)."""
+
+    tree: Integers
+    cells: Floats  # may be past the range of an integer
+    leaves: Integers
+    leaf_start: Integers
+    tests: Integers  # a node for each distinct split, in the order of the splits
+    test_start: Integers
+    players: Integers
+    player_start: Integers
+
+    def table_sizes(self) -> Floats:
+        return self.cells * np.diff(self.player_start)
+
+
+class _BuildBuffers(NamedTuple):
     cell_of_reference: Masks
     cell_weights: Floats
     patterns: Masks  # (cells,)
@@ -58,11 +78,11 @@ class _Scratch(NamedTuple):
     values: Floats
 
 
-def choose_trees(layout: Layout, max_bytes: int) -> Integers:
+def choose_trees(layout: TreeLayout, max_bytes: int) -> Integers:
     """The trees that are worth tables, as many as fit."""
     widest, leaves = layout.widest(), layout.leaf_counts()
     trees = np.flatnonzero((widest > 0) & (widest <= _MAX_PLAYERS) & (leaves <= 2**_MAX_PLAYERS))
-    groups = find_groups(layout, trees)
+    groups = _find_groups(layout, trees)
 
     def by_tree(amounts: Floats | Integers) -> Floats:
         return np.bincount(groups.tree, amounts, len(leaves))[trees].astype(np.float64)
@@ -84,8 +104,9 @@ def choose_trees(layout: Layout, max_bytes: int) -> Integers:
     return np.sort(trees[order[is_chosen]])
 
 
-def build(layout: Layout, trees: Integers, ranks: Indices, weights: Floats) -> Tables:
-    groups = find_groups(layout, trees)
+def build(layout: TreeLayout, trees: Integers, ranks: Indices, weights: Floats) -> Tables:
+    """Tables for these trees, from the background's ranks (families, references) and weights."""
+    groups = _find_groups(layout, trees)
     tests = layout.nodes[groups.tests]
     value_start = np.append(0, np.cumsum(groups.table_sizes())).astype(np.int64)
     tables = Tables(
@@ -99,7 +120,7 @@ def build(layout: Layout, trees: Integers, ranks: Indices, weights: Floats) -> T
         values=np.zeros(value_start[-1] + 1),
     )
     cells = int(groups.cells.max(initial=0))
-    scratch = _Scratch(
+    scratch = _BuildBuffers(
         cell_of_reference=np.empty(len(weights), np.uint32),
         cell_weights=np.empty(cells),
         patterns=np.empty(cells, np.uint32),
@@ -112,7 +133,7 @@ def build(layout: Layout, trees: Integers, ranks: Indices, weights: Floats) -> T
 
 
 def add_values(tables: Tables, ranks: Indices, phi: Floats) -> None:
-    """Add to the (players, n) `phi`."""
+    """Add the values of rows with these ranks (families, n) to `phi` (players, n)."""
     in_vectors = ranks.shape[1] // LANES * LANES
     if in_vectors:
         _look_up(tables, ranks, in_vectors, simd.matrix(1, ROWS_PER_PASS, np.uint32)[0], phi)
@@ -184,11 +205,11 @@ def _look_up(tables: Tables, ranks: Indices, stop: int, scratch: Masks, phi: Flo
 @compiled(_nrt=False)
 def _fill(
     constants: Constants,
-    layout: Layout,
-    groups: Groups,
+    layout: TreeLayout,
+    groups: _Groups,
     ranks: Indices,
     weights: Floats,
-    scratch: _Scratch,
+    scratch: _BuildBuffers,
     tables: Tables,
 ) -> None:
     """Treat the cells as the rows of a batch, and as the references too, with their weights."""
@@ -231,7 +252,9 @@ def _set_strides(tables: Tables, group: int) -> int:
 
 
 @compiled(_nrt=False)
-def _find_patterns(layout: Layout, leaf: int, tables: Tables, group: int, patterns: Masks) -> None:
+def _find_patterns(
+    layout: TreeLayout, leaf: int, tables: Tables, group: int, patterns: Masks
+) -> None:
     """The pattern of each cell at a leaf, with the group's players as its slots."""
     for cell in range(len(patterns)):
         patterns[cell] = 0
@@ -254,3 +277,81 @@ def _find_patterns(layout: Layout, leaf: int, tables: Tables, group: int, patter
             for cell in range(first + start, first + stop):
                 patterns[cell] |= 1 << slot
         child = parent
+
+
+def _find_groups(layout: TreeLayout, trees: Integers) -> _Groups:
+    nodes = layout.nodes
+    tree_of_node = np.repeat(np.arange(len(layout.trees)), np.diff(layout.tree_start))
+    leaves = layout.nodes_of(trees)
+    leaves = leaves[nodes["value"][leaves] != 0]
+    capacity, above = layout.depth, nodes["parent"][leaves]
+    while len(above := above[above != NO_PARENT]):  # at most one test for each ancestor of a leaf
+        capacity, above = capacity + len(above), nodes["parent"][above]
+    n_splits = len(layout.splits.node)
+    cells, group_of_leaf, tests, group_of_test = _group_leaves(
+        nodes, leaves, tree_of_node, capacity, n_splits, layout.splits.n_families
+    )
+    bounds = np.arange(len(cells) + 1)
+    leaf_start = np.searchsorted(group_of_leaf, bounds)
+    pairs = np.unique(group_of_test * layout.n_players + nodes["player"][tests])
+    return _Groups(
+        tree=tree_of_node[leaves[leaf_start[:-1]]],
+        cells=cells,
+        leaves=leaves,
+        leaf_start=leaf_start,
+        tests=tests[np.lexsort((nodes["split"][tests], group_of_test))],
+        test_start=np.searchsorted(group_of_test, bounds),
+        players=pairs % layout.n_players,
+        player_start=np.searchsorted(pairs // layout.n_players, bounds),
+    )
+
+
+@compiled()
+def _group_leaves(
+    nodes: Nodes, leaves: Integers, tree_of_node: Integers, size: int, splits: int, families: int
+) -> tuple[Floats, Integers, Integers, Integers]:
+    """Add leaves to a group until one would make it too large.
+
+    Return each group's number of cells, each leaf's group, the tests, and each test's group.
+    """
+    cells_of_group, group_of_leaf = np.empty(len(leaves)), np.empty(len(leaves), np.int64)
+    tests, group_of_test = np.empty(size, np.int64), np.empty(size, np.int64)
+    group_of_split = np.full(splits, -1)  # the last group that tested it
+    splits_in_family = np.zeros(families, np.int64)  # for the current group
+    tightest = np.full((families, 2), _NO_SPLIT)  # for the current path, a split on each side
+    group = position = first_leaf = first_test = n_tests = 0
+    cells = 1.0
+    while position < len(leaves):
+        new_tests, new_cells = n_tests, cells
+        child = leaves[position]
+        while nodes[child].parent != NO_PARENT:
+            parent = nodes[child].parent
+            node = nodes[parent]
+            is_left = (child == parent + 1) == node.first_is_left
+            child = parent
+            # A condition that a lower one implies needs no test.
+            bound = tightest[node.family, int(is_left)]
+            if bound != _NO_SPLIT and (bound <= node.split) == is_left:
+                continue
+            tightest[node.family, int(is_left)] = node.split
+            if group_of_split[node.split] != group:
+                group_of_split[node.split] = group
+                splits_in_family[node.family] += 1
+                count = splits_in_family[node.family]
+                new_cells = new_cells * (count + 1) / count
+                tests[new_tests], group_of_test[new_tests] = parent, group
+                new_tests += 1
+        for test in range(first_test, new_tests):
+            family = nodes[tests[test]].family
+            tightest[family, 0] = tightest[family, 1] = _NO_SPLIT
+        same_tree = tree_of_node[leaves[position]] == tree_of_node[leaves[first_leaf]]
+        if position == first_leaf or (same_tree and new_cells <= max(cells, _CELLS_WORTH_MERGING)):
+            n_tests, cells = new_tests, new_cells
+            group_of_leaf[position], cells_of_group[group] = group, cells
+            position += 1
+        else:
+            for test in range(first_test, new_tests):
+                splits_in_family[nodes[tests[test]].family] = 0
+            group, first_leaf, first_test, cells = group + 1, position, n_tests, 1.0
+    n_groups = group + (len(leaves) > 0)
+    return cells_of_group[:n_groups], group_of_leaf, tests[:n_tests], group_of_test[:n_tests]

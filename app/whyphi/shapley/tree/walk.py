@@ -18,6 +18,7 @@ from whyphi.shapley.game import EncodedBackground
 from whyphi.shapley.native import simd
 from whyphi.shapley.native.compiled import compiled
 from whyphi.shapley.native.simd import WORD
+from whyphi.shapley.tree.layout import NO_PARENT, TreeLayout
 from whyphi.shapley.tree.leaf import CONSTANTS, MAX_SLOTS, gain_shares
 
 _NODES_AHEAD = 16
@@ -48,7 +49,7 @@ class Trees(NamedTuple):
     widest: int  # or has more players
 
 
-class _Word(NamedTuple):
+class _ReferenceWord(NamedTuple):
     """Up to WORD references."""
 
     columns: Floats  # (columns, WORD)
@@ -57,7 +58,7 @@ class _Word(NamedTuple):
     shares: Floats  # `leaf.gain_shares`, for the widest path
 
 
-class _State(NamedTuple):
+class _WalkState(NamedTuple):
     forks: NDArray[Any]  # (depth,)
     row_failed: Flags  # (players,)
     references_failed: NDArray[np.uint64]  # (players,)
@@ -67,7 +68,7 @@ class _State(NamedTuple):
 
 def add_values(trees: Trees, references: EncodedBackground, rows: Floats, phi: Floats) -> None:
     """Add the values of (n, columns) rows to the (players, n) `phi`."""
-    state = _State(
+    state = _WalkState(
         forks=np.empty(trees.depth, _FORK),
         row_failed=np.zeros(len(phi), np.bool_),
         references_failed=np.zeros(len(phi), np.uint64),
@@ -85,7 +86,7 @@ def _add_trees(
     shares: Floats,
     columns: Floats,
     rows: Floats,
-    state: _State,
+    state: _WalkState,
     phi: Floats,
 ) -> None:
     for first in range(0, len(references.rows), WORD):
@@ -94,7 +95,7 @@ def _add_trees(
             values = references.rows[first + reference]
             for column in range(len(columns)):
                 columns[column, reference] = values[column]
-        word = _Word(columns, weights, references.player_of_column, shares)
+        word = _ReferenceWord(columns, weights, references.player_of_column, shares)
         for tree in range(len(trees.roots)):
             root, leaves = np.uint32(trees.roots[tree]), trees.forest.value[:, trees.outputs[tree]]
             for row in range(len(rows)):
@@ -106,9 +107,9 @@ def _walk(
     forest: Forest,
     node: np.uint32,
     leaves: Floats,
-    word: _Word,
+    word: _ReferenceWord,
     row: Floats,
-    state: _State,
+    state: _WalkState,
     phi: Floats,
 ) -> None:
     """One tree, one row, and one word of references."""
@@ -200,7 +201,7 @@ def _go_left(forest: Forest, node: np.uint32, values: Floats, wanted: np.uint64)
 
 
 @compiled(_nrt=False, inline="always")
-def _recount(references: np.uint64, change: int, state: _State) -> float:
+def _recount(references: np.uint64, change: int, state: _WalkState) -> float:
     """Change the failure counts of these references, and return the sum of their gains."""
     total = 0.0
     while references:
@@ -209,3 +210,39 @@ def _recount(references: np.uint64, change: int, state: _State) -> float:
         state.failures[reference] += change
         total += state.gains[reference]
     return total
+
+
+def wide_leaves(forest: Forest, layout: TreeLayout, trees: Integers) -> Trees | None:
+    """The leaves of these trees that have more players than a pattern has bits, if any do.
+
+    They are walked in a copy of the paths that lead to them, whose other leaves are worth 0.
+    """
+    chosen = layout.nodes_of(trees)
+    leads_to_one = (layout.nodes["widest"] > MAX_SLOTS) & (layout.nodes["second"] != LEAF)
+    inner = chosen[leads_to_one[chosen]]
+    if not len(inner):
+        return None
+    kept = np.unique([inner, inner + 1, layout.nodes["second"][inner]])
+    nodes, is_inner = layout.nodes[kept], leads_to_one[kept]
+    children = np.searchsorted(kept, [kept + 1, nodes["second"]]).astype(np.int32)
+    left, right = np.where(nodes["first_is_left"], children, children[::-1])
+    source = layout.splits.node[nodes["split"]]
+    n_words = np.diff(forest.category_start)[source] * is_inner
+    word_start = np.append(0, np.cumsum(n_words)).astype(np.int32)
+    moved_by = np.repeat(forest.category_start[source] - word_start[:-1], n_words)
+    roots = np.flatnonzero(nodes["parent"] == NO_PARENT).astype(np.int32)
+    copy = Forest(
+        roots=roots,
+        first_output=np.zeros_like(roots),
+        left=np.where(is_inner, left, LEAF),
+        right=np.where(is_inner, right, LEAF),
+        column=forest.column[source],
+        threshold=forest.threshold[source],
+        missing_left=forest.missing_left[source],
+        category_start=word_start,
+        category_words=forest.category_words[moved_by + np.arange(word_start[-1])],
+        value=np.where(nodes["widest"] > MAX_SLOTS, nodes["value"], 0.0).reshape(-1, 1),
+        offset=np.zeros(1),
+    )
+    outputs = np.zeros(len(roots), np.int64)
+    return Trees(copy, roots, outputs, layout.depth, int(nodes["widest"].max()))

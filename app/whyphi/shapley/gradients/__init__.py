@@ -1,1 +1,0 @@
-"""Approximations that follow a network's slopes."""

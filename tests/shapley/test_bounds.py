@@ -1,0 +1,42 @@
+"""Kernels don't check their indices, so the tests are also run on kernels that do."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+# The overrun stays inside the array that the view is cut from, so it is harmless unchecked.
+OVERRUN = """
+import numpy as np
+from whyphi.shapley.game import list_players
+try:
+    list_players(np.ones(3, bool), np.zeros(3, np.int64)[:1])
+except IndexError:
+    print("caught")
+"""
+
+
+def python(*arguments, **environment):
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        env=os.environ | environment,
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.strip()
+
+
+def test_checked_and_unchecked_kernels_are_cached_apart(tmp_path):
+    for checked, expected in [("0", ""), ("1", "caught"), ("0", "")]:
+        settings = {"NUMBA_BOUNDSCHECK": checked, "WHYPHI_KERNEL_CACHE": str(tmp_path)}
+        assert python("-c", OVERRUN, **settings) == expected
+
+
+@pytest.mark.soak
+def test_no_kernel_indexes_out_of_bounds():
+    assert python("-c", OVERRUN, NUMBA_BOUNDSCHECK="1") == "caught"
+    python("-m", "pytest", "-q", "tests/shapley", "tests/explain", NUMBA_BOUNDSCHECK="1")
