@@ -171,7 +171,7 @@ def interfaces(server, folder, options):
     }
     heading("Interface", "One row, ms", "10,000 rows, s")
     for interface, (one, many) in times.items():
-        line(interface, f"{1000 * one:.3g}", f"{many:.2f}")
+        line(interface, figure(1000 * one), f"{many:.2f}")
     print(f"\nRegistering it through the client: {seconds:.2f} s.")
     started = time.perf_counter()
     with whyphi_server(folder / "second"):

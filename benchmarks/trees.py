@@ -113,10 +113,11 @@ def main():
             )
             is_right &= _run(label, task, peers, options.patience, lines, notes)
     for columns, table in lines.items():
-        heading(*_CASE, *columns)
-        for cells in table:
-            line(*cells)
-        print()
+        if table:
+            heading(*_CASE, *columns)
+            for cells in table:
+                line(*cells)
+            print()
     print("\n".join(notes) or "The values agree.")
     return 0 if is_right else 1
 
