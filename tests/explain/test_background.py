@@ -7,7 +7,7 @@ from whyphi.schemas.errors import InvalidInput, TooLarge, WhyphiError
 from whyphi.schemas.signature import Feature
 from whyphi.schemas.specs import Summary
 from whyphi.tables.files import read_table
-from whyphi.tables.frames import to_cells
+from whyphi.tables.rows import to_cells
 from whyphi.tables.table import as_table
 
 FEATURES = [

@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 
 from tests.support.examples import APPLICANT
-from whyphi.api import protocol
-from whyphi.http import bodies, json_reading
+from whyphi.api import server
+from whyphi.http import bodies
 from whyphi.schemas.signature import MAX_FEATURES
 from whyphi.service.settings import MB, Settings
-from whyphi.tables import files, table
+from whyphi.tables import files, raw
 
 DOCS = Path(__file__).parents[2] / "docs"
 DEPLOYMENT = (DOCS / "deployment.md").read_text()
@@ -26,16 +26,16 @@ def test_every_setting_is_listed_with_its_default():
 
 def test_the_limits_are_those_of_the_code():
     for row in (
-        f"headers | {protocol.MAX_HEAD_BYTES // 1024} KB",
+        f"headers | {server.MAX_HEAD_BYTES // 1024} KB",
         f"other JSON body | {bodies.MAX_JSON_BYTES // MB} MB",
-        f"in a JSON body | {json_reading.MAX_CONTAINERS:,} ",
+        f"in a JSON body | {bodies.MAX_CONTAINERS:,} ",
         f"within a body | {bodies.MAX_PAUSE_SECONDS} s",
         f"Features of a model | {MAX_FEATURES:,} ",
     ):
         assert row in DEPLOYMENT
     data_files = (DOCS / "data-files.md").read_text()
-    assert f"Columns in a file | {table.MAX_COLUMNS:,} " in data_files
-    assert f"background | {files.MAX_ROWS:,} rows; {table.MAX_CELLS:,} cells" in data_files
+    assert f"Columns in a file | {raw.MAX_COLUMNS:,} " in data_files
+    assert f"background | {files.MAX_ROWS:,} rows; {raw.MAX_CELLS:,} cells" in data_files
 
 
 def test_a_setting_has_its_default_on_one_page():

@@ -72,7 +72,7 @@ def test_an_erased_record_has_a_page_that_says_so(any_server):
     ("path", "status"),
     [
         ("/?q=%00", 404),
-        ("/?q=" + "x" * 501, 422),
+        ("/?q=" + "x" * 501, 404),
         ("/console/explanations/%00", 404),
         ("/console/jobs/%00", 404),
         ("/console/jobs?cursor=%00", 422),

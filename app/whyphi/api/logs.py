@@ -16,6 +16,7 @@ import traceback
 from collections import deque
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 import orjson
@@ -29,13 +30,10 @@ _MAX_CAUSES = 10
 _FLUSH_SECONDS = 0.1
 
 # Lines wait here, so that a slow reader never stalls a request. Past this the oldest are dropped.
-_lines: deque[bytes] = deque(maxlen=20_000)
+pending_lines: deque[bytes] = deque(maxlen=20_000)
 _writing = threading.Lock()
 
-
-def write_line(level: str, message: str, **fields: Any) -> None:
-    entry = {"time": datetime.now(UTC), "level": level, "message": message, **fields}
-    _lines.append(orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_UTC_Z))
+encode_line = partial(orjson.dumps, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_UTC_Z)
 
 
 def start_logging() -> None:
@@ -54,11 +52,11 @@ def flush_log() -> None:
     if not _writing.acquire(timeout=1):
         return
     with suppress(OSError):  # a full disk costs lines, and nothing else
-        while _lines:
+        while pending_lines:
             # A write of this size is never interleaved with another worker's.
-            piece = _lines.popleft()
-            while _lines and len(piece) + len(_lines[0]) <= select.PIPE_BUF:
-                piece += _lines.popleft()
+            piece = pending_lines.popleft()
+            while pending_lines and len(piece) + len(pending_lines[0]) <= select.PIPE_BUF:
+                piece += pending_lines.popleft()
             os.write(2, piece)
     _writing.release()
 
@@ -78,12 +76,18 @@ class _Handler(logging.Handler):
         flush_log()
 
     def emit(self, record: logging.LogRecord) -> None:
-        fields: dict[str, Any] = {"logger": record.name, "process": record.process}
+        fields: dict[str, Any] = {
+            "time": datetime.now(UTC),
+            "level": record.levelname.lower(),
+            "message": _safe_message(record),
+            "logger": record.name,
+            "process": record.process,
+        }
         if trace := current_trace.get():
             fields["request_id"] = trace.request_id
         if record.exc_info and record.exc_info[1] is not None:
             fields["exceptions"] = _without_messages(record.exc_info[1])
-        write_line(record.levelname.lower(), _safe_message(record), **fields)
+        pending_lines.append(encode_line(fields))
 
 
 def _safe_message(record: logging.LogRecord) -> str:

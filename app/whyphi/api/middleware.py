@@ -4,12 +4,13 @@ import logging
 import os
 import re
 from contextlib import ExitStack
+from datetime import UTC, datetime
 from http import HTTPMethod
 from time import perf_counter
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from whyphi.api.logs import write_line
+from whyphi.api.logs import encode_line, pending_lines
 from whyphi.api.problems import problem_response
 from whyphi.records.trace import Trace, current_trace
 
@@ -78,15 +79,17 @@ def _report(scope: Scope, trace: Trace, status: int, seconds: float) -> None:
     route, state = getattr(scope.get("route"), "path_format", unnamed), scope["state"]
     method = scope["method"] if scope["method"] in _METHODS else "other"
     state["metrics"].count(method, route, status, trace.explainer or "none", seconds)
-    write_line(
-        "error" if status >= 500 and trace.problem_code != "starting" else "info",
-        "request",
-        request_id=trace.request_id,
-        method=method,
-        route=route,
-        status=status,
-        code=trace.problem_code,
-        milliseconds=round(1000 * seconds, 3),
-        key_id=getattr(state.get("caller"), "id", None),
-        explainer=trace.explainer,
-    )
+    entry = {
+        "time": datetime.now(UTC),
+        "level": "error" if status >= 500 and trace.problem_code != "starting" else "info",
+        "message": "request",
+        "request_id": trace.request_id,
+        "method": method,
+        "route": route,
+        "status": status,
+        "code": trace.problem_code,
+        "milliseconds": round(1000 * seconds, 3),
+        "key_id": getattr(state.get("caller"), "id", None),
+        "explainer": trace.explainer,
+    }
+    pending_lines.append(encode_line(entry))

@@ -12,7 +12,7 @@ from whyphi.client.auditing import Auditing, Record
 from whyphi.client.explaining import Explaining
 from whyphi.client.options import RecordFilters
 from whyphi.client.registry import Registry
-from whyphi.client.steps import Call, Pause, Result, Run, Step, Steps, Work
+from whyphi.client.steps import Call, Pause, Result, RunningOperation, Step, Steps, Work
 
 _PIECE_BYTES = 2**20
 _PAGE_RECORDS = 500
@@ -43,7 +43,7 @@ class Client(Explaining, Registry, Auditing):
                 return
 
     def _run(self, steps: Steps[Result]) -> Result:
-        for step in (run := Run(steps)):
+        for step in (run := RunningOperation(steps)):
             try:
                 run.outcome = self._perform(step)
             except BaseException as error:
@@ -89,7 +89,7 @@ class AsyncClient(Explaining, Registry, Auditing):
             page = await self.search(cursor=page.next_cursor, limit=_PAGE_RECORDS, **filters)
 
     async def _run(self, steps: Steps[Result]) -> Result:
-        for step in (run := Run(steps)):
+        for step in (run := RunningOperation(steps)):
             try:
                 run.outcome = await self._perform(step)
             except BaseException as error:

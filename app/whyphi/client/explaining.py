@@ -1,25 +1,37 @@
 """Explanations, and the jobs that make the large ones."""
 
 import os
-from collections.abc import Mapping
+import uuid
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
-from whyphi.client import questions
-from whyphi.client.encoding import fits_parquet, json_row, json_rows, needs_names
+from whyphi.client.encoding import (
+    JsonRow,
+    fits_parquet,
+    json_bytes,
+    json_row,
+    json_rows,
+    needs_names,
+    parquet_bytes,
+    table_rows,
+)
 from whyphi.client.exchange import route
 from whyphi.client.files import FilePath, replacing
-from whyphi.client.options import BatchOptions, FileOptions, RowOptions
+from whyphi.client.options import BatchOptions, FileOptions, RowOptions, given
 from whyphi.client.results import BatchExplanation, Explanation
 from whyphi.client.session import Session
 from whyphi.client.steps import Call, Steps, operation, work
 from whyphi.schemas.errors import invalid_field
+from whyphi.schemas.explanations import RowTags
 from whyphi.schemas.jobs import Job, JobPage
 from whyphi.schemas.records import Replay
 from whyphi.schemas.registry import ModelVersion
-from whyphi.tables.table import as_table, is_pandas
+from whyphi.tables.columns import plain_value
+from whyphi.tables.table import Table, as_table, is_pandas
 
+_IDS = ("decision_id", "subject_id")
 _MEDIA_TYPES = {
     ".csv": "text/csv",
     ".parquet": "application/vnd.apache.parquet",
@@ -33,7 +45,7 @@ class Explaining(Session):
         """Explain one row: a dict, a list, an array, a Series or a DataFrame. NaN is missing."""
         row = json_row(row, (yield from self._names_for(row, model, options)))
         asked = yield from self._with_background_rows(model, options)
-        return (yield from self._ask(questions.row_call(model, row, asked), Explanation))
+        return (yield from self._ask(_row_call(model, row, asked), Explanation))
 
     @operation
     def explain_batch(
@@ -41,7 +53,7 @@ class Explaining(Session):
     ) -> Steps[BatchExplanation]:
         """Explain a DataFrame, a 2-D array, a list of rows or a file. A bad row costs itself."""
         if isinstance(rows, str | os.PathLike):
-            call = questions.path_call(model, rows, options)
+            call = _path_call(model, rows, options)
             return (yield from self._ask(call, BatchExplanation))
         asked = yield from self._with_background_rows(model, options)
         if is_pandas(rows, "DataFrame"):
@@ -49,7 +61,7 @@ class Explaining(Session):
         else:
             names = yield from self._names_for(rows, model, options)
             rows = yield from work(lambda: json_rows(rows, names))
-            call = yield from work(lambda: questions.rows_call(model, rows, asked))
+            call = yield from work(lambda: _rows_call(model, rows, asked))
         batch = yield from self._ask(call, BatchExplanation)
         batch.remember(rows)
         return batch
@@ -77,10 +89,10 @@ class Explaining(Session):
 
     def _frame_call(self, model: str, frame: Any, options: Mapping[str, Any]) -> Steps[Call]:
         table = yield from work(lambda: as_table(frame))
-        if fits_parquet(table) and not questions.needs_json(options):
-            return (yield from work(lambda: questions.parquet_call(model, table, options)))
+        if fits_parquet(table) and not _needs_json(options):
+            return (yield from work(lambda: _parquet_call(model, table, options)))
         names = yield from self._names(model, options)
-        return (yield from work(lambda: questions.table_as_json_call(model, table, names, options)))
+        return (yield from work(lambda: _table_as_json_call(model, table, names, options)))
 
     @operation
     def explain_file(
@@ -90,7 +102,7 @@ class Explaining(Session):
 
         `output` appears only once it is whole. A row that failed has an `error` there.
         """
-        call = questions.path_call(model, source, options)
+        call = _path_call(model, source, options)
         if Path(output).exists() and Path(output).samefile(source):
             raise invalid_field("output", "This is the file of rows. Name another.")
         yield from self._save_table(call, output)
@@ -140,3 +152,95 @@ class Explaining(Session):
     def cancel(self, job_id: str) -> Steps[Job]:
         """A job that has ended stays as it is."""
         return self._ask(Call("DELETE", route("jobs", job_id), repeatable=True), Job)
+
+
+def _row_call(model: str, row: JsonRow, options: Mapping[str, Any]) -> Call:
+    return _json_call("/explain", {"model": model, "row": row, **given(options)})
+
+
+def _rows_call(model: str, rows: list[JsonRow], options: Mapping[str, Any]) -> Call:
+    options = given(options)
+    for key in RowTags.model_fields.keys() & options.keys():
+        tags = _per_row(key, options[key])
+        options[key] = tags if key == "expected_prediction" else list(map(_id, tags))
+    return _json_call("/explain/batch", {"model": model, "rows": rows, **options})
+
+
+def _id(tag: Any) -> Any:
+    """Whole numbers turn into floats in a column that has gaps."""
+    tag = plain_value(tag)
+    return int(tag) if isinstance(tag, float) and tag.is_integer() else tag
+
+
+def _needs_json(options: Mapping[str, Any]) -> bool:
+    """Whether an option has no place in the query that goes with a file."""
+    options = given(options)
+    is_inline = not isinstance(options.get("background", ""), str)
+    return is_inline or "expected_prediction" in options or "derived_from" in options
+
+
+def _table_as_json_call(
+    model: str, table: Table, features: Sequence[str], options: Mapping[str, Any]
+) -> Call:
+    """Leaves out the columns that the model doesn't take, as the server does for a file."""
+    options = given(options)
+    for key in _IDS:
+        if (column := _id_column(key, options)) is not None:
+            options[key] = table.labels(column)
+            del options[f"{key}_column"]
+    return _rows_call(model, table_rows(table, features), options)
+
+
+def _parquet_call(model: str, table: Table, options: Mapping[str, Any]) -> Call:
+    options, ids = given(options), {}
+    for key in _IDS:
+        if _id_column(key, options) is None and key in options:
+            tags = _per_row(key, options.pop(key))
+            if len(tags) != len(table):
+                raise invalid_field(key, f"It has {len(tags)} entries for {len(table)} rows.")
+            options[f"{key}_column"] = column = f"whyphi:{key}"
+            ids[column] = tags
+    return _file_call(model, parquet_bytes(table, ids), options)
+
+
+def _path_call(model: str, source: FilePath, options: Mapping[str, Any]) -> Call:
+    if _needs_json(options):
+        raise invalid_field(
+            "rows",
+            "A file can't go with an inline background, `expected_prediction` or `derived_from`. "
+            "Pass a DataFrame or a list of rows.",
+        )
+    path = Path(source)
+    # A pipe can be read only once, and a request may be sent twice.
+    return _file_call(model, path if path.is_file() else path.read_bytes(), given(options))
+
+
+def _id_column(key: str, options: Mapping[str, Any]) -> str | None:
+    column: str | None = options.get(f"{key}_column")
+    if column is not None and key in options:
+        raise invalid_field(key, f"Give this or `{key}_column`, not both.")
+    return column
+
+
+def _per_row(key: str, tags: Any) -> list[Any]:
+    if isinstance(tags, str | Mapping) or not hasattr(tags, "__len__"):
+        raise invalid_field(key, "In a batch this is a list, with an entry or None for each row.")
+    return list(tags)
+
+
+def _json_call(path: str, content: dict[str, Any]) -> Call:
+    headers = _headers(content.pop("idempotency_key", None), "application/json")
+    return Call("POST", path, headers=headers, body=json_bytes(content), repeatable=True)
+
+
+def _file_call(model: str, body: bytes | Path, options: dict[str, Any]) -> Call:
+    headers = _headers(options.pop("idempotency_key", None), "application/octet-stream")
+    query = {"model": model, **options}
+    return Call("POST", "/explain/batch", query, headers, body, repeatable=True)
+
+
+def _headers(key: str | None, media_type: str) -> dict[str, str]:
+    key = uuid.uuid4().hex if key is None else str(key)
+    if not (key and key.isascii() and key.isprintable() and key == key.strip()):
+        raise invalid_field("idempotency_key", "Use printable ASCII, with no outer spaces.")
+    return {"Idempotency-Key": key, "Content-Type": media_type}

@@ -5,12 +5,12 @@ blocking or awaiting, and sends back the outcome or throws in the exception.
 """
 
 from collections.abc import Callable, Coroutine, Generator, Mapping
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass, field
 from functools import wraps
 from pathlib import Path
 from types import MethodType
 from typing import (
-    TYPE_CHECKING,
     Any,
     BinaryIO,
     Concatenate,
@@ -21,9 +21,6 @@ from typing import (
     TypeVar,
     overload,
 )
-
-if TYPE_CHECKING:
-    from whyphi.client.drivers import AsyncClient, Client
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -62,7 +59,7 @@ def work(function: Callable[[], Result]) -> Steps[Result]:
     return result
 
 
-class Run(Generic[Result]):
+class RunningOperation(Generic[Result]):
     """An operation under way. After each step, its client sets `outcome` or `failure`."""
 
     result: Result
@@ -95,13 +92,16 @@ class operation(Generic[Parameters, Result]):
         self._run = run
         self.__doc__ = steps.__doc__
 
+    # A type checker tells the clients apart by whether they take `with` or `async with`.
     @overload
     def __get__(self, client: None, owner: type) -> Self: ...
     @overload
-    def __get__(self, client: "Client", owner: type) -> Callable[Parameters, Result]: ...
+    def __get__(
+        self, client: AbstractContextManager[Any], owner: type
+    ) -> Callable[Parameters, Result]: ...
     @overload
     def __get__(
-        self, client: "AsyncClient", owner: type
+        self, client: AbstractAsyncContextManager[Any], owner: type
     ) -> Callable[Parameters, Coroutine[Any, Any, Result]]: ...
     def __get__(self, client: object, owner: type) -> Any:
         return self._run if client is None else MethodType(self._run, client)

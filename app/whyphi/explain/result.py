@@ -14,8 +14,7 @@ from whyphi.schemas.errors import WhyphiError
 from whyphi.schemas.signature import Feature, Signature
 from whyphi.shapley.arrays import Flags, Floats, Integers
 from whyphi.tables import long_integers
-from whyphi.tables.frames import to_cells
-from whyphi.tables.rows import Rows
+from whyphi.tables.rows import Rows, to_cells
 
 if TYPE_CHECKING:
     import pandas as pd

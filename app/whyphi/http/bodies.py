@@ -1,26 +1,43 @@
 """Reads requests, within limits on each body and on all that one process holds at a time."""
 
 import asyncio
+import json
+import re
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from hashlib import sha256
 from tempfile import SpooledTemporaryFile
-from typing import Any, BinaryIO, Literal, cast
+from typing import Any, BinaryIO, Literal, TypedDict, cast
 
+import msgspec
+import orjson
 from fastapi import Request
 from python_multipart.exceptions import FormParserError
 from starlette.types import Message
 
 from whyphi.http.guard import service_of
-from whyphi.http.json_reading import PIECE_BYTES, LongList, Text, read_json
 from whyphi.schemas.errors import InvalidInput, Overloaded, TooLarge, did_you_mean, invalid_field
 from whyphi.schemas.validation import Schema, validate
 from whyphi.service.settings import MB, Settings
+from whyphi.tables.json_files import unique_keys
 
 MAX_JSON_BYTES = 8 * MB
 MAX_PAUSE_SECONDS = 30
+MAX_CONTAINERS = 2_000_000
+PIECE_BYTES = 64 * 1024
 
 _SMALL_BYTES = 64 * 1024
+_KEPT_BYTES = 4 * 2**20
+# orjson writes 255 levels at most. This leaves room for those that a record adds.
+_SPARE_LEVELS = 5
+# No request has a large list or object inside more than a row of an inline background.
+_SPLIT_LEVELS = 5
+# An object with more keys than any request has is a row, and is parsed whole.
+_SPLIT_KEYS = 100
+_TOO_DEEP = "The JSON is nested too deeply."
+_HUGE_NUMBER = re.compile(rb"e\+?[1-9]\d+[,\]}]")  # as orjson writes it
 
-
+Text = bytes | bytearray
 BodyKind = Literal["small", "json", "upload"]
 
 
@@ -178,3 +195,163 @@ async def multipart_body(
         if name not in parts:
             raise invalid_field(name, "This part is missing.")
     return parts
+
+
+class LongList(Sequence[Any]):
+    """A list whose later pieces stay as text until they are asked for.
+
+    Parsed, they would take ten times the memory, and pause the process to be scanned and freed.
+    """
+
+    def __init__(self) -> None:
+        self._starts = [0]
+        self._pieces: list[list[Any] | bytes] = []
+
+    def add(self, items: list[Any], text: bytes | None) -> None:
+        self._starts.append(len(self) + len(items))
+        self._pieces.append(text or items)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, wanted: Any) -> Any:
+        span = range(len(self))[wanted]
+        if isinstance(span, int):
+            return self[span : span + 1][0]
+        items: list[Any] = []
+        while (at := span.start + len(items)) < span.stop:
+            place = bisect_right(self._starts, at) - 1
+            piece, first = self._pieces[place], self._starts[place]
+            parsed = _parse_whole(piece, 0)[0] if isinstance(piece, bytes) else piece
+            items += parsed[at - first : span.stop - first]
+        return items[:: span.step]
+
+
+def read_json(data: Text, long_key: str | None = None) -> tuple[Any, bytes]:
+    """The content, and its canonical text, which is the same however the JSON was laid out.
+
+    The list under `long_key` may be a `LongList`. orjson would hold the GIL for up to a second
+    over 50 MB, stalling every other request, so msgspec first splits a large text into pieces.
+    """
+    if len(data) <= PIECE_BYTES:
+        return _parse_whole(data, 0)
+    # Two bytes of JSON can become a list or a dict of a hundred.
+    if _count(data, b"[", b"{") > MAX_CONTAINERS:
+        raise TooLarge(f"The JSON has over {MAX_CONTAINERS:,} lists and objects. Send a file.")
+    try:
+        content, parts = _parse_in_pieces(data, (), long_key)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise _not_json(str(error).removeprefix("JSON is malformed: "), data) from None
+    except RecursionError:
+        raise InvalidInput(_TOO_DEEP) from None
+    canonical = b"".join([b"[" * _SPARE_LEVELS, *parts, b"]" * _SPARE_LEVELS])
+    if _count(data, b":", b"\\u003a", b"\\u003A") != _count(canonical, b":"):
+        _parse_strictly(data)  # names the repeated key
+    return content, canonical
+
+
+def _parse_whole(text: Text, level: int) -> tuple[Any, bytes]:
+    """The canonical text comes inside `level` brackets, and the spare ones."""
+    try:
+        content = wrapped = orjson.loads(text)
+        for _ in range(level + _SPARE_LEVELS):
+            wrapped = [wrapped]
+        canonical = orjson.dumps(wrapped, option=orjson.OPT_SORT_KEYS)
+    except orjson.JSONDecodeError as error:
+        # A place within a piece would mislead.
+        raise _not_json(error.msg if level else str(error), text) from None
+    except orjson.JSONEncodeError:
+        raise InvalidInput(_TOO_DEEP) from None
+    # orjson silently keeps the last of two equal keys, but then a colon goes missing.
+    may_repeat = text.count(b":") != canonical.count(b":") or b"\\u003" in text
+    # It also rounds an integer beyond 64 bits.
+    if may_repeat or _HUGE_NUMBER.search(canonical):
+        content = _parse_strictly(text)
+    return content, canonical
+
+
+def _parse_strictly(text: Text) -> Any:
+    """As a JSON file is parsed, which is several times slower."""
+    try:
+        return json.loads(text, object_pairs_hook=unique_keys)
+    except InvalidInput as error:
+        raise InvalidInput(f"In the JSON, {error}.") from None
+    except (ValueError, RecursionError) as error:
+        raise _not_json(str(error), text) from None
+
+
+class _SkippedObject(TypedDict):
+    pass
+
+
+class _SkippedList(msgspec.Struct, array_like=True, gc=False):
+    pass
+
+
+_Scalar = str | int | float | bool | None
+_SPLITTER = msgspec.json.Decoder(dict[str, msgspec.Raw] | list[msgspec.Raw] | _Scalar)
+_COUNTER = msgspec.json.Decoder(list[_SkippedObject | _SkippedList | _Scalar])
+
+
+def _parse_in_pieces(
+    text: Text | msgspec.Raw, path: tuple[str | int, ...], long_key: str | None
+) -> tuple[Any, list[bytes]]:
+    """The value at `path`, and its canonical text in parts."""
+    members, level = None, len(path)
+    if len(text) > PIECE_BYTES:
+        if level >= _SPLIT_LEVELS:
+            raise InvalidInput(_TOO_DEEP)
+        # Splitting takes 56 bytes for each item, which may have been sent in two.
+        is_huge_list = len(text) > 2 * MAX_CONTAINERS and re.match(rb"\s*\[", memoryview(text))
+        if is_huge_list and len(_COUNTER.decode(text)) > MAX_CONTAINERS:
+            raise TooLarge(f"A list in the JSON has over {MAX_CONTAINERS:,} items. Send a file.")
+        members = _SPLITTER.decode(text)
+    parts: list[bytes] = []
+    if isinstance(members, dict) and len(members) <= _SPLIT_KEYS:
+        for key in sorted(members):
+            members[key], texts = _parse_in_pieces(members[key], (*path, key), long_key)
+            parts += [b",", orjson.dumps(key), b":", *texts]
+        return members, [b"{", *parts[1:], b"}"]
+    if not isinstance(members, list):
+        content, canonical = _parse_whole(bytes(text), level)
+        return content, [_unwrapped(canonical, level)]
+    items, size, is_long = LongList(), 0, path == (long_key,)
+    for group in _groups(members):
+        if len(group[0]) > PIECE_BYTES:
+            item, texts = _parse_in_pieces(group[0], (*path, len(items)), long_key)
+            items.add([item], None)
+        else:
+            piece = b"[%b]" % b",".join(group)
+            some, canonical = _parse_whole(piece, level)
+            items.add(some, piece if is_long and size > _KEPT_BYTES else None)
+            size += len(piece)
+            texts = [_unwrapped(canonical, level + 1)]
+        parts += [b",", *texts]
+    return items if is_long else items[:], [b"[", *parts[1:], b"]"]
+
+
+def _groups(items: list[msgspec.Raw]) -> Iterator[list[msgspec.Raw]]:
+    """Neighbouring items that fit in a piece together, or one that is larger than a piece."""
+    start = size = 0
+    for place, length in enumerate(map(len, items)):
+        size += length
+        if size > PIECE_BYTES and place > start:
+            yield items[start:place]
+            start, size = place, length
+    if items:
+        yield items[start:]
+
+
+def _count(text: Text, *marks: bytes) -> int:
+    """A piece at a time, so that other threads can run in between."""
+    starts = range(0, len(text), PIECE_BYTES)
+    return sum(text.count(m, at, at + PIECE_BYTES + len(m) - 1) for m in marks for at in starts)
+
+
+def _unwrapped(canonical: bytes, levels: int) -> bytes:
+    return canonical[levels + _SPARE_LEVELS : -levels - _SPARE_LEVELS]
+
+
+def _not_json(cause: str, text: Text) -> InvalidInput:
+    hint = " A missing value is written null." if b"NaN" in text else ""
+    return InvalidInput(f"This is not valid JSON: {cause}.{hint}")

@@ -8,7 +8,7 @@ import orjson
 
 from whyphi.records.erasure import ERASED_ROW
 from whyphi.records.issuing import Chunk
-from whyphi.records.record import IdHasher
+from whyphi.records.record import IdHasher, dump_with_rows
 from whyphi.schemas.errors import InvalidInput, Problem, from_problem
 from whyphi.tables.rows import ParsedRows, Rows
 
@@ -36,7 +36,7 @@ class Piece(NamedTuple):
             "splits": list(self.splits.items()),
             "errors": [(row, error.problem().model_dump()) for row, error in errors.items()],
         }
-        return orjson.dumps(header) + b"\n" + rows.values.astype("<f8").tobytes()
+        return dump_with_rows(header) + b"\n" + rows.values.astype("<f8").tobytes()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Piece":

@@ -12,6 +12,7 @@ from whyphi.audit.replay import Evidence, restate
 from whyphi.explain.engine import Engine
 from whyphi.explain.plan import Plan
 from whyphi.records.issuing import RequestMetadata
+from whyphi.records.record import dump_with_rows
 from whyphi.registry.cache import EngineCache
 from whyphi.registry.resolve import ResolvedRequest, load_plan
 from whyphi.schemas.explanations import CommonRequest, InlineBackground
@@ -76,7 +77,7 @@ _ANY_SPEC: TypeAdapter[JobSpec] = TypeAdapter(Annotated[JobSpec, Field(discrimin
 
 def write_spec(spec: JobSpec) -> bytes:
     """The bytes to store. They leave out `kind`, which is a column of the job."""
-    return orjson.dumps(spec.model_dump(exclude={"kind"}))
+    return dump_with_rows(spec.model_dump(exclude={"kind"}))
 
 
 def read_spec(kind: str, data: bytes) -> JobSpec:

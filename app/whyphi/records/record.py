@@ -62,9 +62,25 @@ class IdHasher:
         return self(b"subject", subject_id)
 
 
+def dump_with_rows(content: Any) -> bytes:
+    """JSON that may hold rows as they were sent, with integers beyond orjson's 64 bits."""
+    try:
+        return orjson.dumps(content)
+    except orjson.JSONEncodeError:
+        return orjson.dumps(_with_integers_written(content))
+
+
+def _with_integers_written(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_integers_written(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [*map(_with_integers_written, value)]
+    return orjson.Fragment(str(value)) if type(value) is int else value
+
+
 def salted(content: dict[str, Any]) -> tuple[bytes, bytes, bytes]:
     """A payload's hash, salt and bytes. Once the salt is gone, the hash confirms no guess."""
-    salt, payload = os.urandom(16), orjson.dumps(content)
+    salt, payload = os.urandom(16), dump_with_rows(content)
     return hash_payload(salt, payload), salt, payload
 
 

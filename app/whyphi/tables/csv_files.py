@@ -23,8 +23,8 @@ from whyphi.tables.csv_layout import (
     split_rows,
 )
 from whyphi.tables.lines import SkipLog, bounded_lines
+from whyphi.tables.raw import Table, check_size, named_table
 from whyphi.tables.spelling import quote
-from whyphi.tables.table import Table, check_size, named_table
 
 _HEAD_CHARACTERS = 256_000
 _HEAD_LINES = 20

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from whyphi.schemas.errors import InvalidInput
 from whyphi.schemas.signature import Feature
+from whyphi.tables.raw import check_size, counts_from_zero
 from whyphi.tables.spelling import (
     NumberStyle,
     fold_name,
@@ -20,7 +21,6 @@ from whyphi.tables.spelling import (
     quote,
     spell,
 )
-from whyphi.tables.table import check_size, counts_from_zero
 
 # On a tie the first wins: "1,5;2,5" has commas too, but not between its columns.
 _SEPARATORS = "\t;|, "

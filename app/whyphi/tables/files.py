@@ -10,7 +10,7 @@ from typing import BinaryIO
 from whyphi.schemas.errors import InvalidInput, TooLarge
 from whyphi.schemas.signature import Feature
 from whyphi.tables.lines import SkipLog
-from whyphi.tables.table import Table
+from whyphi.tables.raw import Table
 
 MAX_ROWS = 1_000_000
 """The most rows of a file that is read whole."""

@@ -1,4 +1,4 @@
-"""Typed `Rows` turned back into what a model or a person reads."""
+"""Typed `Rows` turned back into the DataFrame that a model reads."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,16 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from whyphi.schemas.base import Cell
 from whyphi.schemas.signature import Feature
 from whyphi.shapley.arrays import Floats
 from whyphi.tables import long_integers
 from whyphi.tables.dtypes import cast, cast_in_blocks, cast_numbers
-from whyphi.tables.rows import Rows
-from whyphi.tables.spelling import LARGEST_EXACT_INTEGER, plain_number
-
-# Up to this many cells, a Python loop beats numpy.
-_FEW_CELLS = 200
+from whyphi.tables.rows import Rows, label_array
 
 
 def to_frame(rows: Rows, features: Sequence[Feature]) -> Any:
@@ -53,51 +48,12 @@ def _column(rows: Rows, feature: Feature, values: Floats) -> Any:
     return cast(pd.Series(labels, dtype=labels.dtype, copy=False), feature)
 
 
-def to_cells(rows: Rows, features: Sequence[Feature]) -> list[list[Cell]]:
-    """Each row as its user would write it, with whole numbers as ints and gaps as None."""
-    values = rows.values
-    if values.size <= _FEW_CELLS:
-        return [
-            [
-                plain_number(value)
-                if feature.type == "number" and abs(value) < LARGEST_EXACT_INTEGER
-                else _plain(rows.cell(feature, value), feature)
-                for feature, value in zip(features, row, strict=True)
-            ]
-            for row in values.tolist()
-        ]
-    cells = np.full(values.shape, None, dtype=object)
-    is_number = np.array([feature.type == "number" for feature in features]) & ~np.isnan(values)
-    whole = is_number & (values == np.rint(values)) & (np.abs(values) <= LARGEST_EXACT_INTEGER)
-    fractional = is_number & ~whole
-    cells[whole] = values[whole].astype(np.int64)
-    cells[fractional] = values[fractional]
-    index, places = long_integers.find(*rows)
-    cells[index] = [int(rows.unseen[place]) for place in places.tolist()]
-    for place, feature in enumerate(features):
-        if feature.type != "number":
-            cells[:, place] = _labels(rows, feature, values[:, place], None)
-    result: list[list[Cell]] = cells.tolist()
-    return result
-
-
-def _plain(cell: Cell, feature: Feature) -> Cell:
-    return plain_number(cell) if feature.type == "number" and type(cell) is float else cell
-
-
-def _labels(rows: Rows, feature: Feature, codes: Floats, gap: Cell) -> NDArray[np.object_]:
-    """Negative codes read from the end of the table, where the unseen labels are."""
-    unseen = rows.unseen[::-1] if (codes < 0).any() else ()
-    table = np.array([*feature.categories, gap, *unseen], dtype=object)
-    return table[np.where(np.isnan(codes), len(feature.categories), codes).astype(np.intp)]
-
-
 def _typed_labels(rows: Rows, feature: Feature, codes: Floats) -> NDArray[Any]:
     """Labels that are all numbers or all booleans get the dtype that pandas would give them."""
     kinds = set(map(type, feature.categories))
     if not kinds or str in kinds:
-        return _labels(rows, feature, codes, np.nan)
+        return label_array(rows, feature, codes, np.nan)
     if (codes >= 0).all():
         return np.array(feature.categories)[codes.astype(np.intp)]
-    labels = _labels(rows, feature, codes, np.nan)
+    labels = label_array(rows, feature, codes, np.nan)
     return labels if bool in kinds else np.array(labels.tolist())

@@ -11,8 +11,8 @@ from typing import Any, TextIO
 from whyphi.schemas.errors import InvalidInput, TooLarge
 from whyphi.schemas.signature import Feature
 from whyphi.tables.lines import MAX_LINE, SkipLog, bounded_lines
+from whyphi.tables.raw import Table, from_lists, from_mappings, keys_of, refuse_repeats
 from whyphi.tables.spelling import quote
-from whyphi.tables.table import Table, from_lists, from_mappings, keys_of, refuse_repeats
 
 MAX_DOCUMENT = 128_000_000
 """The most characters of one JSON document, which can't be read in parts."""

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from whyphi.schemas.errors import InvalidInput, TooLarge, WhyphiError
 from whyphi.shapley.arrays import Integers
 from whyphi.tables.columns import Coded, Column, Unusable, plain_value
-from whyphi.tables.table import Table, check_size, named_table
+from whyphi.tables.raw import Table, check_size, named_table
 
 MAX_UNPACKED_BYTES = 1_000_000_000
 """The most that a row group, or the rows held at once, may unpack to."""

@@ -16,8 +16,7 @@ from whyphi.schemas.signature import Feature
 from whyphi.shapley.arrays import Floats
 from whyphi.tables.columns import ABSENT, Column, plain_value
 from whyphi.tables.fields import LARGEST, Fault, Faults, FieldReader, Reading
-from whyphi.tables.frames import to_cells
-from whyphi.tables.rows import ParsedRows, Rows
+from whyphi.tables.rows import ParsedRows, Rows, to_cells
 from whyphi.tables.spelling import quote
 from whyphi.tables.table import Table, as_records, as_table, by_label, is_pandas
 

@@ -1,15 +1,20 @@
 """Typed rows: the one form in which data moves through the engine."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from whyphi.schemas.base import Cell, Label
 from whyphi.schemas.errors import InvalidInput
 from whyphi.schemas.signature import Feature
 from whyphi.shapley.arrays import Floats
 from whyphi.tables import long_integers
-from whyphi.tables.spelling import LARGEST_EXACT_INTEGER
+from whyphi.tables.spelling import LARGEST_EXACT_INTEGER, plain_number
+
+# Up to this many cells, a Python loop beats numpy.
+_FEW_CELLS = 200
 
 
 class Rows(NamedTuple):
@@ -52,3 +57,43 @@ class ParsedRows(NamedTuple):
 
     rows: Rows
     errors: dict[int, InvalidInput]
+
+
+def to_cells(rows: Rows, features: Sequence[Feature]) -> list[list[Cell]]:
+    """Each row as its user would write it, with whole numbers as ints and gaps as None."""
+    values = rows.values
+    if values.size <= _FEW_CELLS:
+        return [
+            [
+                (int(value) if value.is_integer() else value)
+                if feature.type == "number" and abs(value) < LARGEST_EXACT_INTEGER
+                else _plain(rows.cell(feature, value), feature)
+                for feature, value in zip(features, row, strict=True)
+            ]
+            for row in values.tolist()
+        ]
+    cells = np.full(values.shape, None, dtype=object)
+    is_number = np.array([feature.type == "number" for feature in features]) & ~np.isnan(values)
+    whole = is_number & (values == np.rint(values)) & (np.abs(values) <= LARGEST_EXACT_INTEGER)
+    fractional = is_number & ~whole
+    cells[whole] = values[whole].astype(np.int64)
+    cells[fractional] = values[fractional]
+    index, places = long_integers.find(*rows)
+    cells[index] = [int(rows.unseen[place]) for place in places.tolist()]
+    for place, feature in enumerate(features):
+        if feature.type != "number":
+            cells[:, place] = label_array(rows, feature, values[:, place], None)
+    result: list[list[Cell]] = cells.tolist()
+    return result
+
+
+def _plain(cell: Cell, feature: Feature) -> Cell:
+    return plain_number(cell) if feature.type == "number" and type(cell) is float else cell
+
+
+def label_array(rows: Rows, feature: Feature, codes: Floats, gap: Cell) -> NDArray[np.object_]:
+    """The labels (n,) for one feature's codes (n,), with `gap` for a missing one."""
+    # Negative codes read from the end of the table, where the unseen labels are.
+    unseen = rows.unseen[::-1] if (codes < 0).any() else ()
+    table = np.array([*feature.categories, gap, *unseen], dtype=object)
+    return table[np.where(np.isnan(codes), len(feature.categories), codes).astype(np.intp)]

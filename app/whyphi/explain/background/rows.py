@@ -16,9 +16,8 @@ from whyphi.schemas.specs import Summary
 from whyphi.shapley.arrays import Floats
 from whyphi.tables import long_integers
 from whyphi.tables.files import MAX_ROWS
-from whyphi.tables.frames import to_cells
 from whyphi.tables.parser import RowParser
-from whyphi.tables.rows import Rows
+from whyphi.tables.rows import Rows, to_cells
 from whyphi.tables.spelling import fold_label, quote
 from whyphi.tables.table import Table
 

@@ -13,8 +13,7 @@ from whyphi.models.adapters.onnx.graph import Graph, refuse_outside_references
 from whyphi.schemas.errors import ModelRefused, invalid_field
 from whyphi.schemas.signature import Feature
 from whyphi.shapley.arrays import Floats
-from whyphi.tables.frames import to_cells
-from whyphi.tables.rows import Rows
+from whyphi.tables.rows import Rows, to_cells
 from whyphi.tables.spelling import spell
 
 # The runtime reads this as it is imported.

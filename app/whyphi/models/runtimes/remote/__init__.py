@@ -21,9 +21,8 @@ from whyphi.schemas.errors import ModelRefused, RemoteFailure, WhyphiError, inva
 from whyphi.schemas.signature import Signature
 from whyphi.schemas.specs import RemoteSpec
 from whyphi.shapley.arrays import Floats
-from whyphi.tables.frames import to_cells
 from whyphi.tables.parser import RowParser
-from whyphi.tables.rows import Rows
+from whyphi.tables.rows import Rows, to_cells
 
 _REASON = "The model runs on another server, so it can only be called."
 _BLOCK_ROWS, _BLOCK_CELLS = 2000, 100_000  # in one request
