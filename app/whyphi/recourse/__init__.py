@@ -1,0 +1,1 @@
+"""Finds the least changes to a row that would turn an adverse outcome into a favourable one."""
