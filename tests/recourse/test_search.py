@@ -355,7 +355,7 @@ def test_a_hopeless_search_ends_with_its_budget(budget):
     table, _ = numbers()
     explainer = whyphi.Explainer(model := Watched(lambda rows: rows.sum(axis=1)), table)
     model.calls.clear()
-    result = ask(explainer, table[:1], dict.fromkeys(table, {}), -1, max_evaluations=budget)
+    result = ask(explainer, table[:1], {n: {} for n in table}, -1, max_evaluations=budget)
     assert (result.status, result.plans) == ("not_found", [])
     assert sum(map(len, model.calls)) <= result.evaluations + 1 <= budget + 1
     assert len(model.calls) < 100
@@ -366,7 +366,7 @@ def test_a_black_box_comes_close_to_the_proved_cost_and_repeats_itself():
     model = lightgbm.LGBMRegressor(n_estimators=40, verbose=-1).fit(table, score)
     seen = whyphi.Explainer(model, table)
     hidden = whyphi.Explainer(lambda rows: model.predict(rows), table)
-    rules, cutoff, ratios = dict.fromkeys(table, {"step": 0.01}), np.quantile(score, 0.2), []
+    rules, cutoff, ratios = {n: {"step": 0.01} for n in table}, np.quantile(score, 0.2), []
     for index in np.argsort(-score)[10:60:10]:
         row = table.iloc[[index]]
         [best, *_] = ask(seen, row, rules, cutoff).plans
@@ -383,7 +383,7 @@ def test_a_black_box_comes_close_to_the_proved_cost_and_repeats_itself():
 def test_a_proof_that_the_budget_cut_short_is_not_claimed():
     table, score = numbers(columns=12)
     model = xgboost.XGBRegressor(n_estimators=60, max_depth=5, learning_rate=0.1).fit(table, score)
-    explainer, rules = whyphi.Explainer(model, table), dict.fromkeys(table, {"step": 0})
+    explainer, rules = whyphi.Explainer(model, table), {n: {"step": 0} for n in table}
     row, cutoff = table.iloc[[score.argmax()]], np.quantile(score, 0.3)
     results = [
         ask(explainer, row, rules, cutoff, max_changes=12, plans=1, max_evaluations=budget)

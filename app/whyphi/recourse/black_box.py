@@ -132,7 +132,7 @@ def _beam_search(problem: Problem, batch: int) -> Floats:
     additions = []  # each feature's most helpful value, and its most helpful for the cost
     for place, (move, values, gain) in enumerate(zip(problem.moves, ladders, gains, strict=True)):
         if len(values):
-            picks = [gain.argmax(), (gain / move.cost(values)).argmax(), 0, -1]
+            picks = np.array([gain.argmax(), (gain / move.cost(values)).argmax(), 0, -1])
             additions.append((place, np.unique(values[picks])))
     width = max(batch // max(sum(len(values) for _, values in additions), 1), 1)
     for _ in range(problem.max_changes - 1):
@@ -162,7 +162,7 @@ def _ladder(move: Move, size: int) -> Floats:
         shares = np.linspace(1, 0, size // 2, endpoint=False) ** 2
         reaches = np.outer(np.array([move.low, move.high]) - move.present, shares)
         values = np.unique(move.nearest(move.present + reaches.ravel()))
-    return values[values != move.present]
+    return np.setdiff1d(values, move.present)
 
 
 def _donors(

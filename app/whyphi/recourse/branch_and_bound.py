@@ -31,7 +31,7 @@ class Candidates(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """What the forest reads. A changeable column's value is `values[offset[column] + candidate]`."""
+    """What the forest reads. A changeable column is `values[offset[column] + candidate]`."""
 
     row: Floats  # (columns,); as it is now
     feature: Integers  # (columns,); -1 if it can't change
@@ -295,7 +295,7 @@ def _explore(
             corner = box.corner[feature]
             here = detours.candidate[mover] if mover else corner
             if cut != _UNORDERED:
-                side = np.int64(here >= cut)
+                side = 1 if here >= cut else 0
                 up, down = (-1, cut - 1) if side else (cut, -1)
             else:
                 side, up, down, steps = _scan(forest, columns, node, here, box, feature)

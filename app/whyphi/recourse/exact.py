@@ -222,7 +222,7 @@ class _Search:
                 real, limit, _ = self._run(self.real, taken, limit, until)
                 best = best if real is None else self.values[real]
                 if finer := self._divided(bound):
-                    waiting.appendleft(finer)
+                    waiting.append(finer)
                 is_proved &= finer is not None
         return best, is_proved and not waiting
 

@@ -53,7 +53,7 @@ class Move:
         values = self.listed
         if values is None:
             values = self.nearest(self.low + self.step * np.arange(self.count))
-        return values[values != self.present]
+        return np.setdiff1d(values, self.present)
 
     def within(self, low: float, high: float) -> "Move":
         """The same move, in a narrower range."""
