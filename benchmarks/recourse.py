@@ -40,7 +40,9 @@ def searches(model, table, cutoff):
 
     def with_whyphi(row, **budget):
         [plan] = ours.recourse(row, **question, **budget).plans
-        changed = [plan.changes[n].to if n in plan.changes else v for n, v in zip(names, row, strict=True)]
+        changed = [
+            plan.changes[n].to if n in plan.changes else v for n, v in zip(names, row, strict=True)
+        ]
         return changed, plan.cost, plan.optimal
 
     ends = zip(table.min(axis=0), table.max(axis=0), strict=True)

@@ -26,7 +26,7 @@ from sklearn.preprocessing import (
 import whyphi
 from tests.support import forests
 from tests.support.models import fit, mixed, outcome, quietly
-from whyphi.explain.background import build_background
+from whyphi.explain.background.rows import build_background
 from whyphi.models.encoders import unchanged
 from whyphi.models.model import Model, Scorer
 from whyphi.recourse.search import Goal, RecourseSearch

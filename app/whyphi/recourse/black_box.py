@@ -6,7 +6,7 @@ and mutations make them cheaper. The model is called on whole batches, a few doz
 
 import numpy as np
 
-from whyphi.explain.background import Background
+from whyphi.explain.background.rows import Background
 from whyphi.recourse.moves import Move
 from whyphi.recourse.problem import Found, Problem
 from whyphi.shapley.arrays import Floats

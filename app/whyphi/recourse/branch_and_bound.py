@@ -15,8 +15,8 @@ from typing import NamedTuple
 import numpy as np
 
 from whyphi.shapley.arrays import Flags, Floats, Indices, Integers
-from whyphi.shapley.compiled import compiled
 from whyphi.shapley.forest import LEAF, Forest, goes_left, has_categories
+from whyphi.shapley.native.compiled import compiled
 
 _UNORDERED = -1
 _MAX_OPEN_BOXES = 4096

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from whyphi.explain.background import Background
+from whyphi.explain.background.rows import Background
 from whyphi.schemas.base import Label
 from whyphi.schemas.errors import did_you_mean, invalid_field
 from whyphi.schemas.recourse import Changeable

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from whyphi.explain.background import Background
+from whyphi.explain.background.rows import Background
 from whyphi.models.encoders import AsMissing, Steps
 from whyphi.models.model import Model
 from whyphi.recourse import black_box, exact
