@@ -41,7 +41,7 @@ SEEDS = [0, pytest.param(range(1, 30), marks=pytest.mark.soak, id="many")]
 
 def ask(explainer, row, changeable, cutoff, *, direction="high", target=0, **options):
     engine = explainer._engine
-    scale = [s for s in ("probability", "response", "raw") if s in engine.signature.units][0]
+    scale = next(s for s in ("probability", "response", "raw") if s in engine.signature.units)
     if not hasattr(explainer, "_s"):
         explainer._s = RecourseSearch(engine.model, engine.background)
     return explainer._s.find(

@@ -98,7 +98,8 @@ class RecourseSearch:
     ) -> tuple[Rows, list[Move]]:
         """The features that can move and that the model reads, in the model's order."""
         signature, moves = self._model.signature, []
-        is_read = set(self._model.scorers[scale].encoder.sources.tolist())
+        scorer = self._model.scorers[scale]
+        is_read = set(scorer.encoder.sources[scorer.columns_read()].tolist())
         for column, feature in enumerate(signature.features):
             if (allowed := changeable.get(feature.name)) is None:
                 continue
