@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from whyphi.api.logs import encode_line, pending_lines
 from whyphi.api.problems import problem_response
-from whyphi.records.trace import Trace, current_trace
+from whyphi.records.trace import RequestTrace, current_trace
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Observed:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         start, status = perf_counter(), 0
-        trace = Trace(_request_id(scope))
+        trace = RequestTrace(_request_id(scope))
         token = current_trace.set(trace)
 
         async def send_with_headers(message: Message) -> None:
@@ -72,7 +72,7 @@ def _request_id(scope: Scope) -> str:
     return os.urandom(12).hex()
 
 
-def _report(scope: Scope, trace: Trace, status: int, seconds: float) -> None:
+def _report(scope: Scope, trace: RequestTrace, status: int, seconds: float) -> None:
     """Paths and queries hold callers' ids, so only the route's template is told."""
     # The console's routes are not FastAPI's, and leave no template behind.
     unnamed = "/console" if scope["path"].startswith("/console") else "other"

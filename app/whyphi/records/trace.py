@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 
 @dataclass(slots=True)
-class Trace:
+class RequestTrace:
     request_id: str
     explainer: str | None = None  # known once a row is recorded
     problem_code: str | None = None
 
 
-current_trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
+current_trace: ContextVar[RequestTrace | None] = ContextVar("trace", default=None)
