@@ -19,7 +19,7 @@ from whyphi.models.model import OffsetForest, Scorer, forest_of
 from whyphi.models.trees import build_forest
 from whyphi.recourse.branch_and_bound import Candidates, Columns, cheapest, restate
 from whyphi.recourse.moves import Move
-from whyphi.recourse.pieces import RequestTrace, piece_starts
+from whyphi.recourse.pieces import Trace, piece_starts
 from whyphi.recourse.problem import Goal, Problem
 from whyphi.schemas.errors import InvalidInput
 from whyphi.shapley.arrays import Flags, Floats, Integers
@@ -128,7 +128,7 @@ def _cells(problem: Problem, move: Move, low: Floats, high: Floats) -> _Cells | 
     values = np.append(near, far) if _has_linear_term(problem.scorer, move) else near
     encoder, row = problem.scorer.encoder, problem.row
     if isinstance(encoder, Steps):
-        trace = RequestTrace(encoder, row.values[0], move.column, values)
+        trace = Trace(encoder, row.values[0], move.column, values)
         columns, is_kept = trace.columns, ~trace.is_refused[: len(near)]
         is_straight = trace.is_straight
     else:

@@ -21,7 +21,7 @@ _STRAIGHT = ("add", "subtract", "multiply", "divide", "negative", "absolute", "f
 _SIGN_BIT = np.int64(-(2**63))
 
 
-class RequestTrace:
+class Trace:
     """Sends values of one feature through a portable encoder, and notes where each step puts them.
 
     Two values with equal `zones` have no jump or turn of any step between them.
@@ -113,7 +113,7 @@ def piece_starts(encoder: Steps, forest: Forest | None, row: Floats, feature: in
     cuts = [_cuts(forest, column) for column in own.tolist()]
 
     def zones(values: Floats) -> Any:
-        trace = RequestTrace(encoder, row, feature, values)
+        trace = Trace(encoder, row, feature, values)
         sides = [each.searchsorted(c) for each, c in zip(cuts, trace.columns.T, strict=True)]
         marks = [*trace.zones, np.isnan(trace.columns), *sides]
         return np.column_stack(marks) if trace.is_understood else None
