@@ -39,10 +39,9 @@ def serving(options, workers):
     forest = RandomForestRegressor(10, max_depth=6, max_features=0.3, random_state=0)
     forest.fit(table, table.x0 * table.x1 + np.sin(table).sum(axis=1))
     models = {"forest": forest, "black-box": make_pipeline(Opaque().fit(table), forest)}
-    trusted = f"{Opaque.__module__}.{Opaque.__name__}"
     with (
         tempfile.TemporaryDirectory() as directory,
-        whyphi_server(directory, job_workers=workers, trusted_types=trusted) as server,
+        whyphi_server(directory, job_workers=workers) as server,
     ):
         background = table[: options.background].to_csv(index=False)
         for name, model in models.items():

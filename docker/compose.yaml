@@ -20,7 +20,9 @@ services:
       WHYPHI_DASK_ADDRESS: tcp://scheduler:8786
       WHYPHI_WORKERS: ${WHYPHI_WORKERS:-2}
     ports: ["${PUBLISH_AT:-127.0.0.1:8000}:8000"]
-    volumes: ["api:/data"]  # the latest checkpoint, which shows if the store loses records
+    volumes:
+      - api:/data  # the latest checkpoint, which shows if the store loses records
+      - environments:/environments
     networks: [outside, store, cluster]
     stop_grace_period: 35s
     depends_on:
@@ -51,6 +53,7 @@ services:
     command: [dask, worker, "tcp://scheduler:8786", --nworkers, "1", --nthreads, "1", --no-dashboard]
     networks: [cluster]
     healthcheck: {disable: true}
+    volumes: ["environments:/environments"]  # which the API fills, since it can reach an index
     deploy: {replicas: 2}
     depends_on: [scheduler]
 
@@ -62,4 +65,5 @@ networks:
 
 volumes:
   api: {}
+  environments: {}
   postgres: {}

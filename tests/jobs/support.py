@@ -25,7 +25,8 @@ CRASHING, RAISING = 666.0, 777.0
 class Toll(TransformerMixin, BaseEstimator):
     """Makes a black box of its pipeline, takes its time, and tallies the rows that it sees.
 
-    Among many rows, one whose first value is `CRASHING` ends the process; `RAISING` raises.
+    Among many rows, one whose first value is `CRASHING` ends the job worker that started this
+    model's own worker; `RAISING` raises.
     """
 
     def __init__(self, tally=""):
@@ -39,7 +40,7 @@ class Toll(TransformerMixin, BaseEstimator):
         if len(rows) > 1000:
             first = np.asarray(rows)[:, 0]
             if CRASHING in first:
-                os.kill(os.getpid(), signal.SIGKILL)
+                os.kill(os.getppid(), signal.SIGKILL)
             if RAISING in first:
                 raise ArithmeticError("not this one")
             with Path(self.tally).open("a") as tally:
@@ -75,8 +76,8 @@ class JobServer(Server):
 
     def __init__(self, data_dir, *arguments, **settings):
         ours = {"job_workers": 2, "job_niceness": 0, "job_lease_seconds": 2}
-        trusted = f"{Toll.__module__}.{Toll.__name__}"
-        super().__init__(data_dir, *arguments, trusted_types=trusted, **ours | settings)
+        # Confined, `Toll` could neither keep its tally nor end a job's worker.
+        super().__init__(data_dir, *arguments, model_code="unconfined", **ours | settings)
         self.tally = data_dir.with_name(f"{data_dir.name}-tally")
 
     def register_models(self):

@@ -55,8 +55,7 @@ def assert_packed(model, frame, file, **facts):
     """Through a package made from `file`, with rows in that format too."""
     write = {"csv": lambda rows: rows.to_csv().encode(), "parquet": pd.DataFrame.to_parquet}[file]
     table = read_table(write(frame[:40]))
-    policy = ModelPolicy(trusted_types=(f"{__name__}.engineered",))
-    opened = open_package(pack(model, table, ModelFacts(**facts)), policy)
+    opened = open_package(pack(model, table, ModelFacts(**facts)), ModelPolicy())
     engine = Engine(opened, build_background(table, opened.signature.features), {})
     rows = engine.parser.parse_table(read_table(write(frame[40:43])))
     result = engine.explain(engine.plan(Options()), rows)

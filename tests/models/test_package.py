@@ -168,16 +168,18 @@ def test_probes_keep_common_words_but_no_names():
     assert not any(b"person1" in content for content in members_of(package).values())
 
 
-def test_a_lambda_is_named_as_the_cause():
+def test_only_a_model_with_code_is_pickled_and_has_the_later_format():
     frame, labels = numbers()
     fitted = make_pipeline(FunctionTransformer(lambda rows: rows**3), Ridge()).fit(frame, labels)
-    with pytest.raises(ModelRefused, match="holds a lambda"):
-        pack(fitted, as_table(frame))
-
-
-def test_a_function_cannot_be_packed():
-    with pytest.raises(ModelRefused, match="`remote`"):
-        pack(lambda rows: rows.age, as_table(numbers()[0]))
+    package = pack(fitted, as_table(frame))
+    manifest = read_manifest(package)
+    assert (manifest.format, manifest.embeds_training_rows) == (2, True)
+    assert "scikit-learn" in manifest.requirements.versions
+    with pytest.raises(ModelRefused, match="WHYPHI_MODEL_CODE forbids"):
+        open_package(package, ModelPolicy(model_code="forbidden"))
+    for name in MODELS:
+        assert read_manifest(packed(name)[2]).format == 1
+        open_package(packed(name)[2], ModelPolicy(model_code="forbidden"))
 
 
 def with_array(package, find, edit):
@@ -270,8 +272,8 @@ def test_a_model_that_predicts_otherwise_now_names_the_version_that_changed():
 
 
 def test_a_later_format_is_refused_but_its_manifest_is_read():
-    package = with_json(packed("linear")[2], "whyphi.json", lambda each: each.update(format=2, x=1))
-    assert read_manifest(package).format == 2
+    package = with_json(packed("linear")[2], "whyphi.json", lambda each: each.update(format=3, x=1))
+    assert read_manifest(package).format == 3
     with pytest.raises(ModelRefused, match="Upgrade whyphi"):
         open_package(package, POLICY)
 

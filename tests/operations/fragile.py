@@ -1,13 +1,15 @@
-"""A user's own model, which shows its fault once the variable UPGRADED is set."""
+"""A user's own model, which shows its fault once the file `upgraded` exists."""
 
 import os
+from pathlib import Path
 
 from sklearn.base import BaseEstimator, RegressorMixin
 
 
 class Fragile(RegressorMixin, BaseEstimator):
-    def __init__(self, fault):
+    def __init__(self, fault, upgraded):
         self.fault = fault
+        self.upgraded = upgraded
 
     def fit(self, rows, _):
         self.n_features_in_ = rows.shape[1]
@@ -15,7 +17,7 @@ class Fragile(RegressorMixin, BaseEstimator):
         return self
 
     def predict(self, rows):
-        behaviour = os.environ.get("UPGRADED") and self.fault
+        behaviour = Path(self.upgraded).exists() and self.fault
         if behaviour == "crash":
             os._exit(139)
         return (rows.a * rows.b).to_numpy() + (behaviour == "drift")

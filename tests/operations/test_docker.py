@@ -29,7 +29,7 @@ def test_the_compose_file_names_real_settings():
 
 
 def test_the_data_directory_outlives_its_container():
-    [(volume, path)] = [each.split(":") for each in SERVICES["api"]["volumes"]]
+    volume, path = SERVICES["api"]["volumes"][0].split(":")
     assert volume in COMPOSE["volumes"]
     assert f"WHYPHI_DATA_DIR={path} " in (DOCKER / "Dockerfile").read_text()
 

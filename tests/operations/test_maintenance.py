@@ -1,28 +1,26 @@
 """The commands backup, compact and upgrade-check."""
 
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-import skops.io
 
 from tests.operations.fragile import Fragile
 from tests.operations.support import ROW, TABLE, explain_line, register_line, whyphi
 from tests.support.server import ADMIN_KEY, Server, ok
+from whyphi.models.package import pack
+from whyphi.tables.table import as_table
 
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
-        trusted = f"{Fragile.__module__}.Fragile"
-        with Server(tmp_path_factory.mktemp("served") / "data", trusted_types=trusted) as server:
-            for fault in ("crash", "drift"):
-                ok(server.register(fault, skops.io.dumps(Fragile(fault).fit(TABLE, 0)), TABLE), 201)
-            register_line(server)
-            yield server
+    with Server(tmp_path_factory.mktemp("served") / "data") as server:
+        for fault in ("crash", "drift"):
+            model = Fragile(fault, f"{server.data_dir}-upgraded").fit(TABLE, 0)
+            ok(server.register(fault, pack(model, as_table(TABLE)), TABLE), 201)
+        register_line(server)
+        yield server
 
 
 def test_a_backup_made_under_load_can_be_served(served, tmp_path):
@@ -72,10 +70,11 @@ def test_no_command_makes_a_store(tmp_path, command):
 def test_upgrade_check_tells_which_versions_no_longer_run(served, tmp_path):
     assert whyphi("backup", tmp_path, env=served.environment).returncode == 0
     before = (tmp_path / "whyphi.db").read_bytes()
-    ended = whyphi("upgrade-check", "--data-dir", tmp_path, env=served.environment, UPGRADED="1")
+    Path(f"{served.data_dir}-upgraded").touch()
+    ended = whyphi("upgrade-check", "--data-dir", tmp_path, env=served.environment)
     assert ended.returncode == 1, ended.stderr
     crash, drift, line, total = ended.stdout.splitlines()
-    assert crash == "FAILS crash version 1 (default): It crashed the process that ran it."
+    assert crash.startswith("FAILS crash version 1 (default): The model's code crashed")
     assert drift.startswith("FAILS drift version 1 (default): The model doesn't predict what it")
     assert line == "ok    line version 1 (default)"
     assert total == "1 of 3 versions run in this environment."

@@ -11,11 +11,12 @@ from zipfile import BadZipFile, ZipFile
 import orjson
 
 from whyphi.audit.bundles import BUNDLE_FORMAT, SIGNED_PREFIX
-from whyphi.audit.replay import Evidence, replay
+from whyphi.audit.replay import Evidence, replay, unavailable
 from whyphi.audit.seals import Seal, is_signed
 from whyphi.audit.verification import MAX_FINDINGS
 from whyphi.explain.engine import DEFAULT_MEMORY_BUDGET
 from whyphi.models.policy import ModelPolicy
+from whyphi.models.runtimes.worker.pool import FORBIDDEN
 from whyphi.records.record import ENVELOPE, hash_envelope, hash_payload
 from whyphi.records.search import as_record
 from whyphi.registry.cache import EngineCache
@@ -30,16 +31,27 @@ _NO_KEY = (
     "No public key was given, so this could be anyone's bundle. Get the key from the service's "
     "owner, and not from the bundle."
 )
+_NOT_RUN = (
+    "Its model holds Python code, which was not run. Add --run-code to run it, as "
+    "WHYPHI_MODEL_CODE allows."
+)
 
 
 def verify_bundle(
-    path: Path, public_keys: Collection[bytes] | None, policy: ModelPolicy
+    path: Path,
+    public_keys: Collection[bytes] | None,
+    policy: ModelPolicy,
+    *,
+    run_code: bool = False,
 ) -> BundleVerification:
     """Check that one of `public_keys` signed the bundle, and replay its records.
 
     Without a key the result is never `ok`, since anyone can sign a bundle with a key of their
-    own. It still lists the keys that the bundle names, and any damage to its contents.
+    own. It still lists the keys that the bundle names, and any damage to its contents. A model's
+    own code runs only with `run_code`; without, its records are not replayed.
     """
+    if not run_code:
+        policy = policy.model_copy(update={"model_code": "forbidden"})
     try:
         with ZipFile(path) as archive:
             return _verify(archive, public_keys, policy)
@@ -123,7 +135,7 @@ def _replays(archive: ZipFile, policy: ModelPolicy) -> Iterator[tuple[str, Repla
         return archive.read(f"files/{digest}")
 
     cache = EngineCache(read_file, policy, max_bytes=2**30, memory_budget=DEFAULT_MEMORY_BUDGET)
-    versions, catalogues = {}, {}
+    versions, catalogues, with_code = {}, {}, set[str]()
     for entry in orjson.loads(archive.read("versions.json")):
         facts = VersionFacts(**entry["facts"])
         versions[facts.name, facts.version] = facts
@@ -141,7 +153,13 @@ def _replays(archive: ZipFile, policy: ModelPolicy) -> Iterator[tuple[str, Repla
                 record["request"]["background"] = background
             catalogue = catalogues.get(record["provenance"]["catalogue_sha256"])
             version = versions[row["model"], row["version"]]
-            yield row["id"], replay(Evidence(record, row["method"], version, catalogue), cache)
+            if version.package_sha256 not in with_code:
+                outcome = replay(Evidence(record, row["method"], version, catalogue), cache)
+                if FORBIDDEN not in (outcome.cause or ""):
+                    yield row["id"], outcome
+                    continue
+                with_code.add(version.package_sha256)
+            yield row["id"], unavailable(_NOT_RUN)
 
 
 def _lines(archive: ZipFile, name: str, binary: Collection[str] = ()) -> Iterator[dict[str, Any]]:

@@ -35,6 +35,9 @@ def verify(
     data_dir: Annotated[
         Path | None, typer.Option(help="Open this store directly, with no server.")
     ] = None,
+    run_code: Annotated[
+        bool, typer.Option("--run-code", help="Replay a bundle's models that hold Python code too.")
+    ] = False,
     as_json: AsJson = False,
     url: Url = None,
     key: Key = None,
@@ -47,7 +50,7 @@ def verify(
     if bundle is not None:
         if checkpoint is not None or data_dir is not None:
             raise typer.BadParameter("--checkpoint and --data-dir are for the store, not a bundle.")
-        is_ok = verifying.check_bundle(bundle, keys, as_json)
+        is_ok = verifying.check_bundle(bundle, keys, run_code, as_json)
     else:
         checkpoint = None if checkpoint is None else verifying.read_checkpoint(checkpoint)
         if data_dir is not None:

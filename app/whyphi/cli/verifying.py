@@ -27,11 +27,11 @@ def read_checkpoint(given: str) -> str:
     return text.strip()
 
 
-def check_bundle(path: Path, keys: Sequence[bytes], as_json: bool) -> bool:
+def check_bundle(path: Path, keys: Sequence[bytes], run_code: bool, as_json: bool) -> bool:
     from whyphi.audit.bundle_check import verify_bundle
     from whyphi.service.settings import read_settings
 
-    result = verify_bundle(path, keys, read_settings().model_policy())
+    result = verify_bundle(path, keys, read_settings().model_policy(), run_code=run_code)
     if as_json:
         say_json(result)
     else:

@@ -1,9 +1,12 @@
-"""A model, made ready for the server on its owner's side. Only here is a pickle ever opened."""
+"""A model, made ready for the server on its owner's side. Its pickle is opened here."""
 
 import io
 import os
+import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +14,13 @@ import orjson
 
 from whyphi.client.encoding import json_bytes, table_file
 from whyphi.client.options import BackgroundOptions, given
-from whyphi.models.formats import NO_LIMIT_MB, format_of, is_pickle
-from whyphi.models.policy import ModelPolicy
+from whyphi.models.formats import NO_LIMIT_MB, format_of, is_pickle, is_torch_archive
 from whyphi.schemas.errors import ModelRefused, invalid_field
 from whyphi.schemas.specs import ModelSpec
 from whyphi.schemas.validation import validate
 from whyphi.tables.table import as_table
+
+_MLFLOW_FLAVORS = ("sklearn", "xgboost", "lightgbm", "catboost", "statsmodels", "pytorch")
 
 
 def registration_parts(
@@ -43,40 +47,67 @@ def _spec(name: str, description: str, options: dict[str, Any]) -> ModelSpec:
 
 
 def _from_file(path: Path, background: Any, spec: ModelSpec) -> bytes:
-    data = path.read_bytes()
-    if is_pickle(data):
-        return _pack(_unpickle(data, path), background, spec)
+    data = b"" if (path / "MLmodel").is_file() else path.read_bytes()
+    if path.is_dir() or is_pickle(data) or is_torch_archive(data):
+        with _importing_beside(path):
+            return _pack(_unpickle(data, path), background, spec)
     if format_of(data) != "skops":
         return data
 
     from whyphi.models.building import refusing
     from whyphi.models.package import skops
 
-    policy = ModelPolicy(max_unpacked_mb=NO_LIMIT_MB)
     with refusing(f"{path} can't be loaded"):
         try:
-            skops.check_version(data, policy)
-            fitted = skops.load(data, policy)
+            skops.check_version(data, NO_LIMIT_MB)
+            fitted = skops.load(data, NO_LIMIT_MB)
         except ModelRefused:
-            # The server may have its scikit-learn, or trust its types. Here they could run code.
+            # The server may have its scikit-learn, and confines any code. Here it would not be.
             return data
     return _pack(fitted, background, spec)
 
 
+@contextmanager
+def _importing_beside(path: Path) -> Iterator[None]:
+    """A pickle names its owner's modules, and a command's `sys.path` has neither of these."""
+    folders = [str(path.resolve().parent), str(Path.cwd())]
+    sys.path += folders
+    try:
+        yield
+    finally:
+        for folder in folders:
+            del sys.path[-1 - sys.path[::-1].index(folder)]
+
+
+def _load(data: bytes, path: Path) -> Any:
+    if path.is_dir():
+        # A library's own model has probabilities and may have a closed form. A pyfunc has neither.
+        flavors = import_module("mlflow.models").Model.load(str(path)).flavors
+        flavor = next((each for each in _MLFLOW_FLAVORS if each in flavors), "pyfunc")
+        return import_module(f"mlflow.{flavor}").load_model(str(path))
+    if is_torch_archive(data):
+        return import_module("torch").load(io.BytesIO(data), "cpu", weights_only=False)
+    return import_module("joblib").load(io.BytesIO(data))
+
+
 def _unpickle(data: bytes, path: Path) -> Any:
-    import joblib
     from sklearn.exceptions import InconsistentVersionWarning
 
     failure = None
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            fitted = joblib.load(io.BytesIO(data))
+            fitted = _load(data, path)
         except Exception as error:  # a pickle runs its own code, which may raise anything
             failure = error
     for each in caught:
         if isinstance(each.message, InconsistentVersionWarning):
             _refuse_another_minor_version(each.message, path)
+    if isinstance(failure, AttributeError) and "__main__" in str(failure):
+        raise ModelRefused(
+            f"{path} names code from the script or notebook that saved it, and doesn't hold that "
+            f"code ({failure}). Save it there with `cloudpickle.dump`, which does."
+        ) from failure
     if failure is not None:
         raise ModelRefused(
             f"{path} can't be opened ({type(failure).__name__}: {failure}). Check that it is "

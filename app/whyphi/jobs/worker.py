@@ -3,6 +3,7 @@
 import threading
 import time
 import traceback
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -95,7 +96,7 @@ class _WorkerCache:
         self._lock = threading.Lock()
         # Kept briefly: the next block is likely of the same job, and an inline background is dear.
         self._jobs: TTLCache[tuple[str, bytes], tuple[JobSpec, Engine, Plan]] = TTLCache(8, ttl=60)
-        # Servers that share a Dask cluster may trust different types, so each has its own models.
+        # Servers that share a Dask cluster may have different policies, so each has its own models.
         self._engines: dict[bytes, EngineCache] = {}
         self._this_thread = threading.local()  # Dask may run several tasks in one process
 
@@ -203,5 +204,8 @@ def _answer(spec: JobSpec, engine: Engine, result: Explanations, task: Task) -> 
 def _settings_key(config: WorkerConfig) -> bytes:
     """Keyed by the store's hasher, since another store has other models of the same name."""
     settings = [vars(config.policy), config.cache_bytes, config.memory_budget]
-    spelt = orjson.dumps(settings, default=lambda secret: secret.get_secret_value())
+    spelt = orjson.dumps(
+        settings,
+        default=lambda each: str(each) if isinstance(each, Path) else each.get_secret_value(),
+    )
     return config.hasher(b"worker config", spelt) or b""

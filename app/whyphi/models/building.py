@@ -38,7 +38,7 @@ def build_model(fitted: Any, background: Table, facts: ModelFacts = ModelFacts()
     source: Source = source_for(fitted)
     is_function = source is function
     if is_function:
-        fitted = function.Function(fitted, hints)
+        fitted = function.wrap(fitted, hints)
     with quietly():
         if is_function or _has_own_steps(fitted):
             hints = with_text_codes(
@@ -177,6 +177,20 @@ def black_box(
     return Scorer(unchanged(len(signature.features)), BlackBox(predict, reason))
 
 
+def black_boxes(
+    fitted: Any, signature: Signature, reasons: dict[Scale, str]
+) -> dict[Scale, Scorer]:
+    """A black box for each scale in `reasons`, with the signature's offset if it has one."""
+    source = source_for(fitted)
+    if signature.offset is not None and reasons:
+        raw = black_box(source, fitted, offsets.signature_without(signature), "raw", reasons["raw"])
+        return offsets.scorers_with(fitted, signature, raw)
+    return {
+        scale: black_box(source, fitted, signature, scale, reason)
+        for scale, reason in reasons.items()
+    }
+
+
 @contextmanager
 def refusing(what: str) -> Iterator[None]:
     """Whatever a library raises on a user's model becomes `ModelRefused`, with `what` before it."""
@@ -223,6 +237,12 @@ def _refuse_unaccepted(signature: Signature, rows: Rows) -> None:
             label = rows.cell(feature, values[values < 0][0])
             message = f"The background has the category {label!r}, which the model doesn't take."
             raise invalid_field(feature.name, message, code="unknown_category")
+
+
+def check_on_background(model: Model, background: Table) -> None:
+    signature = model.signature
+    predict = model.scorers[signature.default_scale].predict
+    check_answers(predict, signature, sample_of(background, signature))
 
 
 def check_answers(truth: Predict, signature: Signature, rows: Rows) -> None:

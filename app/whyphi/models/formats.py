@@ -13,7 +13,9 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
 from whyphi.schemas.errors import ModelRefused, TooLarge, WhyphiError
 
-LibraryFormat = Literal["skops", "xgboost", "lightgbm", "catboost", "onnx"]
+LibraryFormat = Literal["skops", "xgboost", "lightgbm", "catboost", "onnx", "pickle"]
+"""What a package may hold. A pickle is accepted only inside one, and opened only by a worker."""
+
 Format = Literal["package", LibraryFormat]
 
 MANIFEST = "whyphi.json"
@@ -25,7 +27,7 @@ _PICKLE = rb"\x80[\x02-\x05]|c[\w.]+\n\w+\n"
 _COMPRESSED = rb"\x78[\x01\x5e\x9c\xda]|\x1f\x8b|BZh|\xfd7zXZ|\x5d\x00\x00|\x04\x22\x4d\x18"
 _ACCEPTED = (
     "Send a skops file, XGBoost JSON or UBJSON, LightGBM text, CatBoost .cbm or ONNX. For a "
-    f"pickle or joblib file, run {REGISTER} where the model was trained."
+    f"model of any other kind, run {REGISTER} where the model was trained."
 )
 _FORMATS: dict[bytes, Format] = {
     rb"CBM1": "catboost",
@@ -50,6 +52,12 @@ NO_LIMIT_MB = 2**30  # for an archive of our own making
 _UNIX = 3
 
 
+class UnreviewedTypes(ModelRefused):
+    """Loading this file may run code, so only a confined process does."""
+
+    code = "unreviewed_types"
+
+
 def format_of(data: bytes) -> Format:
     """Raises `ModelRefused`, saying what the file is instead, if that can be told."""
     if data.startswith(b"PK\x03\x04"):
@@ -65,6 +73,11 @@ def format_of(data: bytes) -> Format:
 def is_pickle(data: bytes) -> bool:
     """Of any protocol, or one that joblib compressed."""
     return re.match(_PICKLE + b"|" + _COMPRESSED, data) is not None
+
+
+def is_torch_archive(data: bytes) -> bool:
+    """As `torch.save` writes one: its first member is a pickle."""
+    return re.match(rb"PK\x03\x04.{26}[^/]*/data\.pkl", data, re.DOTALL) is not None
 
 
 def member_for(format: LibraryFormat) -> str:
@@ -90,7 +103,7 @@ def _format_of_archive(data: bytes) -> Format:
     if SKOPS_SCHEMA in names:
         return "skops"
     if any(name.endswith(("/data.pkl", ".weights.h5")) for name in names):
-        raise _refusal("a PyTorch or Keras archive; export the model to ONNX")
+        raise _refusal("a PyTorch or Keras archive")
     raise _refusal("a zip archive of something else; send the model file itself")
 
 

@@ -102,3 +102,4 @@ class Scorer(NamedTuple):
 class Model(NamedTuple):
     signature: Signature
     scorers: dict[Scale, Scorer]  # the same scales as `signature.units`
+    has_workers: bool = False  # its owner's code runs in other processes, where it may hang

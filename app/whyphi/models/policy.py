@@ -1,6 +1,7 @@
 """What the operator allows a model to be and to do."""
 
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationInfo, field_validator
 from pydantic.dataclasses import dataclass
@@ -19,11 +20,18 @@ class ModelPolicy(BaseModel):
 
     model_config = ConfigDict(frozen=True, hide_input_in_errors=True)
 
-    trusted_types: tuple[str, ...] = Field(
-        default=(), description="Types that a skops file may hold beyond the reviewed list."
+    model_code: Literal["confined", "unconfined", "forbidden"] = Field(
+        default="confined", description="Whether a model's own code runs, and how."
     )
-    load_seconds: float = Field(default=300, gt=0, description="Time to load and verify an upload.")
-    load_memory_mb: int = Field(default=4096, gt=0, description="Memory to do that in.")
+    code_workers: int = Field(default=4, ge=1, description="For one model, in each process.")
+    code_seconds: float = Field(default=30, gt=0, description="For one call of a model's code.")
+    code_memory_mb: int = Field(default=4096, gt=0, description="For one worker.")
+    package_index: SecretStr | None = Field(default=None, description="To install libraries from.")
+    wheelhouse: Path | None = Field(default=None, description="A folder of wheels to install.")
+    environment_dir: Path | None = Field(default=None, description="Where they are installed.")
+    data_dir: Path | None = Field(default=None, description="What no worker may be able to read.")
+    load_seconds: float = Field(default=300, gt=0, description="Time to load and verify a model.")
+    load_memory_mb: int = Field(default=4096, gt=0, description="Memory to check an upload in.")
     max_unpacked_mb: int = Field(default=2048, gt=0, description="A model file's unpacked size.")
     remote_hosts: tuple[str, ...] = Field(
         default=(), description="The `host` or `host:port` of each permitted model server."

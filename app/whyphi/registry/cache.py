@@ -23,6 +23,8 @@ from whyphi.schemas.registry import VersionFacts
 
 # More would keep warm models waiting for the GIL, and each takes memory outside the budget.
 _PREPARED_AT_ONCE = 2
+# What a worker's Python and libraries take. It ends when its model leaves the cache.
+_WORKER_BYTES = 150 * 2**20
 # glibc keeps what is freed in the pool of the thread that allocated it, until it is told otherwise.
 _give_back_memory = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
 
@@ -115,7 +117,7 @@ class EngineCache:
     ) -> None:
         """Takes in the engine that a registration built, with its `package` if that is new too."""
         if package:
-            model = _LoadedModel(engine.model, _unpacked_size(package))
+            model = _with_size(engine.model, package)
             self._once(version.package_sha256, lambda: model)
         key = _key(version, background_sha256)
         cached = self._once(key, lambda: CachedEngine(key, engine, self._model(version).nbytes))
@@ -134,7 +136,7 @@ class EngineCache:
         def load() -> _LoadedModel:
             package = self._read_file(version.package_sha256)
             try:
-                return _LoadedModel(open_package(package, self._policy), _unpacked_size(package))
+                return _with_size(open_package(package, self._policy), package)
             except ModelRefused as error:
                 raise Unavailable(
                     f"Version {version.version} of {version.name!r} no longer loads: {error}",
@@ -168,5 +170,6 @@ def _key(version: VersionFacts, background_sha256: str) -> Hashable:
     return version.name, version.version, background_sha256
 
 
-def _unpacked_size(package: bytes) -> int:
-    return sum(member.file_size for member in ZipFile(BytesIO(package)).infolist())
+def _with_size(model: Model, package: bytes) -> _LoadedModel:
+    unpacked = sum(member.file_size for member in ZipFile(BytesIO(package)).infolist())
+    return _LoadedModel(model, unpacked + _WORKER_BYTES * model.has_workers)

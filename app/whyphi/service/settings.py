@@ -60,8 +60,7 @@ class Settings(BaseSettings, ModelPolicy, JobSettings):
     max_json_mb: int = Field(default=64, gt=0, description="A batch's JSON body.")
     max_inline_rows: int = Field(default=20_000, gt=0, description="A batch that is not a job.")
 
-    # As `ModelPolicy` has them, but written with commas.
-    trusted_types: Annotated[tuple[str, ...], NoDecode, Listed] = ()
+    # As `ModelPolicy` has it, but written with commas.
     remote_hosts: Annotated[tuple[str, ...], NoDecode, Listed] = ()
 
     @field_validator("port", mode="before")

@@ -14,7 +14,7 @@ from whyphi.schemas.errors import Overloaded
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-PoolName = Literal["light", "heavy", "batch", "loading", "long", "drawing"]
+PoolName = Literal["light", "heavy", "code", "batch", "loading", "long", "drawing"]
 
 CORES: int = cpu_count()  # within a container's quota
 
@@ -53,6 +53,8 @@ def open_pools() -> dict[PoolName, ThreadPool]:
         "light": ThreadPool("light", threads=8, waiting=1000),
         # Rows that are sampled or enumerated. A remote model's only wait, hence the spare threads.
         "heavy": ThreadPool("heavy", threads=2 * CORES, waiting=64 * CORES),
+        # Rows of models that run their owners' code. One that hangs holds a thread until its limit.
+        "code": ThreadPool("code", threads=max(32, 4 * CORES), waiting=64 * CORES),
         "batch": ThreadPool("batch", threads=2, waiting=32),
         # Models that are not in the cache. Requests for the same one wait here together.
         "loading": ThreadPool("loading", threads=4, waiting=1000),

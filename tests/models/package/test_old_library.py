@@ -89,28 +89,32 @@ def register(path):
     return inspect_upload(path.read_bytes(), SPEC, as_table(FRAME[:10]), ModelPolicy())
 
 
-def assert_right(package, made, name):
+def assert_right(model, made, name):
     scale = "raw" if name == "machine" else "probability"
-    phi = phi_of(open_package(package, ModelPolicy()), FRAME.iloc[[50]], FRAME[:10], scale)
+    phi = phi_of(model, FRAME.iloc[[50]], FRAME[:10], scale)
     np.testing.assert_allclose(phi, json.loads((made / f"{name}.json").read_text()), atol=1e-9)
 
 
 @pytest.mark.parametrize("name", PORTABLE)
 def test_a_portable_package_gives_the_old_librarys_values(made, name):
-    assert_right(register(made / f"{name}.whyphi"), made, name)
+    assert_right(open_package(register(made / f"{name}.whyphi"), ModelPolicy()), made, name)
 
 
 @pytest.mark.parametrize("name", STILL_RUN)
 def test_a_black_box_that_still_runs_gives_the_old_librarys_values(made, name):
-    package = register(made / f"{name}.whyphi")
-    assert isinstance(open_package(package, ModelPolicy()).scorers["probability"].head, BlackBox)
-    assert_right(package, made, name)
+    model = open_package(register(made / f"{name}.whyphi"), ModelPolicy())
+    assert isinstance(model.scorers["probability"].head, BlackBox)
+    assert not model.has_workers
+    assert_right(model, made, name)
 
 
 @pytest.mark.parametrize("name", BROKEN)
-def test_a_black_box_that_no_longer_runs_is_refused_naming_the_old_version(made, name):
-    with pytest.raises(ModelRefused, match=r"It was packed with scikit-learn 1\."):
-        register(made / f"{name}.whyphi")
+def test_a_black_box_that_no_longer_runs_gets_its_own_libraries(made, name, environment_dir):
+    model = open_package(
+        register(made / f"{name}.whyphi"), ModelPolicy(environment_dir=environment_dir)
+    )
+    assert model.has_workers
+    assert_right(model, made, name)
 
 
 @pytest.mark.parametrize("name", PORTABLE + STILL_RUN + BROKEN)

@@ -24,6 +24,7 @@ from sklearn.preprocessing import FunctionTransformer, SplineTransformer
 from xgboost import Booster, XGBClassifier
 
 from tests.support.packages import Unruly, numbers
+from whyphi.models.formats import UnreviewedTypes
 from whyphi.models.package.contents import LibraryFile, load_library_file
 from whyphi.models.policy import ModelPolicy
 from whyphi.schemas.errors import ModelRefused
@@ -32,8 +33,8 @@ FRAME, LABELS = numbers(80)
 FRAME["age"] = FRAME.age.abs().round()
 
 
-def loaded(fitted, **policy):
-    return load_library_file(LibraryFile("skops", skops.io.dumps(fitted)), ModelPolicy(**policy))
+def loaded(fitted):
+    return load_library_file(LibraryFile("skops", skops.io.dumps(fitted)), ModelPolicy())
 
 
 @pytest.mark.parametrize(
@@ -59,21 +60,18 @@ def test_ordinary_models_need_no_added_trust(estimator):
     np.testing.assert_allclose(loaded(estimator).predict_proba(FRAME), expected)
 
 
-def test_the_operator_can_trust_a_type():
-    with pytest.raises(ModelRefused, match=f"{Unruly.TYPE}.*WHYPHI_TRUSTED_TYPES"):
+def test_the_server_loads_no_type_of_a_users():
+    with pytest.raises(UnreviewedTypes, match=Unruly.TYPE):
         loaded(Unruly())
-    assert isinstance(loaded(Unruly(), trusted_types=[Unruly.TYPE]), Unruly)
 
 
 def test_a_partial_is_trusted_only_around_what_was_reviewed():
-    step = FunctionTransformer(partial(np.add, 1))
-    with pytest.raises(ModelRefused, match=r"functools\.partial around numpy\.add"):
-        loaded(step)
-    assert loaded(step, trusted_types=["numpy.add"]).func(2) == 3
+    with pytest.raises(UnreviewedTypes, match=r"functools\.partial"):
+        loaded(FunctionTransformer(partial(np.add, 1)))
 
 
 def test_a_reviewed_class_is_not_trusted_as_a_function():
-    with pytest.raises(ModelRefused, match=r"doesn't trust: xgboost\.core\.Booster"):
+    with pytest.raises(UnreviewedTypes, match=r"xgboost\.core\.Booster"):
         loaded(FunctionTransformer(Booster))
 
 
@@ -89,7 +87,7 @@ def test_a_step_may_not_hand_a_booster_the_name_of_a_file():
 
 def test_a_method_of_a_reviewed_type_is_not_trusted():
     booster = XGBClassifier(n_estimators=1).fit(FRAME, LABELS).get_booster()
-    with pytest.raises(ModelRefused, match=r"doesn't trust: .*Booster\.load_model"):
+    with pytest.raises(UnreviewedTypes, match=r"Booster\.load_model"):
         loaded(FunctionTransformer(booster.load_model))
 
 

@@ -19,7 +19,15 @@ from sklearn.linear_model import Ridge
 from sklearn.neighbors import KNeighborsRegressor
 from xgboost import XGBRegressor
 
-from tests.support.packages import SPEC, Unruly, assert_explains, members_of, numbers, zipped
+from tests.support.packages import (
+    SPEC,
+    Unruly,
+    assert_explains,
+    members_of,
+    numbers,
+    with_json,
+    zipped,
+)
 from whyphi.models.adapters import catboost
 from whyphi.models.package import open_package, pack, pack_file
 from whyphi.models.package.contents import LibraryFile
@@ -65,7 +73,7 @@ def saved(name):
 
 
 def inspect(upload, spec=SPEC, table=TABLE, **policy):
-    return inspect_upload(upload, spec, table, ModelPolicy(trusted_types=[Unruly.TYPE], **policy))
+    return inspect_upload(upload, spec, table, ModelPolicy(**policy))
 
 
 def unruly(fault=None, report_to=None):
@@ -161,6 +169,30 @@ def test_a_crash_is_reported_and_the_next_upload_works():
     inspect(unruly())
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="confinement needs Linux")
+def test_the_check_is_confined(tmp_path):
+    with pytest.raises(InvalidInput, match="PermissionError"):
+        inspect(unruly(report_to=tmp_path / "report.json"))
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_skops_file_with_code_is_not_loaded_where_code_is_forbidden():
+    with pytest.raises(ModelRefused, match="WHYPHI_MODEL_CODE forbids"):
+        inspect(unruly("crashes"), model_code="forbidden")
+
+
+def test_a_stored_package_with_a_type_that_was_trusted_opens_in_a_worker():
+    fitted = Unruly().fit(FRAME, LABELS)
+    members = members_of(pack(fitted, TABLE))
+    del members["library.pickle"]
+    stored = zipped(members | {"library.skops": skops.io.dumps(fitted)})
+    stored = with_json(stored, "model.json", lambda layout: layout.update(origin="skops"))
+    stored = with_json(stored, "whyphi.json", lambda each: each.update(format=1, requirements=None))
+    model = open_package(stored, ModelPolicy())
+    assert model.has_workers
+    assert_explains(model, fitted.predict, FRAME)
+
+
 def test_time_is_limited():
     with pytest.raises(TooLarge, match="WHYPHI_LOAD_SECONDS"):
         inspect(unruly("hangs"), load_seconds=0.5)
@@ -197,13 +229,14 @@ def test_the_worker_has_no_secrets_and_ends_with_a_killed_server(tmp_path, monke
     (tmp_path / "model.skops").write_bytes(unruly("hangs", report))
     script = """
 import pathlib, sys
-from tests.support.packages import SPEC, Unruly, as_table, numbers
+from tests.support.packages import SPEC, as_table, numbers
 from whyphi.models.policy import ModelPolicy
 from whyphi.models.runtimes.sandbox import inspect_upload
-policy = ModelPolicy(trusted_types=[Unruly.TYPE])
+policy = ModelPolicy(model_code="unconfined")  # so that it can report
 inspect_upload(pathlib.Path(sys.argv[1]).read_bytes(), SPEC, as_table(numbers()[0]), policy)
 """
     monkeypatch.setenv("WHYPHI_ADMIN_KEY", "secret")
+    monkeypatch.setenv("PGPASSWORD", "secret")
     with subprocess.Popen([sys.executable, "-c", script, tmp_path / "model.skops"]) as server:
         try:
             wait_until(lambda: report.exists() or server.poll() is not None)
@@ -211,7 +244,7 @@ inspect_upload(pathlib.Path(sys.argv[1]).read_bytes(), SPEC, as_table(numbers()[
         finally:
             server.kill()
     worker = json.loads(report.read_text())
-    assert "WHYPHI_ADMIN_KEY" not in worker["environment"]
+    assert {"WHYPHI_ADMIN_KEY", "PGPASSWORD"}.isdisjoint(worker["environment"])
     assert worker["pid"] in [process.pid for process in started]
     wait_until(lambda: all(map(has_ended, started)))
 

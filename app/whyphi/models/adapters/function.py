@@ -1,5 +1,7 @@
-"""Any callable that maps n rows to n outputs, or to (n, k)."""
+"""Any callable, such as a PyTorch module, that maps n rows to n outputs, or to (n, k)."""
 
+import copy
+import sys
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -26,22 +28,14 @@ from whyphi.tables.table import is_pandas
 class Function:
     """A callable that gets its rows in the form that the background came in."""
 
-    def __init__(self, call: Callable[[Any], Any], hints: Hints) -> None:
-        if not callable(call):
-            raise ModelRefused(
-                f"A {type(call).__name__} is not a model. Pass a fitted model, or a function of "
-                "rows."
-            )
-        self._call = call
-        given = hints.background and hints.background.original
-        is_frame = is_pandas(given, "DataFrame")
-        self._takes_frame = is_frame or hints.columns is not None
-        # A frame's columns may be named by numbers, and a feature only by text.
-        own: Any = getattr(given, "columns", ())
-        self._names = {str(name): name for name in own if not isinstance(name, str)}
-        if is_frame and hints.columns is None and not hints.facts.features:
-            self._names = {f"x{place}": name for place, name in enumerate(own)}
+    def __init__(self, model: Callable[[Any], Any], takes_frame: bool, names: dict[str, Any]):
+        self.model, self._takes_frame, self._names = model, takes_frame, names
+        self._call = partial(_on_tensor, model) if _is_torch_module(model) else model
         self._lock = threading.Lock()  # nothing says that a user's function is safe in threads
+
+    def parts(self) -> dict[str, Any]:
+        """The constructor's arguments. Packages store them under these names."""
+        return {"model": self.model, "takes_frame": self._takes_frame, "names": self._names}
 
     def __call__(self, argument: Any) -> Any:
         with self._lock:
@@ -54,6 +48,35 @@ class Function:
         if all(feature.type == "number" for feature in features):
             return as_array(rows, features)
         return to_frame(rows, features).to_numpy(copy=True)
+
+
+def wrap(call: Any, hints: Hints) -> Function:
+    if not callable(call):
+        raise ModelRefused(
+            f"A {type(call).__name__} is not a model. Pass a fitted model, or a function of rows."
+        )
+    if _is_torch_module(call):
+        call = copy.deepcopy(call).cpu().eval()
+    given = hints.background and hints.background.original
+    is_frame = is_pandas(given, "DataFrame")
+    # A frame's columns may be named by numbers, and a feature only by text.
+    own: Any = getattr(given, "columns", ())
+    names = {str(name): name for name in own if not isinstance(name, str)}
+    if is_frame and hints.columns is None and not hints.facts.features:
+        names = {f"x{place}": name for place, name in enumerate(own)}
+    return Function(call, is_frame or hints.columns is not None, names)
+
+
+def _is_torch_module(call: Any) -> bool:
+    return "torch" in sys.modules and isinstance(call, sys.modules["torch"].nn.Module)
+
+
+def _on_tensor(module: Any, rows: Any) -> Any:
+    """Call a PyTorch module on one (rows, features) tensor, of the dtype of its weights."""
+    torch = sys.modules["torch"]
+    dtype = next(module.parameters(), torch.empty(0)).dtype
+    with torch.no_grad():
+        return module(torch.tensor(np.asarray(rows, np.float64), dtype=dtype)).numpy()
 
 
 def signature(fitted: Function, hints: Hints) -> Signature:

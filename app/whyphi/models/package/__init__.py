@@ -1,4 +1,4 @@
-"""The model package: one versioned file of JSON and plain arrays, checked whenever it is opened."""
+"""The model package: a model in one versioned file, which is checked whenever it is opened."""
 
 from functools import partial
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from whyphi.models import offsets
-from whyphi.models.adapters import library_of, source_for
+from whyphi.models.adapters import function, library_of, source_for
 from whyphi.models.building import (
-    black_box,
+    black_boxes,
     build_model,
     hints_from,
     narrowed_signature,
@@ -17,8 +17,15 @@ from whyphi.models.building import (
     verified_scorers,
 )
 from whyphi.models.fitted_dtypes import with_text_codes
-from whyphi.models.formats import MANIFEST, NO_LIMIT_MB, read_archive, write_archive
+from whyphi.models.formats import (
+    MANIFEST,
+    NO_LIMIT_MB,
+    UnreviewedTypes,
+    read_archive,
+    write_archive,
+)
 from whyphi.models.model import BlackBox, Model, Scorer
+from whyphi.models.package.code import dump_code, worker_scorers
 from whyphi.models.package.contents import (
     Contents,
     LibraryFile,
@@ -31,7 +38,8 @@ from whyphi.models.package.contents import (
 )
 from whyphi.models.package.examples import examples
 from whyphi.models.package.manifest import (
-    FORMAT,
+    CODE_FORMAT,
+    PLAIN_FORMAT,
     Manifest,
     changed_versions,
     describe,
@@ -39,51 +47,74 @@ from whyphi.models.package.manifest import (
 )
 from whyphi.models.package.structure import require
 from whyphi.models.policy import ModelPolicy
+from whyphi.models.runtimes.worker.requirements import Requirements
 from whyphi.models.source import quietly
 from whyphi.models.verify.comparison import disagrees
 from whyphi.schemas.base import Scale
-from whyphi.schemas.errors import InvalidInput, ModelRefused
+from whyphi.schemas.errors import InvalidInput, ModelRefused, RemoteFailure
 from whyphi.schemas.signature import Signature
 from whyphi.schemas.specs import ModelFacts, RemoteSpec
 from whyphi.shapley.arrays import Floats
 from whyphi.tables.rows import Rows
 from whyphi.tables.table import Table
 
-__all__ = ["Manifest", "open_package", "pack", "pack_file", "pack_remote", "read_manifest"]
+__all__ = [
+    "Manifest",
+    "open_package",
+    "open_without_code",
+    "pack",
+    "pack_file",
+    "pack_remote",
+    "read_manifest",
+]
 
 _FAILS = "The model fails on its own probe rows"
 
 
 def pack(fitted: Any, background: Table, facts: ModelFacts = ModelFacts()) -> bytes:  # noqa: B008
-    """Convert and verify a model where it was trained. The same inputs give the same bytes."""
-    if library_of(fitted) == "function":
-        raise ModelRefused(
-            f"A {type(fitted).__name__} is not a model that a file can hold. Pass a fitted model, "
-            "or serve this one yourself and register it as `remote`."
-        )
+    """Convert and verify a model where it was trained.
+
+    It is stored as arrays if it can be, or else as its library's file, or else as a pickle. But
+    for a pickle, the same inputs give the same bytes.
+    """
     model = build_model(fitted, background, facts)
-    file = None if _is_portable(model) else dump_library_file(fitted)
-    data = _write(fitted, model, file, background)
-    # The user's own types are trusted here. Whether the server trusts them is its own decision.
-    own_types: tuple[str, ...] = ()
-    if file is not None and file.format == "skops":
-        own_types = module_for("skops").types_in(file.data)
-    open_package(data, ModelPolicy(trusted_types=own_types, max_unpacked_mb=NO_LIMIT_MB))
-    return data
+    if library_of(fitted) == "function":
+        fitted = function.wrap(fitted, hints_from(background, facts))
+    contents = _contents(fitted, model, background)
+    needs_no_file = contents.portable.keys() == model.scorers.keys()
+    try:
+        origin = None if needs_no_file else dump_library_file(fitted)
+        data = _to_bytes(fitted, model.signature, contents._replace(origin=origin))
+        if open_without_code(data, ModelPolicy(max_unpacked_mb=NO_LIMIT_MB)) is not None:
+            return data
+    except ModelRefused:
+        if needs_no_file:
+            raise
+    file, requirements = dump_code(fitted)
+    return _to_bytes(fitted, model.signature, contents._replace(origin=file), requirements)
 
 
 def pack_file(
-    file: LibraryFile, background: Table, facts: ModelFacts, policy: ModelPolicy
+    file: LibraryFile,
+    background: Table,
+    facts: ModelFacts,
+    policy: ModelPolicy,
+    *,
+    trust_all: bool = False,
 ) -> bytes:
     """Loads a file that nobody has vouched for, so this belongs in the sandbox."""
     if file.format == "skops":
         with refusing("The skops file can't be loaded"):
-            module_for("skops").check_version(file.data, policy)
-    fitted = load_library_file(file, policy)
+            module_for("skops").check_version(file.data, policy.max_unpacked_mb)
+    fitted = load_library_file(file, policy, trust_all=trust_all)
     if library_of(fitted) == "function":
         raise ModelRefused(f"The file holds a {type(fitted).__name__}, and not a fitted model.")
+    if trust_all:
+        return pack(fitted, background, facts)
     model = build_model(fitted, background, facts)
-    return _write(fitted, model, None if _is_portable(model) else file, background)
+    contents = _contents(fitted, model, background)
+    origin = None if contents.portable.keys() == model.scorers.keys() else file
+    return _to_bytes(fitted, model.signature, contents._replace(origin=origin))
 
 
 def pack_remote(
@@ -119,55 +150,85 @@ def pack_remote(
 
 def open_package(data: bytes, policy: ModelPolicy) -> Model:
     """Raises `ModelRefused` unless the model predicts here what it did where it was packed."""
+    manifest, contents = _read(data, policy)
+    if (model := _open_here(manifest, contents, policy)) is not None:
+        return model
+    assert isinstance(contents.origin, LibraryFile)
+    signature = manifest.signature
+    scorers = worker_scorers(contents.origin, manifest.requirements, contents, signature, policy)
+    try:
+        return _checked(scorers, contents, signature)._replace(has_workers=True)
+    except RemoteFailure as error:
+        raise ModelRefused(error.detail) from error
+
+
+def open_without_code(data: bytes, policy: ModelPolicy) -> Model | None:
+    """As `open_package`, but None if all that is left to check needs workers."""
+    return _open_here(*_read(data, policy), policy)
+
+
+def _read(data: bytes, policy: ModelPolicy) -> tuple[Manifest, Contents]:
     members = read_archive(data, policy.max_unpacked_mb)
     manifest = read_manifest(data)
-    if manifest.format != FORMAT:
+    if manifest.format not in (PLAIN_FORMAT, CODE_FORMAT):
         raise ModelRefused(
-            f"The package has format {manifest.format}, and this release of whyphi reads format "
-            f"{FORMAT}. Upgrade whyphi here, or make the package with this release."
+            f"The package has format {manifest.format}, and this release of whyphi reads up to "
+            f"format {CODE_FORMAT}. Upgrade whyphi here, or make the package with this release."
         )
-    signature = manifest.signature
-    with quietly():
-        with refusing("The package is damaged, or from a later release of whyphi"):
-            contents = from_members(members, signature)
-        try:
-            with refusing(_FAILS):
-                scorers = _from_origin(contents, signature, policy) | contents.portable
-                for scale in signature.units:
-                    _reproduce(scorers[scale], scale, contents, signature)
-        except ModelRefused as error:
-            if not (changes := changed_versions(manifest.library_versions)):
-                raise
-            raise ModelRefused(f"{error.detail} {changes}") from error
+    with quietly(), refusing("The package is damaged, or from a later release of whyphi"):
+        return manifest, from_members(members, manifest.signature)
+
+
+def _open_here(manifest: Manifest, contents: Contents, policy: ModelPolicy) -> Model | None:
+    signature, requirements = manifest.signature, manifest.requirements
+    try:
+        with quietly(), refusing(_FAILS):
+            return _checked(_from_origin(contents, signature, policy), contents, signature)
+    except UnreviewedTypes:
+        return None
+    except ModelRefused as error:
+        # A skops file that fails with this process's libraries may work with its owner's.
+        is_skops = isinstance(contents.origin, LibraryFile) and contents.origin.format == "skops"
+        if is_skops and requirements is not None and not requirements.are_met_here():
+            return None
+        if not (changes := changed_versions(manifest.library_versions)):
+            raise
+        raise ModelRefused(f"{error.detail} {changes}") from error
+
+
+def _checked(scorers: dict[Scale, Scorer], contents: Contents, signature: Signature) -> Model:
+    """The model of these scorers and the portable ones, once they have reproduced the probes."""
+    scorers = scorers | contents.portable
+    with quietly(), refusing(_FAILS):
+        for scale in signature.units:
+            _reproduce(scorers[scale], scale, contents, signature)
     return Model(signature, {scale: scorers[scale] for scale in signature.units})
 
 
-def _is_portable(model: Model) -> bool:
-    return all(map(is_portable, model.scorers.values()))
-
-
-def _write(fitted: Any, model: Model, origin: LibraryFile | None, background: Table) -> bytes:
+def _contents(fitted: Any, model: Model, background: Table) -> Contents:
+    """All but the origin."""
     signature = model.signature
-    through_library = _from_library(fitted, signature, dict.fromkeys(signature.units, ""))
+    through_library = black_boxes(fitted, signature, dict.fromkeys(signature.units, ""))
     truths = {scale: scorer.predict for scale, scorer in through_library.items()}
     with quietly():
         probes, expected = examples(truths, signature, background)
-    contents = Contents(
+    return Contents(
         portable={scale: each for scale, each in model.scorers.items() if is_portable(each)},
         reasons={
             scale: each.head.reason
             for scale, each in model.scorers.items()
             if isinstance(each.head, BlackBox)
         },
-        origin=origin,
+        origin=None,
         probes=probes,
         expected=expected,
     )
-    return _to_bytes(fitted, signature, contents)
 
 
-def _to_bytes(fitted: Any, signature: Signature, contents: Contents) -> bytes:
-    manifest = describe(fitted, signature, contents)
+def _to_bytes(
+    fitted: Any, signature: Signature, contents: Contents, requirements: Requirements | None = None
+) -> bytes:
+    manifest = describe(fitted, signature, contents, requirements)
     return write_archive({MANIFEST: manifest.model_dump_json().encode(), **to_members(contents)})
 
 
@@ -183,25 +244,11 @@ def _from_origin(
         expected = contents.expected[signature.default_scale]
         return remote.scorers(connected, signature, contents.probes, expected)
     fitted = load_library_file(contents.origin, policy)
-    scorers = _from_library(fitted, signature, contents.reasons)
+    scorers = black_boxes(fitted, signature, contents.reasons)
     if signature.units.keys() - scorers.keys() - contents.portable.keys():
         # A closed form behind an encoder that has no portable form.
         return _converted(fitted, signature, contents.probes) | scorers
     return scorers
-
-
-def _from_library(
-    fitted: Any, signature: Signature, reasons: dict[Scale, str]
-) -> dict[Scale, Scorer]:
-    """A black box for each scale in `reasons`."""
-    source = source_for(fitted)
-    if signature.offset is not None and reasons:
-        raw = black_box(source, fitted, offsets.signature_without(signature), "raw", reasons["raw"])
-        return offsets.scorers_with(fitted, signature, raw)
-    return {
-        scale: black_box(source, fitted, signature, scale, reason)
-        for scale, reason in reasons.items()
-    }
 
 
 def _converted(fitted: Any, signature: Signature, probes: Rows) -> dict[Scale, Scorer]:

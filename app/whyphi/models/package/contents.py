@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from importlib import import_module
 from types import ModuleType
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, cast, get_args
 
 from pydantic import Field
 
 from whyphi.models.adapters import library_of
 from whyphi.models.building import refusing
 from whyphi.models.encoders import Steps
-from whyphi.models.formats import LibraryFormat, member_for
+from whyphi.models.formats import LibraryFormat, UnreviewedTypes, member_for
 from whyphi.models.links import Link
 from whyphi.models.model import BlackBox, Scorer
 from whyphi.models.package import portable
@@ -137,6 +137,10 @@ def _check(contents: Contents, signature: Signature) -> None:
         check_scorer(scorer, signature, contents.probes)
 
 
+def is_remote(members: Mapping[str, bytes]) -> bool:
+    return isinstance(_Layout.model_validate_json(members[_LAYOUT]).origin, RemoteSpec)
+
+
 def module_for(format: LibraryFormat) -> ModuleType:
     """The module that reads a format. Importing it imports its library."""
     parent = "package" if format == "skops" else "adapters"
@@ -150,14 +154,21 @@ def module_for(format: LibraryFormat) -> ModuleType:
         ) from error
 
 
-def load_library_file(file: LibraryFile, policy: ModelPolicy) -> Any:
+def load_library_file(file: LibraryFile, policy: ModelPolicy, *, trust_all: bool = False) -> Any:
+    if file.format == "pickle":
+        raise UnreviewedTypes("The model is a pickle.")
     module = module_for(file.format)
     with refusing(f"The {file.format} file can't be loaded"):
-        return module.load(file.data, policy) if file.format == "skops" else module.load(file.data)
+        if file.format == "skops":
+            return module.load(file.data, policy.max_unpacked_mb, trust_all=trust_all)
+        return module.load(file.data)
 
 
 def dump_library_file(fitted: Any) -> LibraryFile:
+    """Raises `UnreviewedTypes` if the model's library has no file that is free of code."""
     library = library_of(fitted)
     format = cast(LibraryFormat, "skops" if library == "scikit_learn" else library)
+    if format not in get_args(LibraryFormat):
+        raise UnreviewedTypes("Only a pickle can hold this model.")
     with refusing(f"The model can't be saved as a {format} file"):
         return LibraryFile(format, module_for(format).dump(fitted))

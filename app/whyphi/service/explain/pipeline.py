@@ -167,6 +167,8 @@ def place(
         return "job"
     if cost.rows > _FEW_ROWS:
         return "batch"
+    if engine.model.has_workers:
+        return "code"
     if resolved.inline_background or "remote" in engine.runs_in:
         return "heavy"
     seconds = max(cost.model_seconds, engine.row_seconds.get(_timing_key(resolved), 0.0))
@@ -222,7 +224,7 @@ def _answer(
     start, threads = time.perf_counter(), CORES if total > 1 else 1
     result = engine.explain(plan, chunk.parsed, expected=chunk.expected(), threads=threads)
     is_steady = all(RECIPES[part.choice.method].is_bulk for part in plan.parts)
-    if total == 1 and is_steady and engine.runs_in == {"kernels"}:
+    if total == 1 and is_steady and engine.runs_in == {"kernels"} and not engine.model.has_workers:
         engine.row_seconds[_timing_key(resolved)] = time.perf_counter() - start
     # Of a lone row's errors only a mismatch is recorded, since it says something about a decision.
     if not metadata.is_batch and result.errors and result.errors[0].code != "prediction_mismatch":

@@ -7,6 +7,7 @@ from whyphi.explain.background.rows import Background, build_background, summari
 from whyphi.explain.engine import Engine
 from whyphi.explain.plan import fitting_methods
 from whyphi.explain.reasons import check_catalogue
+from whyphi.models.building import check_on_background
 from whyphi.models.offsets import may_lack_offset
 from whyphi.models.package import open_package, read_manifest
 from whyphi.models.runtimes.sandbox import inspect_upload
@@ -50,6 +51,8 @@ def register(
     inputs = table if weight_column is None else table.without(weight_column)
     package = inspect_upload(upload, spec, inputs, policy)
     model = open_package(package, policy)
+    if model.has_workers:  # which the upload's check could not start
+        check_on_background(model, inputs)
     features = model.signature.features
     whole = build_background(table, features, weight_column=weight_column)
     # Through its stored form, so that this engine answers as one that is loaded later does.

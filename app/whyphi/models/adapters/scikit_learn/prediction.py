@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from traceback import walk_tb
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,9 +61,18 @@ def _predict(fitted: Any, signature: Signature, rows: Rows, scale: Scale) -> Flo
             failures.append(error)
     cause = str(failures[0]).partition("\n")[0][:300]
     raise InvalidInput(
-        f"The model raised {type(failures[0]).__name__} on these values: {cause}",
+        f"{_step_at_fault(fitted, failures[0])} raised {type(failures[0]).__name__} on these "
+        f"values: {cause}",
         code="model_rejected_input",
     ) from failures[0]
+
+
+def _step_at_fault(fitted: Any, error: Exception) -> str:
+    """The innermost named step that the error passed through, as the subject of a sentence."""
+    names = {id(step): name for name, step in structure.named_steps(fitted)}
+    owners = [id(frame.f_locals.get("self")) for frame, _ in walk_tb(error.__traceback__)]
+    found = [names[owner] for owner in owners if owner in names]
+    return f"The model's step {found[-1]!r}" if found else "The model"
 
 
 def _prepared(fitted: Any, signature: Signature) -> _Prepared:

@@ -136,6 +136,16 @@ def everything_in(estimator: Any) -> Iterator[Any]:
             yield from everything_in(part)
 
 
+def named_steps(estimator: Any) -> Iterator[tuple[str, Any]]:
+    """The parts of pipelines, ColumnTransformers and unions, each before the parts inside it."""
+    estimator = _unwrapped(estimator)
+    for attribute in ("steps", "transformers_", "transformer_list"):
+        if type(estimator).__module__.startswith(("sklearn.", "imblearn.")):
+            for name, step, *_ in getattr(estimator, attribute, ()):
+                yield name, step
+                yield from named_steps(step)
+
+
 def native_encoder(estimator: Any) -> tuple[Any, list[int]] | None:
     """The OrdinalEncoder inside a tree model with categorical features, and their positions."""
     preprocessor = getattr(estimator, "_preprocessor", None) if kind(estimator) else None

@@ -18,49 +18,61 @@ from sklearn.model_selection._search import BaseSearchCV
 from sklearn.neighbors import BallTree, KDTree
 from skops.io.exceptions import UntrustedTypesFoundException
 
-from whyphi.models.formats import NO_LIMIT_MB, REGISTER, SKOPS_SCHEMA, read_archive, write_archive
+from whyphi.models.adapters.scikit_learn.structure import has_user_code
+from whyphi.models.formats import (
+    NO_LIMIT_MB,
+    REGISTER,
+    SKOPS_SCHEMA,
+    UnreviewedTypes,
+    read_archive,
+    write_archive,
+)
 from whyphi.models.package.objects import objects_in
 from whyphi.models.package.skops.trust import make_safe, nodes_in, trusted_in
-from whyphi.models.policy import ModelPolicy
 from whyphi.schemas.errors import ModelRefused
 
+_PLAIN_MODULES = (
+    *("sklearn", "numpy", "scipy", "xgboost", "lightgbm", "catboost", "_catboost"),
+    *("builtins", "collections", "ctypes", "functools"),
+)
 # What a search needed only while it searched. It can hold anything: scorers, samplers, folds.
 _SEARCH_SETTINGS = ("estimator", "param_grid", "param_distributions", "cv", "scoring", "scorer_")
 _SEARCH_RESULTS = ("cv_results_", "best_params_")
 
 
-def load(data: bytes, policy: ModelPolicy) -> Any:
-    members = read_archive(data, policy.max_unpacked_mb)
-    trusted = trusted_in(json.loads(members[SKOPS_SCHEMA]), policy.trusted_types)
+def load(data: bytes, max_unpacked_mb: int, *, trust_all: bool = False) -> Any:
+    """Raises `UnreviewedTypes` for any type that could run code, unless `trust_all` allows that."""
+    members = read_archive(data, max_unpacked_mb)
     # skops reads an archive without limits, so it gets one that is known to be within them.
     data = write_archive(members, compress=False)
+    if trust_all:
+        return skops.io.loads(data, trusted=skops.io.get_untrusted_types(data=data))
+    trusted = trusted_in(json.loads(members[SKOPS_SCHEMA]))
     try:
         fitted = skops.io.loads(data, trusted=sorted(trusted))
     except UntrustedTypesFoundException:
-        untrusted = sorted(set(types_in(data)) - trusted)
-        raise ModelRefused(
-            f"The model holds types that the server doesn't trust: {', '.join(untrusted[:10])}. "
-            "The operator can list them in WHYPHI_TRUSTED_TYPES, if the server can import them. "
-            f"If they play no part in predicting, run {REGISTER}, which sends most models as "
-            "plain arrays."
-        ) from None
+        untrusted = sorted(set(skops.io.get_untrusted_types(data=data)) - trusted)
+        raise UnreviewedTypes(f"The model holds {', '.join(untrusted[:10])}.") from None
     make_safe(fitted)
     return fitted
 
 
 def dump(fitted: Any) -> bytes:
-    members = read_archive(skops.io.dumps(saveable(fitted)), NO_LIMIT_MB)
+    """Raises `UnreviewedTypes` for other libraries' objects, some of which crash skops."""
+    if has_user_code(fitted):
+        raise UnreviewedTypes("The model has steps of its own.")
+    fitted = saveable(fitted)
+    for each in objects_in(fitted):
+        module = (each if isinstance(each, type | FunctionType) else type(each)).__module__
+        if str(module).partition(".")[0] not in _PLAIN_MODULES:
+            raise UnreviewedTypes(f"The model holds something from {module}.")
+    members = read_archive(skops.io.dumps(fitted), NO_LIMIT_MB)
     return write_archive(renumbered(members), compress=False)
 
 
-def types_in(data: bytes) -> tuple[str, ...]:
-    """Those that skops doesn't trust by itself."""
-    return tuple(skops.io.get_untrusted_types(data=data))
-
-
-def check_version(data: bytes, policy: ModelPolicy) -> None:
+def check_version(data: bytes, max_unpacked_mb: int) -> None:
     """Across minor versions a model can load without an error, and then predict something else."""
-    schema = json.loads(read_archive(data, policy.max_unpacked_mb)[SKOPS_SCHEMA])
+    schema = json.loads(read_archive(data, max_unpacked_mb)[SKOPS_SCHEMA])
     for node in nodes_in(schema):
         if node["__loader__"] == "DictNode" and "_sklearn_version" in node["content"]:
             theirs = str(json.loads(node["content"]["_sklearn_version"]["content"]))
@@ -86,12 +98,6 @@ def saveable(fitted: Any) -> Any:
             each.estimator = each.best_estimator_
         elif isinstance(each, KDTree | BallTree):
             _forget_queries(each)
-        elif isinstance(each, FunctionType) and "<" in each.__qualname__:
-            raise ModelRefused(
-                f"The model holds a lambda or a nested function ({each.__qualname__}), and no file "
-                "can. Use a numpy function such as `np.log1p`, or define it at the top of a module "
-                "that the server can import and has in WHYPHI_TRUSTED_TYPES."
-            )
     return fitted
 
 

@@ -1,11 +1,11 @@
-"""The types that a skops file may hold, beyond the estimators and ufuncs that skops trusts.
+"""The types that the server itself loads from a skops file, beyond those that skops trusts.
 
 To be listed, a type must be one whose state is only data, and whose methods touch no file, process
 or network. A class is trusted only as an object to restore: as a function or a constructor, a
 file could call it with arguments of its own, such as a path.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from sklearn.neighbors import BallTree, KDTree
 from sklearn.tree import BaseDecisionTree
 from sklearn.tree._tree import TREE_LEAF, Tree
 
+from whyphi.models.formats import UnreviewedTypes
 from whyphi.models.package.objects import objects_in
 from whyphi.models.package.structure import check_tree_links, require, within
 from whyphi.schemas.errors import ModelRefused
@@ -113,16 +114,16 @@ _ALL_REVIEWED = frozenset[str]().union(*_REVIEWED.values())
 _WRAPPED = "sklearn.utils.validation.check_array"
 
 
-def trusted_in(schema: Any, extra: Collection[str]) -> set[str]:
-    """The types to trust in this file: the operator's, and the reviewed ones it uses rightly."""
+def trusted_in(schema: Any) -> set[str]:
+    """The types to trust in this file: the reviewed ones that it uses rightly."""
     misused = set()
     for node in nodes_in(schema):
         name, loader = _name(node), node["__loader__"]
-        if loader == "PartialNode":
-            _check_partial(node["content"], extra)
+        if loader == "PartialNode" and _name(node["content"]["func"]) != _WRAPPED:
+            raise UnreviewedTypes("The model holds a functools.partial.")
         if name not in _REVIEWED.get(loader, ()):
             misused.add(name)
-    return set(extra) | (_ALL_REVIEWED - misused)
+    return set(_ALL_REVIEWED - misused)
 
 
 def nodes_in(schema: Any) -> Iterator[dict[str, Any]]:
@@ -139,15 +140,6 @@ def nodes_in(schema: Any) -> Iterator[dict[str, Any]]:
 
 def _name(node: dict[str, Any]) -> str:
     return f"{node['__module__']}.{node['__class__']}"
-
-
-def _check_partial(content: dict[str, Any], extra: Collection[str]) -> None:
-    wrapped = _name(content["func"])
-    if wrapped != _WRAPPED and wrapped not in extra:
-        raise ModelRefused(
-            f"The model holds a functools.partial around {wrapped[:200]}, which the server doesn't "
-            "trust there. The operator can list that function in WHYPHI_TRUSTED_TYPES."
-        )
 
 
 def make_safe(fitted: Any) -> None:

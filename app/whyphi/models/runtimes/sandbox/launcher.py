@@ -13,9 +13,11 @@ import math
 import os
 import resource
 import select
+import shutil
 import signal
 import socket
 import sys
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -23,6 +25,7 @@ from pathlib import Path
 
 from whyphi.models.runtimes.sandbox import worker
 from whyphi.models.runtimes.sandbox.process import ORDER_BYTES, TIMED_OUT, Order
+from whyphi.models.runtimes.worker.confinement import limit_memory
 
 
 def main(control: socket.socket) -> None:
@@ -44,10 +47,11 @@ def _supervise(order: Order, channel: Connection, lifeline: Connection) -> None:
     """Tells the server how the worker ended, having ended all that it started."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     ended, held_by_worker = os.pipe()
+    scratch = tempfile.mkdtemp(prefix="whyphi-upload-")
     pid = os.fork()
     if pid == 0:
         lifeline.close()
-        _exit_after(_work, order, channel)
+        _exit_after(_work, order, channel, scratch)
     with suppress(OSError):  # both sides set the group, since either may run first
         os.setpgid(pid, pid)
     channel.close()
@@ -56,28 +60,26 @@ def _supervise(order: Order, channel: Connection, lifeline: Connection) -> None:
     with suppress(OSError):
         os.killpg(pid, signal.SIGKILL)
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    shutil.rmtree(scratch, ignore_errors=True)
     lifeline.send_bytes(str(status).encode() if ready else TIMED_OUT)
 
 
-def _work(order: Order, channel: Connection) -> None:
+def _work(order: Order, channel: Connection, scratch: str) -> None:
     os.setpgid(0, 0)
     signal.alarm(math.ceil(order.seconds) + 5)  # in case the supervisor itself is killed
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    _limit_memory(order.memory_mb * 2**20)
+    limit_memory(_memory_in_use() + order.memory_mb * 2**20)
     # Libraries print parts of a bad file, which don't belong in the server's log.
     nowhere = os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, sys.stdout.fileno())
     os.dup2(nowhere, sys.stderr.fileno())
-    worker.serve(channel)
+    worker.serve(channel, scratch)
 
 
-def _limit_memory(allowance: int) -> None:
-    """On top of what the libraries took. Only Linux counts all private memory in this limit."""
-    if sys.platform == "linux":
-        data_pages = int(Path("/proc/self/statm").read_text().split()[5])
-        limit = data_pages * resource.getpagesize() + allowance
-        with suppress(ValueError):  # a lower limit is in force already
-            resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+def _memory_in_use() -> int:
+    """What the libraries took, which is not held against an upload."""
+    statistics = Path("/proc/self/statm")
+    pages = int(statistics.read_text().split()[5]) if statistics.exists() else 0
+    return pages * resource.getpagesize()
 
 
 def _exit_after(function: Callable[..., None], *arguments: object) -> None:

@@ -18,6 +18,10 @@ from whyphi.schemas.errors import ModelRefused, TooLarge, WhyphiError
 
 ORDER_BYTES = 256
 TIMED_OUT = b"timed out"
+_INHERITED = (
+    *("PATH", "HOME", "LANG", "LC_", "TZ", "TMPDIR", "LD_LIBRARY_PATH", "DYLD_", "SSL_CERT_"),
+    *("NUMBA_", "XDG_CACHE_HOME", "WHYPHI_KERNEL_CACHE"),
+)
 
 
 class Order(BaseModel):
@@ -100,12 +104,8 @@ class _Launcher:
 
 
 def _start_launcher() -> tuple[subprocess.Popen[bytes], socket.socket]:
-    # The server's settings hold its keys and its database's password.
-    environment = {
-        name: value
-        for name, value in os.environ.items()
-        if not name.upper().startswith("WHYPHI_") or name == "WHYPHI_KERNEL_CACHE"
-    }
+    # Other variables may hold keys and passwords, and an upload's code could read them.
+    environment = {name: each for name, each in os.environ.items() if name.startswith(_INHERITED)}
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     # Thread pools don't survive a fork, and their stacks would count towards the memory limit.
     environment |= {f"{pool}_NUM_THREADS": "1" for pool in ("OMP", "OPENBLAS", "MKL")}

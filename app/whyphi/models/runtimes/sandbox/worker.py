@@ -1,24 +1,39 @@
 """What runs inside the sandbox."""
 
+import os
 import pickle
+import sys
+import tempfile
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import cast
 
 import numpy as np
+from numba.core.caching import Cache, _CacheLocator
 
-from whyphi.models.building import check_answers, refusing, sample_of
+from whyphi.models.building import check_on_background, refusing
 from whyphi.models.dtypes import EVERY_NUMBER
-from whyphi.models.formats import LibraryFormat, check_unpacked_size, format_of
-from whyphi.models.package import open_package, pack_file, pack_remote
-from whyphi.models.package.contents import LibraryFile, module_for
+from whyphi.models.formats import (
+    LibraryFormat,
+    check_unpacked_size,
+    format_of,
+    library_needed,
+    read_archive,
+)
+from whyphi.models.package import open_without_code, pack_file, pack_remote, read_manifest
+from whyphi.models.package.contents import LibraryFile, is_remote, module_for
 from whyphi.models.policy import ModelPolicy
+from whyphi.models.runtimes.worker.boot import ModuleFinder
+from whyphi.models.runtimes.worker.confinement import confine
+from whyphi.models.runtimes.worker.environments import server_environment
+from whyphi.models.runtimes.worker.pool import refuse_exposure
 from whyphi.models.source import quietly
 from whyphi.models.trees import build_forest
 from whyphi.schemas.errors import ModelRefused, TooLarge, WhyphiError, invalid_field
 from whyphi.schemas.signature import Signature
 from whyphi.schemas.specs import ModelFacts, ModelSpec, RemoteSpec
+from whyphi.shapley.native.compiled import _cache_directory
 from whyphi.tables.dtypes import NARROW_FLOATS
 from whyphi.tables.table import Table
 
@@ -29,18 +44,22 @@ def preload(library: LibraryFormat | None) -> None:
     for module in ("pandas", "whyphi.tables.written", "whyphi.models.runtimes.remote"):
         import_module(module)
     with suppress(ModelRefused):  # a library that is missing is the worker's to report
-        if library is not None:
+        if library is not None and library != "pickle":
             module_for(library)
         if library == "skops":
             import_module("whyphi.models.adapters.scikit_learn")
 
 
-def serve(channel: Connection) -> None:
+def serve(channel: Connection, scratch: str) -> None:
     """Answers one request with a problem as JSON, or nothing, and then a package."""
     problem, package = b"", b""
     try:
         with refusing("The model can't be checked"), quietly():
-            package = _inspect(*pickle.loads(channel.recv_bytes()))
+            request = pickle.loads(channel.recv_bytes())
+            upload, spec, background, policy, is_confined, trust_all = request
+            if is_confined and not _calls_a_server(upload, policy):
+                _confine(scratch, policy, trust_all)
+            package = _inspect(upload, spec, background, policy, trust_all)
     except WhyphiError as error:
         problem = _as_reported(error).problem().model_dump_json().encode()
     except MemoryError:
@@ -61,8 +80,31 @@ def _as_reported(error: WhyphiError) -> WhyphiError:
     return _OUT_OF_MEMORY if "bad_alloc" in f"{error} {error.__cause__}" else error
 
 
+def _calls_a_server(upload: bytes | None, policy: ModelPolicy) -> bool:
+    """A remote model needs the network, and has no file for a library to parse."""
+    if upload is None:
+        return True
+    if library_needed(upload) is not None:
+        return False
+    with refusing("The package is damaged, or from a later release of whyphi"):
+        return is_remote(read_archive(upload, policy.max_unpacked_mb))
+
+
+def _confine(scratch: str, policy: ModelPolicy, runs_code: bool) -> None:
+    environment = server_environment()
+    readable = [*environment.readable(), str(_cache_directory())]
+    if runs_code:
+        refuse_exposure(readable, policy)
+    sys.meta_path.insert(0, ModuleFinder(environment.modules))
+    # The kernels' cache holds pickles that the server opens, so it is only read here.
+    Cache.save_overload = _CacheLocator.ensure_cache_path = lambda *_: None
+    tempfile.tempdir = os.environ["HOME"] = scratch
+    os.chdir(scratch)
+    confine(readable, scratch)
+
+
 def _inspect(
-    upload: bytes | None, spec: ModelSpec, background: Table, policy: ModelPolicy
+    upload: bytes | None, spec: ModelSpec, background: Table, policy: ModelPolicy, trust_all: bool
 ) -> bytes:
     if upload is None:
         return pack_remote(cast(RemoteSpec, spec.remote), background, spec, policy)
@@ -71,13 +113,14 @@ def _inspect(
     if format == "package":
         package = upload
     else:
-        package = pack_file(LibraryFile(format, upload), background, spec, policy)
+        file = LibraryFile(format, upload)
+        package = pack_file(file, background, spec, policy, trust_all=trust_all)
     # Whatever the server will do with this package has first been survived here.
-    model = open_package(package, policy)
+    model = open_without_code(package, policy)
     if format == "package":
-        _refuse_other_facts(spec, model.signature)
-    rows = sample_of(background, model.signature)
-    check_answers(model.scorers[model.signature.default_scale].predict, model.signature, rows)
+        _refuse_other_facts(spec, read_manifest(package).signature)
+    if model is not None:
+        check_on_background(model, background)
     return package
 
 

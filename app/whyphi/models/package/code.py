@@ -1,0 +1,65 @@
+"""A model that needs its owner's code: pickled where it was fitted, and called through workers."""
+
+from functools import partial
+from typing import Any
+
+from whyphi.models.adapters import function, library_of
+from whyphi.models.encoders import unchanged
+from whyphi.models.model import BlackBox, Scorer
+from whyphi.models.package.contents import Contents, LibraryFile
+from whyphi.models.policy import ModelPolicy
+from whyphi.models.runtimes.worker import pickling
+from whyphi.models.runtimes.worker.pool import WorkerPool
+from whyphi.models.runtimes.worker.requirements import Requirements
+from whyphi.schemas.base import Scale
+from whyphi.schemas.errors import ModelRefused
+from whyphi.schemas.signature import Signature
+
+_NO_REASON = "The model's own code computes this scale."
+
+
+def dump_code(fitted: Any) -> tuple[LibraryFile, Requirements]:
+    """The pickle holds a dict with no class of whyphi's in it. `worker.loading` reads its keys."""
+    saved = fitted.parts() if isinstance(fitted, function.Function) else {"model": fitted}
+    try:
+        data, requirements = pickling.dumps(saved)
+    except Exception as error:  # an object's own hooks may raise anything
+        raise ModelRefused(
+            f"{_part_at_fault(fitted)} can't be pickled ({type(error).__name__}: {error}). Remove "
+            "that object from it, and from the globals that its code uses."
+        ) from error
+    return LibraryFile("pickle", data), requirements
+
+
+def _part_at_fault(fitted: Any) -> str:
+    if library_of(fitted) == "scikit_learn":
+        from whyphi.models.adapters.scikit_learn.structure import named_steps
+
+        for name, step in reversed(list(named_steps(fitted))):  # the innermost first
+            try:
+                pickling.dumps(step)
+            except Exception:
+                return f"The model's step {name!r}"
+    return "The model"
+
+
+def worker_scorers(
+    file: LibraryFile,
+    requirements: Requirements | None,
+    contents: Contents,
+    signature: Signature,
+    policy: ModelPolicy,
+) -> dict[Scale, Scorer]:
+    """Start a pool of workers for the scales that are not portable. It lasts as long as they do."""
+    reasons = {
+        scale: contents.reasons.get(scale, _NO_REASON)
+        for scale in signature.units
+        if scale not in contents.portable
+    }
+    task = {"format": file.format, "signature": signature.model_dump(mode="json")}
+    pool = WorkerPool(task, file.data, requirements, policy)
+    encoder, width = unchanged(len(signature.features)), max(1, len(signature.targets))
+    return {
+        scale: Scorer(encoder, BlackBox(partial(pool.call, scale, width), reason))
+        for scale, reason in reasons.items()
+    }

@@ -1,0 +1,26 @@
+"""In a worker, turns a stored model into the functions that the server calls."""
+
+from collections.abc import Callable
+from typing import Any
+
+from whyphi.models.adapters.function import Function
+from whyphi.models.building import black_boxes
+from whyphi.models.formats import NO_LIMIT_MB
+from whyphi.models.runtimes.worker import pickling
+from whyphi.schemas.signature import Signature
+from whyphi.shapley.arrays import Floats
+from whyphi.tables.rows import Rows
+
+
+def load(task: dict[str, Any], data: bytes) -> dict[str, Callable[[Rows], Floats]]:
+    """The model's own prediction on each scale, by the scale's name."""
+    signature = Signature(**task["signature"])
+    if task["format"] == "pickle":
+        saved = pickling.loads(data)
+        fitted = Function(**saved) if "takes_frame" in saved else saved["model"]
+    else:
+        from whyphi.models.package import skops
+
+        fitted = skops.load(data, NO_LIMIT_MB, trust_all=True)
+    scorers = black_boxes(fitted, signature, dict.fromkeys(signature.units, ""))
+    return {scale: scorer.predict for scale, scorer in scorers.items()}
