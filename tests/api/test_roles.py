@@ -39,6 +39,7 @@ ALLOWED = {
     f"DELETE {VERSION}": ADMIN,
     f"POST {VERSION}/backgrounds": ADMIN,
     f"PUT {VERSION}/reasons": ADMIN,
+    f"PUT {VERSION}/decision": ADMIN,
     f"GET {VERSION}/importance": ROLES,
     "GET /explanations/{id}/report": ROLES,
     "GET /explanations/{id}/waterfall.svg": ROLES,

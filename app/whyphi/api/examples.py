@@ -25,7 +25,7 @@ EXAMPLES: dict[type[BaseModel], dict[str, Any]] = {
     BackgroundSpec: {"name": "near-cutoff", "description": "Applicants who just passed"},
     ReasonCatalogue: {"adverse_class": "default", "codes": _CODES},
     AliasRequest: {"version": 1},
-    RetentionRequest: {"days": 760},
+    RetentionRequest: {"days": 800},
     KeyRequest: {"name": "checkout", "role": "explainer", "models": ["loans"]},
     HoldRequest: {"reason": "Complaint 41", "subject_id": "customer-7"},
     ErasureRequest: {"subject_id": "customer-7"},

@@ -67,6 +67,8 @@ def build_document(app: FastAPI) -> dict[str, Any]:
     schemas = read_by_routes["$defs"] | document["components"]["schemas"]
     for name in ("HTTPValidationError", "ValidationError"):
         schemas.pop(name, None)
+    for schema in schemas.values():
+        _describe_defaults(schema)
     for schema, example in EXAMPLES.items():
         schemas[schema.__name__]["examples"] = [example]
     problem = {PROBLEM_JSON: {"schema": reference(Problem)}}
@@ -83,6 +85,14 @@ def build_document(app: FastAPI) -> dict[str, Any]:
             for status in _ERRORS if "x-roles" in operation else ["503"]:
                 operation["responses"][status] = {"$ref": f"#/components/responses/{status}"}
     return document
+
+
+def _describe_defaults(schema: dict[str, Any]) -> None:
+    """Put each default in words, since generators make a field that has a `default` required."""
+    for field in schema.get("properties", {}).values():
+        if (default := field.pop("default", None)) not in (None, [], {}):
+            sentence = f"By default, `{json.dumps(default)}`."
+            field["description"] = f"{field.get('description', '')} {sentence}".strip()
 
 
 def as_text(app: FastAPI) -> str:

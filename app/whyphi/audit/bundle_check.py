@@ -21,6 +21,7 @@ from whyphi.records.record import ENVELOPE, hash_envelope, hash_payload
 from whyphi.records.search import as_record
 from whyphi.registry.cache import EngineCache
 from whyphi.schemas.audit import BundleVerification, Finding
+from whyphi.schemas.decisions import DecisionRevision
 from whyphi.schemas.errors import InvalidInput, NotFound
 from whyphi.schemas.records import Replay
 from whyphi.schemas.registry import CatalogueRevision, VersionFacts
@@ -135,12 +136,14 @@ def _replays(archive: ZipFile, policy: ModelPolicy) -> Iterator[tuple[str, Repla
         return archive.read(f"files/{digest}")
 
     cache = EngineCache(read_file, policy, max_bytes=2**30, memory_budget=DEFAULT_MEMORY_BUDGET)
-    versions, catalogues, with_code = {}, {}, set[str]()
+    versions, catalogues, rules, with_code = {}, {}, {}, set[str]()
     for entry in orjson.loads(archive.read("versions.json")):
         facts = VersionFacts(**entry["facts"])
         versions[facts.name, facts.version] = facts
         for revision in map(CatalogueRevision.model_validate, entry["catalogues"]):
             catalogues[revision.sha256] = revision.catalogue
+        for each in map(DecisionRevision.model_validate, entry.get("decision_rules", ())):
+            rules[each.sha256] = each.rule
     inline = {
         row["id"]: orjson.loads(row["payload"])["background"]
         for row in _lines(archive, "records.jsonl")
@@ -152,9 +155,10 @@ def _replays(archive: ZipFile, policy: ModelPolicy) -> Iterator[tuple[str, Repla
             if background := inline.get(request_id_of(row["id"])):
                 record["request"]["background"] = background
             catalogue = catalogues.get(record["provenance"]["catalogue_sha256"])
+            rule = rules.get(record["provenance"].get("decision_sha256"))
             version = versions[row["model"], row["version"]]
             if version.package_sha256 not in with_code:
-                outcome = replay(Evidence(record, row["method"], version, catalogue), cache)
+                outcome = replay(Evidence(record, row["method"], version, catalogue, rule), cache)
                 if FORBIDDEN not in (outcome.cause or ""):
                     yield row["id"], outcome
                     continue

@@ -2,11 +2,12 @@
 
 manifest.json, manifest.sig   what was asked for and each member's hash, and its signature
 records.jsonl, seals.jsonl    the records, and the seals that cover them, in the chain's order
-versions.json                 each model version's facts and reason catalogues
+versions.json                 each model version's facts, reason catalogues and decision rules
 files/SHA256                  models and backgrounds
 index.html                    for reading
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from hashlib import sha256
 from typing import Any, BinaryIO
@@ -20,7 +21,7 @@ from whyphi.audit.sealer import Sealer
 from whyphi.audit.seals import Seal
 from whyphi.records.record import ENVELOPE, IdHasher
 from whyphi.records.search import ROW_KINDS, StoredRow, as_record, matching
-from whyphi.registry.reading import read_catalogue, read_model
+from whyphi.registry.reading import read_catalogue, read_model, read_rule
 from whyphi.registry.resolve import find_version
 from whyphi.schemas.audit import ExportRequest
 from whyphi.schemas.errors import NotFound, TooLarge
@@ -46,6 +47,7 @@ class BundleWriter:
         self._sealer = sealer
         self._hashes: dict[str, str] = {}
         self._catalogues: dict[tuple[str, int], set[int]] = {}
+        self._rules: defaultdict[tuple[str, int], set[int]] = defaultdict(set)
         self._backgrounds: set[str] = set()
         self._shown: list[dict[str, Any]] = []
         self._count = 0
@@ -119,6 +121,8 @@ class BundleWriter:
         revisions = self._catalogues.setdefault((row.model, row.version), set())
         if record["catalogue_revision"] is not None:
             revisions.add(record["catalogue_revision"])
+        if revision := record.get("decision_revision"):
+            self._rules[row.model, row.version].add(revision)
         if record["background"]["name"] is not None:
             self._backgrounds.add(record["background"]["sha256"])
         if len(self._shown) < _INDEXED_RECORDS:
@@ -144,10 +148,15 @@ class BundleWriter:
                 catalogues = [
                     read_catalogue(connection, name, number, r) for r in sorted(revisions)
                 ]
+                rules = [
+                    read_rule(connection, name, number, r)
+                    for r in sorted(self._rules[name, number])
+                ]
                 versions.append(
                     {
                         "facts": version.model_dump(include=set(VersionFacts.model_fields)),
                         "catalogues": [each.model_dump() for each in catalogues],
+                        "decision_rules": [each.model_dump() for each in rules],
                     }
                 )
         self._add(archive, "versions.json", [orjson.dumps(versions, option=orjson.OPT_INDENT_2)])

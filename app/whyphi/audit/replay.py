@@ -1,5 +1,6 @@
 """Recomputes a recorded explanation from the stored model and background."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +10,9 @@ from whyphi.explain.methods import RECIPES
 from whyphi.explain.plan import Plan
 from whyphi.explain.result import Explanations
 from whyphi.registry.cache import EngineCache
-from whyphi.registry.changing import catalogue_hash
+from whyphi.registry.changing import content_hash
 from whyphi.registry.resolve import load_plan
+from whyphi.schemas.decisions import DecisionRule
 from whyphi.schemas.errors import Unavailable, WhyphiError
 from whyphi.schemas.explanations import InlineBackground, Options
 from whyphi.schemas.records import Replay
@@ -29,6 +31,7 @@ class Evidence(NamedTuple):
     method: str  # from its envelope
     version: VersionFacts
     catalogue: ReasonCatalogue | None
+    rule: DecisionRule | None = None
 
 
 def unavailable(cause: str) -> Replay:
@@ -49,12 +52,16 @@ def restate(evidence: Evidence, cache: EngineCache) -> tuple[Engine, Plan]:
     record, version = evidence.record, evidence.version
     provenance = record["provenance"]
     name = evidence.method.partition("/")[0]
-    catalogue_sha256 = evidence.catalogue and catalogue_hash(evidence.catalogue)
-    if (version.package_sha256, catalogue_sha256) != (
+    catalogue, rule = evidence.catalogue, evidence.rule
+    hashes = (each and content_hash(each) for each in (catalogue, rule))
+    if (version.package_sha256, *hashes) != (
         provenance["package_sha256"],
         provenance["catalogue_sha256"],
+        provenance.get("decision_sha256"),
     ):
-        raise Unavailable("The registry no longer holds the model or catalogue that was used.")
+        raise Unavailable(
+            "The registry no longer holds the model, catalogue or rule that was used."
+        )
 
     request, output = record["request"], record["output"]
     background: str | InlineBackground = record["background"]["sha256"]
@@ -64,7 +71,7 @@ def restate(evidence: Evidence, cache: EngineCache) -> tuple[Engine, Plan]:
         background = InlineBackground(**request["background"])
     asked = {key: request[key] for key in request.keys() & Options.model_fields}
     asked |= {"explainer": name, "scale": output["scale"], "target": output["target"]}
-    engine, plan = load_plan(cache, version, background, Options(**asked), evidence.catalogue)
+    engine, plan = load_plan(cache, version, background, Options(**asked), catalogue, rule=rule)
     if (recipe := RECIPES[plan.choice.method]).kind != "exact":
         least = recipe.cost(engine.prepared(plan.scale).context(0))
         choice = plan.choice._replace(max_evaluations=max(provenance["max_evaluations"], least))
@@ -97,11 +104,26 @@ def compare(evidence: Evidence, again: Explanations, engine: Engine) -> Replay:
         cause = "The values differ."
     elif not reasons_agree:
         cause = "The reasons differ."
+    elif not _outcome_agrees(record, again, engine.signature.tolerance):
+        cause = "The outcome differs."
     return Replay(
         outcome="mismatch" if cause else "match",
         max_difference=float(differences.max()),
         cause=cause,
         within_errors=within_errors,
+    )
+
+
+def _outcome_agrees(record: dict[str, Any], again: Explanations, tolerance: float) -> bool:
+    """An outcome that the caller stated stands, but the rule's score is checked all the same."""
+    stated, ruled = record["request"].get("outcome"), again.outcomes
+    if ruled is None:
+        return bool(record.get("outcome") == stated)
+    return (record["outcome"], record["cutoff"]) == (
+        stated or ruled.names[0],
+        ruled.cutoff,
+    ) and math.isclose(
+        record["decision_score"], ruled.scores[0], rel_tol=tolerance, abs_tol=tolerance
     )
 
 

@@ -62,11 +62,13 @@ def _say_explanation(explanation: Explanation, groups: Groups) -> None:
         chance = f", a probability of {wording.percent(explanation.probability)}"
     say(_hyphens(f"Prediction: {prediction} ({wording.quantity(explanation.output)}){chance}"))
     say(_hyphens(f"Base value: {base} (the background's average)"))
+    if outcome := wording.outcome(explanation):
+        say(_hyphens(outcome))
     say()
     say_table(("Feature", "Value", "phi", ""), _lines(explanation, groups), whole=("phi", ""))
     say()
     if explanation.reasons:
-        say("Reasons:")
+        say(f"{wording.reasons_heading(explanation)}:")
         for reason in explanation.reasons:
             say(f"  {reason.code}  {reason.text}{'' if reason.certain else ' (not certain)'}")
         say()
@@ -77,10 +79,13 @@ def _say_explanation(explanation: Explanation, groups: Groups) -> None:
     if explanation.sampling_error:
         say("± is one standard error.")
     ids = {"decision": explanation.decision_id, "subject": explanation.subject_id}
-    tags = "".join(f", {name} {value}" for name, value in ids.items() if value)
+    said = [*ids.items(), *(explanation.tags or {}).items()]
+    tags = "".join(f", {name} {value}" for name, value in said if value)
     say(f"Explanation {explanation.id}, {moment(explanation.created_at)}{tags}")
     if explanation.derived_from:
         say(f"Recomputed from {explanation.derived_from}: not the decision as issued.")
+    if explanation.repeat_of:
+        say(f"A repeat of {explanation.repeat_of}: not the decision as issued.")
     for warning in explanation.warnings:
         say(f"Warning: {warning.message}")
 

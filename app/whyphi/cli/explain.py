@@ -1,6 +1,7 @@
 """`whyphi explain` and `whyphi show`."""
 
 import re
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,7 +9,7 @@ import typer
 
 from whyphi.cli.common import AsJson, Version, connected, is_json, parse_json
 from whyphi.cli.failures import ExitCode
-from whyphi.cli.terminal import moment, say, say_json, warn
+from whyphi.cli.terminal import moment, say, say_json, say_table, warn
 
 if TYPE_CHECKING:
     from whyphi.client import Client
@@ -16,7 +17,12 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
+_MOST_LISTED = 50
+
 Plot = Annotated[Path | None, typer.Option(help="Draw the waterfall in a .png, .svg or .pdf.")]
+Column = Annotated[str | None, typer.Option(help="With --output.")]
+Columns = Annotated[str | None, typer.Option(help="With --output: names, separated by commas.")]
+Pairs = Annotated[list[str] | None, typer.Option(help="name:value. May be repeated.")]
 
 
 @commands.command()
@@ -45,8 +51,23 @@ def explain(
     decision_id: Annotated[str | None, typer.Option(help="Your id for this decision.")] = None,
     subject_id: Annotated[str | None, typer.Option(help="Your id for its subject.")] = None,
     derived_from: Annotated[str | None, typer.Option(help="The record this re-examines.")] = None,
-    decision_id_column: Annotated[str | None, typer.Option(help="With --output.")] = None,
-    subject_id_column: Annotated[str | None, typer.Option(help="With --output.")] = None,
+    decision_id_column: Column = None,
+    subject_id_column: Column = None,
+    outcome: Annotated[str | None, typer.Option(help="As decided: adverse or favourable.")] = None,
+    decided_at: Annotated[str | None, typer.Option(help="When, in UTC unless it says.")] = None,
+    tag: Pairs = None,
+    protected: Pairs = None,
+    outcome_column: Column = None,
+    decided_at_column: Column = None,
+    tag_columns: Columns = None,
+    protected_columns: Columns = None,
+    expected_prediction_column: Column = None,
+    expected_prediction_scale: Annotated[
+        str | None, typer.Option(help="Of that column. By default, --scale.")
+    ] = None,
+    expected_prediction_tolerance: Annotated[
+        float | None, typer.Option(help="For that column, relative to its value.")
+    ] = None,
     idempotency_key: Annotated[
         str | None, typer.Option(help="A repeat with the same key gets the first answer again.")
     ] = None,
@@ -64,8 +85,26 @@ def explain(
         "reasons": reasons,
         "idempotency_key": idempotency_key,
     }
-    for_row = {"decision_id": decision_id, "subject_id": subject_id, "derived_from": derived_from}
-    for_file = {"decision_id_column": decision_id_column, "subject_id_column": subject_id_column}
+    for_row = {
+        "decision_id": decision_id,
+        "subject_id": subject_id,
+        "derived_from": derived_from,
+        "outcome": outcome,
+        "decided_at": decided_at,
+        "tags": _tags(tag),
+        "protected": _tags(protected),
+    }
+    for_file = {
+        "decision_id_column": decision_id_column,
+        "subject_id_column": subject_id_column,
+        "outcome_column": outcome_column,
+        "decided_at_column": decided_at_column,
+        "tag_columns": tag_columns,
+        "protected_columns": protected_columns,
+        "expected_prediction_column": expected_prediction_column,
+        "expected_prediction_scale": expected_prediction_scale,
+        "expected_prediction_tolerance": expected_prediction_tolerance,
+    }
     if output is None:
         _refuse(for_file, "needs --output")
         _explain_row(client, model, rows, options | for_row, as_json, plot)
@@ -74,10 +113,18 @@ def explain(
         _explain_file(client, model, rows, options | for_file, output)
 
 
+def _tags(pairs: list[str] | None) -> dict[str, str] | None:
+    if not all(":" in pair for pair in pairs or ()):
+        raise typer.BadParameter("Write a tag as name:value.")
+    return dict(pair.split(":", 1) for pair in pairs) if pairs else None
+
+
 def _refuse(options: dict[str, Any], why: str) -> None:
     for name, value in options.items():
         if value:
-            raise typer.BadParameter(f"--{name.replace('_', '-')} {why}.")
+            raise typer.BadParameter(
+                f"--{'tag' if name == 'tags' else name.replace('_', '-')} {why}."
+            )
 
 
 def _explain_row(
@@ -162,6 +209,59 @@ def show(
         tell(f"Replay: {outcome.outcome}. {outcome.cause or ''}".strip())
         if outcome.outcome != "match":
             raise typer.Exit(ExitCode.CHECK_FAILED)
+
+
+@commands.command()
+@connected
+def search(
+    client: "Client",
+    model: Annotated[str | None, typer.Option(help="Only this model's records.")] = None,
+    version: Annotated[str | None, typer.Option(help="A number, or an alias of --model.")] = None,
+    outcome: Annotated[str | None, typer.Option(help="adverse or favourable.")] = None,
+    reason: Annotated[str | None, typer.Option(help="A listed reason's code.")] = None,
+    warning: Annotated[str | None, typer.Option(help="A warning's code.")] = None,
+    tag: Pairs = None,
+    protected: Pairs = None,
+    subject_id: Annotated[str | None, typer.Option(help="This subject's records.")] = None,
+    since: Annotated[str | None, typer.Option(help="Recorded at or after this time.")] = None,
+    until: Annotated[str | None, typer.Option(help="Recorded before this time.")] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="Write every match to a .csv, .parquet or .jsonl."),
+    ] = None,
+) -> None:
+    """List the newest records that match, or write them all to a file."""
+    filters: dict[str, Any] = {
+        "model": model,
+        "version": version,
+        "outcome": outcome,
+        "reason": reason,
+        "warning": warning,
+        "tags": _tags(tag),
+        "protected": _tags(protected),
+        "subject_id": subject_id,
+        "since": since,
+        "until": until,
+    }
+    if output is not None:
+        client.save_records(output, **filters)
+        say(f"Wrote the matching records to {output}.")
+        return
+    found = list(islice(client.records(**filters), _MOST_LISTED + 1))
+    lines = [
+        (
+            each.id,
+            moment(each.created_at),
+            f"{each.model.name} v{each.model.version}",
+            each.decision_id or "",
+            (each.outcome or "") if each.kind == "explanation" else "refused",
+        )
+        for each in found[:_MOST_LISTED]
+    ]
+    if lines:
+        say_table(("Record", "Time", "Model", "Decision", "Outcome"), lines, whole=("Record",))
+    if len(found) > _MOST_LISTED or not found:
+        say("There are more: use --output." if found else "No record matches.")
 
 
 def _find(client: "Client", id: str) -> list["Record"]:

@@ -49,8 +49,8 @@ def register(
     spec: Annotated[
         str | None,
         typer.Option(
-            help="JSON, or a file of it: groups, reasons, features, categories, classes, dtypes, "
-            "missing, offset, remote."
+            help="JSON, or a file of it: groups, reasons, decision, features, categories, classes, "
+            "dtypes, missing, offset, remote."
         ),
     ] = None,
     as_json: AsJson = False,
@@ -173,11 +173,15 @@ def show_model(
 
 
 def _say_version(version: "ModelVersion") -> None:
+    from whyphi.plots import wording
+
     say(f"Model: {version.source}, with the features {_some([f.name for f in version.features])}")
     if version.classes:
         say(f"Classes: {_some(version.classes)}")
     if version.offset:
         say(f"Offset: {version.offset.feature} ({version.offset.transform})")
+    if version.rule:
+        say(f"Decision: {wording.rule(version.rule)}")
     if version.aliases:
         say(f"Aliases: {', '.join(version.aliases)}")
     for background in version.backgrounds:
@@ -207,10 +211,29 @@ def set_alias(
     drop_reasons: Annotated[
         bool, typer.Option("--drop-reasons", help="Move even if the reason catalogue is lost.")
     ] = False,
+    drop_decision: Annotated[
+        bool, typer.Option("--drop-decision", help="Move even if the decision rule is lost.")
+    ] = False,
 ) -> None:
     """Point an alias at a version. Requests that name no version use `default`."""
-    client.set_alias(model, alias, version, drop_reasons=drop_reasons)
+    client.set_alias(model, alias, version, drop_reasons=drop_reasons, drop_decision=drop_decision)
     say(f"The alias {alias} of {model} is now version {version}.")
+
+
+@models.command("decision")
+@connected
+def set_decision(
+    client: "Client",
+    model: Model,
+    rule: Annotated[str, typer.Argument(help="The rule as JSON, or a file of it.")],
+    version: Version = "default",
+) -> None:
+    """Revise a version's decision rule."""
+    from whyphi.plots import wording
+
+    stated = parse_json(rule if is_json(rule) else Path(rule).read_bytes(), "rule")
+    revised = client.set_decision(model, stated, version=version)
+    say(f"Revision {revised.revision}: {wording.rule(revised.rule)}")
 
 
 @models.command("remove-alias")

@@ -8,7 +8,7 @@ from pydantic import RootModel
 
 from whyphi.client.exchange import route
 from whyphi.client.files import FilePath, replacing
-from whyphi.client.options import Id, RecordFilters, given
+from whyphi.client.options import Id, RecordFilters, SearchFilters, given, search_query
 from whyphi.client.results import ExplanationRecord, RecordPage
 from whyphi.client.session import Session, json_call
 from whyphi.client.steps import Call, Steps, operation
@@ -37,10 +37,11 @@ class Auditing(Session):
         *,
         cursor: str | None = None,
         limit: int | None = None,
-        **filters: Unpack[RecordFilters],
+        **filters: Unpack[SearchFilters],
     ) -> Steps[RecordPage]:
         """A page of records. Pass its `next_cursor` for the next, or see `records`."""
-        return self._get(RecordPage, "/explanations", cursor=cursor, limit=limit, **filters)
+        query = search_query(filters)
+        return self._get(RecordPage, "/explanations", cursor=cursor, limit=limit, **query)
 
     @operation
     def replay(self, record_id: str) -> Steps[Replay]:

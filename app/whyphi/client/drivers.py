@@ -10,7 +10,7 @@ import httpx
 
 from whyphi.client.auditing import Auditing, Record
 from whyphi.client.explaining import Explaining
-from whyphi.client.options import RecordFilters
+from whyphi.client.options import SearchFilters
 from whyphi.client.registry import Registry
 from whyphi.client.steps import Call, Pause, Result, RunningOperation, Step, Steps, Work
 
@@ -33,7 +33,7 @@ class Client(Explaining, Registry, Auditing):
     def close(self) -> None:
         self._http.close()
 
-    def records(self, **filters: Unpack[RecordFilters]) -> Iterator[Record]:
+    def records(self, **filters: Unpack[SearchFilters]) -> Iterator[Record]:
         """Every record that matches, fetched a page at a time."""
         cursor = None
         while True:
@@ -78,7 +78,7 @@ class AsyncClient(Explaining, Registry, Auditing):
     async def aclose(self) -> None:
         await self._http.aclose()
 
-    async def records(self, **filters: Unpack[RecordFilters]) -> AsyncIterator[Record]:
+    async def records(self, **filters: Unpack[SearchFilters]) -> AsyncIterator[Record]:
         """Every record that matches, fetched a page at a time."""
         page = await self.search(limit=_PAGE_RECORDS, **filters)
         while True:

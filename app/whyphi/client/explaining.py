@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
+from pydantic import BaseModel
+
 from whyphi.client.encoding import (
     JsonRow,
     fits_parquet,
@@ -19,12 +21,19 @@ from whyphi.client.encoding import (
 )
 from whyphi.client.exchange import route
 from whyphi.client.files import FilePath, replacing
-from whyphi.client.options import BatchOptions, FileOptions, RowOptions, given
+from whyphi.client.options import (
+    BatchOptions,
+    FileOptions,
+    RowOptions,
+    SearchFilters,
+    given,
+    search_query,
+)
 from whyphi.client.results import BatchExplanation, Explanation
 from whyphi.client.session import Session
 from whyphi.client.steps import Call, Steps, operation, work
 from whyphi.schemas.errors import invalid_field
-from whyphi.schemas.explanations import RowTags
+from whyphi.schemas.explanations import DecisionColumns, RowFacts
 from whyphi.schemas.jobs import Job, JobPage
 from whyphi.schemas.records import Replay
 from whyphi.schemas.registry import ModelVersion
@@ -107,6 +116,11 @@ class Explaining(Session):
             raise invalid_field("output", "This is the file of rows. Name another.")
         yield from self._save_table(call, output)
 
+    @operation
+    def save_records(self, output: FilePath, **filters: Unpack[SearchFilters]) -> Steps[None]:
+        """Write every record that matches to a .csv, .parquet or .jsonl file."""
+        yield from self._save_table(Call("GET", "/explanations", search_query(filters)), output)
+
     def _save_table(self, call: Call, output: FilePath) -> Steps[None]:
         media_type = _MEDIA_TYPES.get(Path(output).suffix.lower())
         if media_type is None:
@@ -160,9 +174,11 @@ def _row_call(model: str, row: JsonRow, options: Mapping[str, Any]) -> Call:
 
 def _rows_call(model: str, rows: list[JsonRow], options: Mapping[str, Any]) -> Call:
     options = given(options)
-    for key in RowTags.model_fields.keys() & options.keys():
-        tags = _per_row(key, options[key])
-        options[key] = tags if key == "expected_prediction" else list(map(_id, tags))
+    for key in RowFacts.model_fields.keys() & options.keys():
+        options[key] = [
+            each if isinstance(each, Mapping | BaseModel) else _id(each)
+            for each in _per_row(key, options[key])
+        ]
     return _json_call("/explain/batch", {"model": model, "rows": rows, **options})
 
 
@@ -176,7 +192,7 @@ def _needs_json(options: Mapping[str, Any]) -> bool:
     """Whether an option has no place in the query that goes with a file."""
     options = given(options)
     is_inline = not isinstance(options.get("background", ""), str)
-    return is_inline or "expected_prediction" in options or "derived_from" in options
+    return is_inline or any(key in options for key in RowFacts.model_fields if key not in _IDS)
 
 
 def _table_as_json_call(
@@ -184,10 +200,15 @@ def _table_as_json_call(
 ) -> Call:
     """Leaves out the columns that the model doesn't take, as the server does for a file."""
     options = given(options)
-    for key in _IDS:
+    for key in (*_IDS, "outcome", "decided_at"):
         if (column := _id_column(key, options)) is not None:
             options[key] = table.labels(column)
             del options[f"{key}_column"]
+    for key, option in (("tags", "tag_columns"), ("protected", "protected_columns")):
+        if key not in options and (names := options.pop(option, None)):
+            options[key] = table.tags([names] if isinstance(names, str) else names)
+    for option in DecisionColumns.model_fields.keys() & options.keys():
+        raise invalid_field(option, "This batch is sent as JSON, so give a list in its place.")
     return _rows_call(model, table_rows(table, features), options)
 
 
@@ -207,8 +228,8 @@ def _path_call(model: str, source: FilePath, options: Mapping[str, Any]) -> Call
     if _needs_json(options):
         raise invalid_field(
             "rows",
-            "A file can't go with an inline background, `expected_prediction` or `derived_from`. "
-            "Pass a DataFrame or a list of rows.",
+            "A file can't go with an inline background, or with a list for its rows. Name its "
+            "columns instead, or pass a DataFrame or a list of rows.",
         )
     path = Path(source)
     # A pipe can be read only once, and a request may be sent twice.
@@ -236,7 +257,9 @@ def _json_call(path: str, content: dict[str, Any]) -> Call:
 def _file_call(model: str, body: bytes | Path, options: dict[str, Any]) -> Call:
     headers = _headers(options.pop("idempotency_key", None), "application/octet-stream")
     query = {"model": model, **options}
-    return Call("POST", "/explain/batch", query, headers, body, repeatable=True)
+    for key in query.keys() & {"tag_columns", "protected_columns"}:
+        query[key] = query[key] if isinstance(query[key], str) else ",".join(query[key]) or None
+    return Call("POST", "/explain/batch", given(query), headers, body, repeatable=True)
 
 
 def _headers(key: str | None, media_type: str) -> dict[str, str]:

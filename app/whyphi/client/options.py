@@ -5,11 +5,13 @@ from datetime import datetime
 from typing import Any, Literal, TypedDict
 
 from whyphi.schemas.base import Label, Method, Scale
+from whyphi.schemas.decisions import DecisionRule, Outcome
 from whyphi.schemas.explanations import ExpectedPrediction, InlineBackground
 from whyphi.schemas.signature import Offset
 from whyphi.schemas.specs import ReasonCatalogue, RemoteSpec, Summary
 
 Id = str | int
+Tags = Mapping[str, str | int]
 Expected = ExpectedPrediction | Mapping[str, Any]
 
 
@@ -31,11 +33,22 @@ class RowOptions(QuestionOptions, total=False):
     subject_id: Id | None
     expected_prediction: Expected | None
     derived_from: str | None
+    outcome: Outcome | None
+    decided_at: datetime | str | None
+    tags: Tags | None
+    protected: Tags | None
 
 
 class FileOptions(QuestionOptions, total=False):
     decision_id_column: str | None
     subject_id_column: str | None
+    outcome_column: str | None
+    decided_at_column: str | None
+    tag_columns: Sequence[str] | None
+    protected_columns: Sequence[str] | None
+    expected_prediction_column: str | None
+    expected_prediction_scale: Scale | None
+    expected_prediction_tolerance: float | None
 
 
 class BatchOptions(FileOptions, total=False):
@@ -45,6 +58,10 @@ class BatchOptions(FileOptions, total=False):
     subject_id: Sequence[Id | None] | None
     expected_prediction: Sequence[Expected | None] | None
     derived_from: Sequence[str | None] | None
+    outcome: Sequence[Outcome | None] | None
+    decided_at: Sequence[datetime | str | None] | None
+    tags: Sequence[Tags | None] | None
+    protected: Sequence[Tags | None] | None
 
 
 class BackgroundOptions(TypedDict, total=False):
@@ -56,6 +73,7 @@ class ModelOptions(BackgroundOptions, total=False):
     background_name: str | None
     groups: Mapping[str, Sequence[str]] | None
     reasons: ReasonCatalogue | Mapping[str, Any] | None
+    decision: DecisionRule | Mapping[str, Any] | None
     features: Sequence[str] | None
     categories: Mapping[str, Sequence[Label]] | None
     classes: Sequence[Label] | None
@@ -71,6 +89,24 @@ class RecordFilters(TypedDict, total=False):
     model: str | None
     since: datetime | str | None
     until: datetime | str | None
+
+
+class SearchFilters(RecordFilters, total=False):
+    version: int | str | None
+    outcome: Outcome | None
+    reason: str | None
+    warning: str | None
+    tags: Tags | None
+    protected: Tags | None
+
+
+def search_query(filters: Mapping[str, Any]) -> dict[str, Any]:
+    """`SearchFilters` as the query of `GET /explanations`."""
+    query = given(filters)
+    for key, name in (("tags", "tag"), ("protected", "protected")):
+        if tags := query.pop(key, None):
+            query[name] = [f"{tag}:{value}" for tag, value in tags.items()]
+    return query
 
 
 def given(options: Mapping[str, Any]) -> dict[str, Any]:

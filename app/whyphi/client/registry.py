@@ -8,6 +8,7 @@ from whyphi.client.exchange import route
 from whyphi.client.options import BackgroundOptions, ModelOptions, given
 from whyphi.client.session import Session, json_call
 from whyphi.client.steps import Call, Steps, operation, work
+from whyphi.schemas.decisions import DecisionRevision, DecisionRule
 from whyphi.schemas.registry import (
     CatalogueRevision,
     ModelList,
@@ -82,13 +83,20 @@ class Registry(Session):
 
     @operation
     def set_alias(
-        self, model: str, alias: str, version: int, *, drop_reasons: bool = False
+        self,
+        model: str,
+        alias: str,
+        version: int,
+        *,
+        drop_reasons: bool = False,
+        drop_decision: bool = False,
     ) -> Steps[RegisteredModel]:
         """Point an alias at a version. Requests that name no version use the alias `default`.
 
-        A move from a version with a reason catalogue to one without needs `drop_reasons`.
+        A move from a version with a reason catalogue to one without needs `drop_reasons`, and
+        likewise `drop_decision` for a decision rule.
         """
-        move = {"version": version, "drop_reasons": drop_reasons}
+        move = {"version": version, "drop_reasons": drop_reasons, "drop_decision": drop_decision}
         call = json_call("PUT", route("models", model, "aliases", alias), move)
         return self._ask(call, RegisteredModel)
 
@@ -107,6 +115,14 @@ class Registry(Session):
         """Revise a version's reason catalogue."""
         call = json_call("PUT", route("models", model, "versions", version, "reasons"), catalogue)
         return self._ask(call, CatalogueRevision)
+
+    @operation
+    def set_decision(
+        self, model: str, rule: DecisionRule | Mapping[str, Any], *, version: int | str = "default"
+    ) -> Steps[DecisionRevision]:
+        """Revise a version's decision rule."""
+        call = json_call("PUT", route("models", model, "versions", version, "decision"), rule)
+        return self._ask(call, DecisionRevision)
 
     @operation
     def set_retention(self, model: str, days: int | None) -> Steps[RegisteredModel]:

@@ -4,6 +4,7 @@ A single row, a batch, a job's block, a replay and `whyphi.Explainer` all call `
 and then `Engine.explain`, which predicts, solves, checks the values and picks the reasons.
 """
 
+import math
 import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,15 +14,17 @@ from hashlib import blake2b
 import numpy as np
 
 from whyphi.explain.background.rows import Background
+from whyphi.explain.decision import Boundary, boundary_of
 from whyphi.explain.methods import RECIPES
 from whyphi.explain.methods.games import GameSolver
 from whyphi.explain.methods.recipe import BulkSolver, OutOfReach, RowSolver
 from whyphi.explain.plan import Choice, Plan, choose
 from whyphi.explain.prepared import PreparedScale, form_players
 from whyphi.explain.reasons import catalogued_reasons, plain_reasons
-from whyphi.explain.result import Explanations, RowWarnings, SolverStats
+from whyphi.explain.result import Explanations, Outcomes, RowWarnings, SolverStats
 from whyphi.models.model import Model
 from whyphi.schemas.base import Cell, Method, Scale
+from whyphi.schemas.decisions import DecisionRule, Outcome
 from whyphi.schemas.errors import Conflict, InvalidInput, WhyphiError, invalid_field
 from whyphi.schemas.explanations import ExpectedPrediction, Options
 from whyphi.schemas.specs import ReasonCatalogue
@@ -70,12 +73,17 @@ class Engine:
         self._choices: dict[tuple[str, Scale, int | None, Method | None], Choice] = {}
         self._locks = {scale: threading.Lock() for scale in model.scorers}
 
-    def plan(self, options: Options, catalogue: ReasonCatalogue | None = None) -> Plan:
+    def plan(
+        self,
+        options: Options,
+        catalogue: ReasonCatalogue | None = None,
+        rule: DecisionRule | None = None,
+    ) -> Plan:
         """Check options against the model. A catalogue's adverse class is the default target."""
         signature, adverse_class = self.signature, catalogue.adverse_class if catalogue else None
         scale = signature.find_scale(options.scale)
         target = signature.find_target(adverse_class if options.target is None else options.target)
-        plan = Plan(options, scale, target, self._choose(options, scale), catalogue)
+        plan = Plan(options, scale, target, self._choose(options, scale), catalogue, None, rule)
         if not options.reasons or adverse_class is None or self._is_mirrored(scale):
             return plan
         # Among more than two classes, one's raw score can rise while its probability falls.
@@ -107,12 +115,16 @@ class Engine:
                     self._check_expected(expected[index], result, index)
                 except (Conflict, InvalidInput) as error:
                     result.errors[index] = error
+            if plan.rule is not None:
+                result.outcomes = self._decide(plan, boundary_of(plan.rule, self.signature), result)
             if (count := plan.options.reasons) and plan.catalogue:
                 source = result
                 if plan.adverse is not None:
                     source = self._attribute(plan.adverse, parsed, enumerated.get(1), threads)
                     result.errors = source.errors | result.errors
-                result.reasons = catalogued_reasons(source, plan.catalogue, count)
+                result.reasons = catalogued_reasons(
+                    source, plan.catalogue, self.players, self.background.typical, count
+                )
             elif count:
                 result.reasons = plain_reasons(result, self.players, self._typical, count)
         return result
@@ -231,6 +243,24 @@ class Engine:
             find_warnings=self._find_warnings,
         )
         return result, encoded
+
+    def _decide(self, plan: Plan, boundary: Boundary, result: Explanations) -> Outcomes:
+        """Apply a rule. The model is called again only if the result lacks the rule's score."""
+        is_target = plan.target == boundary.target
+        if is_target and boundary.scale == plan.scale:
+            scores = result.prediction
+        elif is_target and boundary.scale == "probability" and result.probability is not None:
+            scores = result.probability
+        else:
+            scores = self.prepared(boundary.scale).scorer.predict(result.rows)[:, boundary.target]
+        listed, adverse = scores.tolist(), boundary.is_adverse(scores).tolist()
+        for index, score in enumerate(listed):
+            if not math.isfinite(score):
+                detail = "The score that the decision rule reads is not a finite number."
+                result.errors.setdefault(index, InvalidInput(detail, code="prediction_not_finite"))
+        names: list[Outcome] = ["adverse" if each else "favourable" for each in adverse]
+        target = (self.signature.targets or (None,))[boundary.target]
+        return Outcomes(boundary.scale, target, boundary.cutoff, listed, names)
 
     def _find_refused_rows(self, plan: Plan, rows: Rows, errors: dict[int, WhyphiError]) -> None:
         """Add to `errors` each row that the model refuses, found by halving the batch."""

@@ -6,6 +6,7 @@ from whyphi.explain.methods import EXACT_METHODS, RECIPES
 from whyphi.explain.methods.games import count_players_differing, count_players_read
 from whyphi.explain.methods.recipe import SolverContext
 from whyphi.schemas.base import Method, Scale
+from whyphi.schemas.decisions import DecisionRule
 from whyphi.schemas.errors import invalid_field
 from whyphi.schemas.explanations import Options
 from whyphi.schemas.specs import ReasonCatalogue
@@ -31,6 +32,7 @@ class Plan(NamedTuple):
     catalogue: ReasonCatalogue | None = None
     # A second computation, if catalogued reasons can't be read from this plan's own values.
     adverse: "Plan | None" = None
+    rule: DecisionRule | None = None
 
     @property
     def parts(self) -> "tuple[Plan, ...]":

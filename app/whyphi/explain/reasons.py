@@ -1,16 +1,18 @@
 """Shapley values become a short list of reasons."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from whyphi.explain.decision import check_adverse
 from whyphi.explain.prepared import Players
 from whyphi.explain.result import Explanations, ReasonJSON, SolverStats
 from whyphi.schemas.base import Cell
 from whyphi.schemas.errors import did_you_mean, invalid_field
-from whyphi.schemas.signature import Signature
-from whyphi.schemas.specs import ReasonCatalogue
-from whyphi.shapley.arrays import Floats
+from whyphi.schemas.signature import Feature, Signature, label_text
+from whyphi.schemas.specs import ReasonCatalogue, ReasonCode, ReasonEntry
+from whyphi.shapley.arrays import Floats, Integers
 
 # The standard errors either side of a value within which its truth is taken to lie (95%).
 _INTERVAL = 1.96
@@ -18,73 +20,149 @@ _INTERVAL = 1.96
 _NEGLIGIBLE = 1e-12
 
 
-def check_catalogue(
-    catalogue: ReasonCatalogue, signature: Signature, players: Sequence[str]
-) -> None:
+def check_catalogue(catalogue: ReasonCatalogue, signature: Signature, players: Players) -> None:
     """Refuse a catalogue that could leave out a principal reason, or that contradicts itself."""
-    is_classifier = signature.task == "classification"
-    needed, other = ("adverse_class", "adverse_direction")[:: 1 if is_classifier else -1]
-    if getattr(catalogue, needed) is None or getattr(catalogue, other) is not None:
-        message = f"A {signature.task} model declares `{needed}`, and not `{other}`."
-        raise invalid_field(f"reasons.{needed}", message)
-    if is_classifier:
-        signature.find_target(catalogue.adverse_class, "reasons.adverse_class")
-        if len(signature.targets) > 2 and "probability" not in signature.units:
-            message = "With more than two classes, reasons need a model that gives probabilities."
-            raise invalid_field("reasons", message)
+    check_adverse(catalogue, signature, "reasons")
+    is_multiclass = signature.task == "classification" and len(signature.targets) > 2
+    if is_multiclass and "probability" not in signature.units:
+        message = "With more than two classes, reasons need a model that gives probabilities."
+        raise invalid_field("reasons", message)
     text_of: dict[str, str] = {}
+    features_of = dict(zip(players.names, _features_by_player(players), strict=True))
     for player, entry in catalogue.codes.items():
         field = f"reasons.codes.{player}"
-        if player not in players:
-            raise invalid_field(field, f"There is no such player.{did_you_mean(player, players)}")
-        if text_of.setdefault(entry.code, entry.text) != entry.text:
-            raise invalid_field(field, f"The code {entry.code!r} already has another text.")
-    if unmapped := [player for player in players if player not in catalogue.codes]:
+        if player not in features_of:
+            raise invalid_field(
+                field, f"There is no such player.{did_you_mean(player, features_of)}"
+            )
+        _check_variants(entry, [signature.features[at] for at in features_of[player]], field)
+        # A variant may word its entry's code differently, but a code has one text of its own.
+        for each in (entry, *(other for other in entry.variants if other.code != entry.code)):
+            if text_of.setdefault(each.code, each.text) != each.text:
+                raise invalid_field(field, f"The code {each.code!r} already has another text.")
+    if unmapped := [player for player in players.names if player not in catalogue.codes]:
         message = f"Any player can be a principal reason, so each needs a code. Missing: {unmapped}"
         raise invalid_field("reasons.codes", message, code="unmapped_player")
+    for code in set(catalogue.always_list or ()) - text_of.keys():
+        message = f"There is no code {code!r}.{did_you_mean(code, text_of)}"
+        raise invalid_field("reasons.always_list", message)
+
+
+def _check_variants(entry: ReasonEntry, features: Sequence[Feature], field: str) -> None:
+    """Refuse a variant that could never apply."""
+    if (entry.above or entry.below) and [each.type for each in features] != ["number"]:
+        raise invalid_field(field, "`above` and `below` are for a player that is one number.")
+    if entry.categories and len(features) > 1:
+        raise invalid_field(field, "`categories` is for a player that is one feature.")
+    known = {label_text(label) for label in features[0].categories}
+    for label in entry.categories or ():
+        if features[0].type == "category" and label_text(label) not in known:
+            message = f"The model has no category {label!r}.{did_you_mean(label, known)}"
+            raise invalid_field(f"{field}.categories", message)
+
+
+def _features_by_player(players: Players) -> list[list[int]]:
+    features: list[list[int]] = [[] for _ in players.names]
+    for feature, player in enumerate(players.of_feature.tolist()):
+        features[player].append(feature)
+    return features
 
 
 def catalogued_reasons(
-    result: Explanations, catalogue: ReasonCatalogue, count: int
+    result: Explanations,
+    catalogue: ReasonCatalogue,
+    players: Players,
+    typical: Sequence[Cell],
+    count: int,
 ) -> list[list[ReasonJSON]]:
     """For each row, the `count` codes that pushed most toward the adverse outcome.
 
-    `result` explains the adverse class, or the other one of two, or a regressor's output.
+    Codes in the catalogue's `always_list` follow them if they pushed that way at all. `result`
+    explains the adverse class, or the other one of two, or a regressor's output.
     """
-    if result.signature.task == "classification":
-        is_toward = result.target_index[0] == result.signature.find_target(catalogue.adverse_class)
+    signature, names = result.signature, result.players
+    if signature.task == "classification":
+        is_toward = result.target_index[0] == signature.find_target(catalogue.adverse_class)
     else:
         is_toward = catalogue.adverse_direction == "higher"
+    entries, features_of = [catalogue.codes[name] for name in names], _features_by_player(players)
+    varying = [player for player, entry in enumerate(entries) if _has_other_codes(entry)]
+    plain_codes = [entry.code for entry in entries]
 
-    members: dict[str, list[int]] = {}
-    for position, player in enumerate(result.players):
-        members.setdefault(catalogue.codes[player].code, []).append(position)
-    order = [position for positions in members.values() for position in positions]
-    starts = np.cumsum([0, *map(len, members.values())])[:-1]
-    players = [[result.players[at] for at in positions] for positions in members.values()]
-
-    def by_code(numbers: Floats) -> Floats:
-        summed: Floats = np.add.reduceat(numbers[..., order], starts, axis=-1)
-        return summed
-
-    def reason(names: list[str], push: float, certain: bool) -> ReasonJSON:
-        entry = catalogue.codes[names[0]]
-        return {
-            "code": entry.code,
-            "text": entry.text,
-            "players": names,
-            "phi": push,
-            "certain": certain,
-        }
+    def wording(player: int, cells: list[Cell]) -> tuple[str, str]:
+        """The code and the text that are true of this player's value."""
+        entry, own = entries[player], features_of[player]
+        if all(cells[at] is None or cells[at] == signature.missing for at in own):
+            if entry.missing is None:
+                return entry.code, f"No value was provided for {names[player]}"
+            return entry.missing.code, entry.missing.text
+        variant = _variant(entry, cells[own[0]], typical[own[0]]) or entry
+        return variant.code, variant.text
 
     reasons = []
-    pushes = by_code(result.phi if is_toward else -result.phi)
-    for push, stats in zip(pushes, result.stats, strict=True):
+    pushes = result.phi if is_toward else -result.phi
+    grouping = _Grouping.of(plain_codes)
+    for push, stats, cells in zip(pushes, result.stats, result.values, strict=True):
+        if varying:
+            codes = plain_codes.copy()
+            for player in varying:
+                codes[player] = wording(player, cells)[0]
+            grouping = _Grouping.of(codes)
         # The errors of one code's players may move together, so their sum is the safe bound.
-        error = None if stats.standard_error is None else by_code(stats.standard_error)
-        strongest = _strongest(push, error, stats, count)
-        reasons.append([reason(players[at], float(push[at]), certain) for at, certain in strongest])
+        error = None if stats.standard_error is None else grouping.sum(stats.standard_error)
+        always = [
+            at for at, code in enumerate(grouping.codes) if code in (catalogue.always_list or ())
+        ]
+        summed, listed = grouping.sum(push), list[ReasonJSON]()
+        for at, certain in _strongest(summed, error, stats, count, always):
+            members = grouping.members[at]
+            code, text = wording(max(members, key=push.__getitem__), cells)
+            listed.append(
+                {
+                    "code": code,
+                    "text": text,
+                    "players": [names[player] for player in members],
+                    "phi": float(summed[at]),
+                    "certain": certain,
+                }
+            )
+        reasons.append(listed)
     return reasons
+
+
+def _has_other_codes(entry: ReasonEntry) -> bool:
+    return any(variant.code != entry.code for variant in entry.variants)
+
+
+def _variant(entry: ReasonEntry, cell: Cell, typical: Cell) -> ReasonCode | None:
+    if cell is None:  # one feature of a group
+        return None
+    for label, variant in (entry.categories or {}).items():
+        if label_text(label) == label_text(cell):
+            return variant
+    if isinstance(cell, int | float) and isinstance(typical, int | float) and cell != typical:
+        return entry.above if cell > typical else entry.below
+    return None
+
+
+class _Grouping(NamedTuple):
+    """The players that share each code."""
+
+    codes: list[str]
+    members: list[list[int]]
+    code_of: Integers  # for each player, the place of its code
+
+    @classmethod
+    def of(cls, code_by_player: Sequence[str]) -> "_Grouping":
+        members: dict[str, list[int]] = {}
+        for player, code in enumerate(code_by_player):
+            members.setdefault(code, []).append(player)
+        places = {code: place for place, code in enumerate(members)}
+        code_of = np.array([places[code] for code in code_by_player])
+        return cls(list(members), list(members.values()), code_of)
+
+    def sum(self, by_player: Floats) -> Floats:
+        return np.asarray(np.bincount(self.code_of, by_player), float)
 
 
 def plain_reasons(
@@ -114,17 +192,31 @@ def plain_reasons(
 
 
 def _strongest(
-    strength: Floats, error: Floats | None, stats: SolverStats, count: int
+    strength: Floats,
+    error: Floats | None,
+    stats: SolverStats,
+    count: int,
+    always: Sequence[int] = (),
 ) -> list[tuple[int, bool]]:
-    """The `count` largest positive entries, each with whether it surely belongs among them."""
+    """The `count` largest positive entries, each with whether it surely belongs among them.
+
+    Those in `always` are listed if they are positive, whatever their rank.
+    """
     floor = _NEGLIGIBLE * np.abs(strength).max()
-    top = [i for i in np.argsort(-strength, kind="stable")[:count].tolist() if strength[i] > floor]
+    ranked = np.argsort(-strength, kind="stable").tolist()
+    beyond = [index for index in ranked[count:] if index in always] if always else []
+    top = [index for index in ranked[:count] + beyond if strength[index] > floor]
     if error is None or stats.approximate:
         return [(index, stats.exact) for index in top]
     lowest, highest = strength - _INTERVAL * error, strength + _INTERVAL * error
     # An entry's own highest value is counted too, so `count` in all still leaves it a place.
     return [
-        (index, bool(lowest[index] > 0 and (highest >= lowest[index]).sum() <= count))
+        (
+            index,
+            bool(
+                lowest[index] > 0 and (index in always or (highest >= lowest[index]).sum() <= count)
+            ),
+        )
         for index in top
     ]
 

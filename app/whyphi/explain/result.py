@@ -10,6 +10,7 @@ import numpy as np
 
 from whyphi.explain.background.rows import Background
 from whyphi.schemas.base import Cell, Label, Method, Notice, Scale
+from whyphi.schemas.decisions import Outcome
 from whyphi.schemas.errors import WhyphiError
 from whyphi.schemas.signature import Feature, Signature
 from whyphi.shapley.arrays import Flags, Floats, Integers
@@ -114,6 +115,16 @@ class SolverStats(NamedTuple):
         return self.standard_error is None and not self.approximate
 
 
+class Outcomes(NamedTuple):
+    """What a decision rule makes of each row."""
+
+    scale: Scale
+    target: Label | None
+    cutoff: float
+    scores: list[float]
+    names: list[Outcome]
+
+
 @dataclass(slots=True)
 class Explanations:
     """Shapley values for n rows. Every array has one entry, or one line, for each row."""
@@ -132,6 +143,7 @@ class Explanations:
     errors: dict[int, WhyphiError]  # the rows that have no answer; their numbers mean nothing
     find_warnings: RowWarnings = field(repr=False)
     reasons: list[list[ReasonJSON]] | None = None  # if they were asked for
+    outcomes: Outcomes | None = None  # if there is a decision rule
 
     def __len__(self) -> int:
         return len(self.phi)

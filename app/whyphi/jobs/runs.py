@@ -20,8 +20,9 @@ from whyphi.jobs.worker import HybridRange, Outcome, Sum, Task, WorkerConfig
 from whyphi.records.acts import SERVICE
 from whyphi.records.erasure import ERASED_ROW, blank
 from whyphi.records.issuing import Chunk
-from whyphi.records.record import Record, insert_records
+from whyphi.records.record import Record
 from whyphi.records.recorder import RECORDS_PER_COMMIT, Recorder
+from whyphi.records.repeats import insert_marking_repeats
 from whyphi.records.search import StoredRow
 from whyphi.schemas.errors import Problem
 from whyphi.schemas.records import Replay
@@ -220,7 +221,7 @@ class JobRun:
         errors = block.chunk.parsed.errors
         erased = [records[row].id for row in errors if errors[row].code == ERASED_ROW.code]
         with self.lease.write(self._database, rows_done=rows_done, **self._progress()) as store:
-            insert_records(store, records)
+            insert_marking_repeats(store, records)
             blank(store, SERVICE, erased, "erasure while its job was open")
             if block.needs_sums:
                 job_store.wipe(store, job_store.parts_of(job.id, "sums"))

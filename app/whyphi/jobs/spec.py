@@ -15,6 +15,7 @@ from whyphi.records.issuing import RequestMetadata
 from whyphi.records.record import dump_with_rows
 from whyphi.registry.cache import EngineCache
 from whyphi.registry.resolve import ResolvedRequest, load_plan
+from whyphi.schemas.decisions import DecisionRule
 from whyphi.schemas.explanations import CommonRequest, InlineBackground
 from whyphi.schemas.registry import VersionFacts
 from whyphi.schemas.specs import ReasonCatalogue
@@ -29,6 +30,7 @@ class ExplainSpec(BaseModel):
     catalogue: ReasonCatalogue | None
     heading: dict[str, Any]  # a `RequestMetadata`
     inline_background: dict[str, Any] | None
+    rule: DecisionRule | None = None
 
     @classmethod
     def of(cls, resolved: ResolvedRequest, metadata: RequestMetadata) -> Self:
@@ -37,6 +39,7 @@ class ExplainSpec(BaseModel):
             kind="batch" if metadata.is_batch else "explanation",
             version=resolved.version,
             catalogue=resolved.plan.catalogue,
+            rule=resolved.plan.rule,
             heading=metadata._asdict(),
             inline_background=vars(inline) if inline else None,
         )
@@ -50,7 +53,7 @@ class ExplainSpec(BaseModel):
         options = CommonRequest(**{**metadata.request, "background": None})
         background = InlineBackground(**inline) if inline else metadata.background["sha256"]
         rows = MAX_ROWS if metadata.is_batch else 1
-        return load_plan(cache, self.version, background, options, self.catalogue, rows)
+        return load_plan(cache, self.version, background, options, self.catalogue, rows, self.rule)
 
 
 class ReplaySpec(BaseModel):
@@ -61,10 +64,11 @@ class ReplaySpec(BaseModel):
     catalogue: ReasonCatalogue | None
     record: dict[str, Any]
     method: str
+    rule: DecisionRule | None = None
 
     @property
     def evidence(self) -> Evidence:
-        return Evidence(self.record, self.method, self.version, self.catalogue)
+        return Evidence(self.record, self.method, self.version, self.catalogue, self.rule)
 
     def load(self, cache: EngineCache) -> tuple[Engine, Plan]:
         return restate(self.evidence, cache)

@@ -49,9 +49,15 @@ def waterfall(
     end = explanation.prediction - explanation.base_value
     reach = np.concatenate([[0.0, end], levels[1:] - errors, levels[1:] + errors])
     first, last = _totals(explanation)
+    entries = [first, *entries, last]
+    if (cutoff := _cutoff(explanation)) is not None:
+        digits = wording.digits_between(explanation.base_value, explanation.prediction)
+        detail = f"the outcome was {explanation.outcome}"
+        entries.append(Entry("Cutoff", detail, wording.number(cutoff, digits)))
+        reach = np.append(reach, cutoff - explanation.base_value)
     layout = BarLayout(
         f"Contributions to the {wording.quantity(explanation.output)}",
-        [first, *entries, last],
+        entries,
         (reach.min(), reach.max()),
         _caption(explanation),
         narrow=narrow,
@@ -62,8 +68,26 @@ def waterfall(
     if not narrow:  # there, they would run through the names
         joints = zip(layout.x(levels), layout.middles, layout.middles[1:], strict=False)
         layout.lines([[(x, upper), (x, lower)] for x, upper, lower in joints], RULE)
-    layout.sheet.axes.plot(layout.x([0.0, end]), layout.middles[[0, -1]], "o", color=INK, ms=7)
+    ends = layout.middles[[0, len(steps) + 1]]
+    layout.sheet.axes.plot(layout.x([0.0, end]), ends, "o", color=INK, ms=7)
+    if cutoff is not None:
+        x, y = float(layout.x(reach[-1])), layout.middles[-1]
+        top = y - 8 if narrow else layout.middles[0]
+        layout.sheet.axes.plot([x, x], [top, y + 8], "--", color=INK, linewidth=1)
     return layout.sheet.figure
+
+
+def _cutoff(explanation: Explanation) -> float | None:
+    """The decision rule's cutoff in the chart's unit, where it has a place there."""
+    measure, output, cutoff = explanation.decision_output, explanation.output, explanation.cutoff
+    if measure is None or cutoff is None:
+        return None
+    if measure == output:
+        return cutoff
+    if measure.scale == "probability" and output.unit == "log-odds" and 0 < cutoff < 1:
+        log_odds = math.log(cutoff / (1 - cutoff))
+        return log_odds if measure.target == output.target else -log_odds
+    return None
 
 
 def _totals(explanation: Explanation) -> tuple[Entry, Entry]:
@@ -81,6 +105,10 @@ def _caption(explanation: Explanation) -> list[str]:
     caption = wording.caption(explanation.model, explanation.background, explanation.explainer)
     if explanation.sampling_error:
         caption[0] += " ± is one standard error."
+    if outcome := wording.outcome(explanation):
+        caption.append(outcome)
+    if explanation.repeat_of:
+        caption.append("A repeat of an earlier request: not the decision as issued.")
     if explanation.derived_from:
         caption.append("Recomputed from an earlier record: not the decision as issued.")
     return caption

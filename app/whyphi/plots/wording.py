@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from whyphi.schemas.base import Cell
+from whyphi.schemas.decisions import DecisionRule
 from whyphi.schemas.explanations import (
     BackgroundLabel,
     ExplainerLabel,
@@ -99,6 +100,57 @@ def player_value(
 def quantity(output: OutputLabel) -> str:
     """What the numbers measure, as in: log-odds of “bad”."""
     return output.unit if output.target is None else f"{output.unit} of “{output.target}”"
+
+
+def score_and_cutoff(explanation: Explanation) -> tuple[str, str] | None:
+    """With enough digits to tell which is the larger. None if there was no decision rule."""
+    score, cutoff = explanation.decision_score, explanation.cutoff
+    if score is None or cutoff is None or explanation.decision_output is None:
+        return None
+    factor, sign = (100, "%") if explanation.decision_output.scale == "probability" else (1, "")
+    score, cutoff = factor * score, factor * cutoff
+    digits = next((n for n in range(3, 12) if number(score, n) != number(cutoff, n)), 3)
+    return trimmed(number(score, digits)) + sign, trimmed(number(cutoff, digits)) + sign
+
+
+def outcome(explanation: Explanation) -> str | None:
+    """The outcome and its ground, as a sentence or two. None if the record has no outcome."""
+    if explanation.outcome is None:
+        return None
+    compared = score_and_cutoff(explanation)
+    if compared is None or explanation.decision_output is None:
+        return f"Outcome: {explanation.outcome}, as the caller stated."
+    is_overridden = any(each.code == "outcome_overridden" for each in explanation.warnings)
+    how = ", as the caller stated against the rule" if is_overridden else ""
+    return (
+        f"Outcome: {explanation.outcome}{how}. The {quantity(explanation.decision_output)} is "
+        f"{compared[0]}, and the cutoff is {compared[1]}."
+    )
+
+
+def rule(stated: DecisionRule) -> str:
+    """As in: Adverse where the probability of “bad” is at least 0.35."""
+    measure = "prediction" if stated.adverse_class is None else "probability"
+    measure = f"{stated.scale} score" if stated.scale in ("raw", "response") else measure
+    target = stated.output if stated.adverse_class is None else stated.adverse_class
+    relations = (
+        ("below", "at most") if stated.adverse_direction == "lower" else ("above", "at least")
+    )
+    return (
+        f"Adverse where the {measure}{'' if target is None else f' of “{target}”'} is "
+        f"{relations[stated.at_cutoff != 'favourable']} {cell(stated.cutoff)}."
+    )
+
+
+def reasons_heading(explanation: Explanation) -> str:
+    """Says which way the reasons push, so that they aren't taken for grounds of a refusal."""
+    if explanation.catalogue_revision is None:
+        return "Reasons that raised or lowered the prediction"
+    if explanation.outcome == "adverse":
+        return "Reasons for the adverse outcome"
+    if explanation.outcome == "favourable":
+        return "What counted against this case, though its outcome was favourable"
+    return "Reasons that pushed toward the adverse outcome"
 
 
 def background_size(background: BackgroundLabel) -> str:

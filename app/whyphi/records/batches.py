@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from io import BytesIO
 from tempfile import SpooledTemporaryFile
 from typing import Any, Literal, cast
 
@@ -22,9 +21,16 @@ from whyphi.store.database import Database
 from whyphi.store.ids import created_at, row_id
 from whyphi.store.tables import records
 from whyphi.tables.spelling import spell
-from whyphi.tables.writing import Format, TableWriter
+from whyphi.tables.writing import Format, write_chunks
 
 BatchFormat = Literal["json", "kserve"] | Format
+
+SPECIMEN_ROW = {
+    **dict.fromkeys(("prediction", "probability", "base_value", "cutoff", "decision_score"), 0.0),
+    **dict.fromkeys(("evaluations", "seed", "line", "decision_revision"), 0),
+    **dict.fromkeys(("exact", "converged"), True),
+}
+"""Shows the type of each of a result's columns that is not text."""
 
 _SPOOL_BYTES = 2**20
 _ATTRIBUTION_KEYS = tuple(Attribution.model_fields)
@@ -47,7 +53,7 @@ def render_batch(
     with SpooledTemporaryFile(_SPOOL_BYTES) as predictions:
         for place, piece in enumerate(pieces):
             summary.add(piece)
-            yield (b"," if place else opening) + orjson.dumps(list(map(_result, piece)))[1:-1]
+            yield (b"," if place else opening) + orjson.dumps(list(map(as_result, piece)))[1:-1]
             if format == "kserve":
                 predictions.write(b"," if place else b'],"predictions":[')
                 predictions.write(orjson.dumps([each.get("prediction") for each in piece])[1:-1])
@@ -64,21 +70,15 @@ def _as_table(
 ) -> Iterator[bytes]:
     labels, players = summary.labels(), summary.metadata.players
     numbers = dict.fromkeys(players, 0.0)
-    specimen = {
-        **dict.fromkeys(("prediction", "probability", "base_value"), 0.0),
-        **{"exact": True, "converged": True, "evaluations": 0, "seed": 0, "line": 0},
-        **{"phi": numbers, "sampling_error": numbers},
-    }
+    specimen = {**SPECIMEN_ROW, "phi": numbers, "sampling_error": numbers}
+
+    def chunks() -> Iterator[dict[str, list[Any]]]:
+        for piece in pieces:
+            yield flatten(labels, list(map(as_result, piece)), players)
+            labels["skipped_lines"] = None  # only the first row has them
+
     columns = flatten(labels, [specimen], players) | {"target": list(targets)}
-    with BytesIO() as file:
-        with TableWriter(file, format, columns) as writer:
-            for piece in pieces:
-                writer.write(flatten(labels, list(map(_result, piece)), players))
-                labels["skipped_lines"] = None  # only the first row has them
-                yield file.getvalue()
-                file.seek(0)
-                file.truncate()
-        yield file.getvalue()
+    return write_chunks(format, columns, chunks())
 
 
 def read_pieces(database: Database, batch_id: str, rows: int) -> Iterator[list[RowJSON]]:
@@ -93,7 +93,7 @@ def read_pieces(database: Database, batch_id: str, rows: int) -> Iterator[list[R
         yield [orjson.loads(answer_text(payload)) if payload else _ERASED for payload in payloads]
 
 
-def _result(answer: RowJSON) -> dict[str, Any]:
+def as_result(answer: RowJSON) -> dict[str, Any]:
     """A `RowResult` or a `RowFailure`."""
     if "error" in answer:
         return {key: answer.get(key) for key in ("error", "line", "decision_id", "subject_id")}

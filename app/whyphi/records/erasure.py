@@ -132,9 +132,6 @@ def _has_rows(connection: Connection, request_id: str) -> bool:
 
 def _descendants(connection: Connection, parents: Sequence[str]) -> dict[str, bool]:
     """As `_live_rows`, for all that derive from these records, at any remove."""
-    if connection.dialect.name == "postgresql":
-        # It has no statistics of `derived_from`, and would read every record to find children.
-        connection.exec_driver_sql("SET LOCAL enable_seqscan = off; SET LOCAL jit = off")
     found: dict[str, bool] = {}
     while parents:
         children: dict[str, bool] = {}

@@ -14,7 +14,8 @@ from whyphi.explain.methods import RECIPES
 from whyphi.explain.result import Explanations, ReasonJSON
 from whyphi.records.record import IdHasher, Kind, Record, salted
 from whyphi.registry.resolve import ResolvedRequest
-from whyphi.schemas.base import Cell, Label, Method, Scale
+from whyphi.schemas.base import Cell, Label, Method, Notice, Scale
+from whyphi.schemas.decisions import Outcome
 from whyphi.schemas.explanations import (
     BackgroundLabel,
     CommonRequest,
@@ -27,6 +28,11 @@ from whyphi.tables.rows import ParsedRows
 
 _COMMON_KEYS = set(CommonRequest.model_fields)
 _LABEL_KEYS = set(BackgroundLabel.model_fields)
+_OVERRIDDEN = Notice(
+    code="outcome_overridden",
+    message="The stated outcome is not the one that the version's rule gives this score, so the "
+    "model's reasons may not be the reasons for the decision.",
+)
 
 
 # These mirror the schemas of the same names. Building pydantic's objects would take a large batch
@@ -75,6 +81,14 @@ class ExplanationJSON(_OpeningKeys, _ClosingKeys):
     additivity_error: float
     reasons: list[ReasonJSON] | None
     warnings: list[dict[str, str]]
+    outcome: Outcome | None
+    cutoff: float | None
+    decision_score: float | None
+    decision_output: OutputJSON | None
+    decision_revision: int | None
+    decided_at: str
+    tags: dict[str, str]
+    repeat_of: str | None
 
 
 @final
@@ -89,7 +103,7 @@ class Chunk(NamedTuple):
     """Some consecutive rows of a request."""
 
     parsed: ParsedRows
-    asked: list[dict[str, Any]]  # for each row, the `RowTags` that were given, and its `line`
+    asked: list[dict[str, Any]]  # for each row, the `RowFacts` that were given, and its `line`
     as_sent: Sequence[Any] | None = None
 
     def expected(self) -> dict[int, ExpectedPrediction]:
@@ -104,7 +118,7 @@ class RequestMetadata(NamedTuple):
     id: str
     is_batch: bool
     caller: dict[str, Any]
-    request: dict[str, Any]  # less its rows and their tags; less an inline background's rows too
+    request: dict[str, Any]  # less its rows and their facts; less an inline background's rows too
     model: dict[str, Any]
     background: dict[str, Any]
     scale: str
@@ -114,6 +128,7 @@ class RequestMetadata(NamedTuple):
     catalogue_revision: int | None
     provenance: dict[str, Any]
     skipped_lines: dict[str, Any] | None = None  # a `SkippedLines`, once the whole file is read
+    decision_revision: int | None = None
 
 
 def describe_request(
@@ -124,7 +139,7 @@ def describe_request(
     request = {key: getattr(given, key) for key in given.model_fields_set & _COMMON_KEYS}
     if background.name is None:
         request["background"] = {"description": background.description}
-    catalogue = version.reasons
+    catalogue, rule = version.reasons, version.decision
     return RequestMetadata(
         id=new_id(),
         is_batch=is_batch,
@@ -137,9 +152,11 @@ def describe_request(
         explainer=plan.choice.method,
         players=engine.players.names,
         catalogue_revision=catalogue.revision if catalogue else None,
+        decision_revision=rule.revision if rule else None,
         provenance={
             "package_sha256": version.package_sha256,
             "catalogue_sha256": catalogue.sha256 if catalogue else None,
+            "decision_sha256": rule.sha256 if rule else None,
             "method_versions": {
                 each.choice.method: RECIPES[each.choice.method].version for each in plan.parts
             },
@@ -172,6 +189,7 @@ def issue(
     for index, answer in enumerate(_answers(metadata, chunk, result, first_row)):
         request = {**metadata.request, **chunk.asked[index]}
         request.pop("line", None)
+        protected = request.pop("protected", None)
         kind: Kind = "explanation"
         method = None
         if "error" in answer:
@@ -189,6 +207,8 @@ def issue(
             "batch_id": metadata.id if metadata.is_batch else None,
             "provenance": provenance,
         }
+        if protected:
+            content["protected"] = protected
         ids = hasher.decision(answer["decision_id"]), hasher.subject(answer["subject_id"])
         owner = _owner(metadata)
         yield (
@@ -224,7 +244,11 @@ def _answers(
     predictions, base_values = result.prediction.tolist(), result.base_value.tolist()
     probabilities = None if result.probability is None else result.probability.tolist()
     targets, warnings, unit = result.target, result.warnings, result.unit
-    moment = created_at(metadata.id)
+    moment, ruled = created_at(metadata.id), result.outcomes
+    measured: OutputJSON | None = None
+    if ruled:
+        measure = result.signature.units[ruled.scale]
+        measured = {"scale": ruled.scale, "unit": measure, "target": ruled.target}
     for index, (asked, stats) in enumerate(zip(chunk.asked, result.stats, strict=True)):
         opening: _OpeningKeys = {
             "id": row_id(metadata.id, first_row + index),
@@ -244,7 +268,10 @@ def _answers(
             problem = result.errors[index].problem().model_dump() | {"record_id": opening["id"]}
             yield RefusalJSON(**opening, error=problem, **closing)
             continue
-        errors = stats.standard_error
+        errors, notices = stats.standard_error, [*map(vars, warnings.get(index, ()))]
+        outcome = asked.get("outcome") or (ruled.names[index] if ruled else None)
+        if ruled and outcome != ruled.names[index]:
+            notices.append(vars(_OVERRIDDEN))
         explanation: ExplanationJSON = {
             **opening,
             "output": {"scale": result.scale, "unit": unit, "target": targets[index]},
@@ -265,7 +292,15 @@ def _answers(
             else dict(zip(players, errors.tolist(), strict=True)),
             "additivity_error": gaps[index],
             "reasons": None if result.reasons is None else result.reasons[index],
-            "warnings": [*map(vars, warnings.get(index, ()))],
+            "warnings": notices,
+            "outcome": outcome,
+            "cutoff": ruled.cutoff if ruled else None,
+            "decision_score": ruled.scores[index] if ruled else None,
+            "decision_output": measured,
+            "decision_revision": metadata.decision_revision,
+            "decided_at": asked.get("decided_at", moment),
+            "tags": asked.get("tags", {}),
+            "repeat_of": None,  # known only as the record is committed
             **closing,
         }
         yield explanation

@@ -16,7 +16,8 @@ from sqlalchemy import Connection, delete, insert, select, update
 from sqlalchemy.exc import IntegrityError
 
 from whyphi.records.erasure import blank
-from whyphi.records.record import Record, insert_records
+from whyphi.records.record import Record
+from whyphi.records.repeats import Repeats, insert_marking_repeats
 from whyphi.records.trace import current_trace
 from whyphi.schemas.errors import Conflict, Overloaded, Unavailable
 from whyphi.schemas.keys import Caller
@@ -76,7 +77,7 @@ def require_parents(connection: Connection, derived_from: Iterable[str | None]) 
 class _Submission(NamedTuple):
     records: Sequence[Record]
     part: BatchPart | None
-    done: Future[None]
+    done: Future[Repeats]
 
 
 class Recorder:
@@ -97,7 +98,7 @@ class Recorder:
     def depth(self) -> int:
         return self._waiting.qsize()
 
-    def submit(self, records: Sequence[Record], part: BatchPart | None = None) -> Future[None]:
+    def submit(self, records: Sequence[Record], part: BatchPart | None = None) -> Future[Repeats]:
         """The records are stored together or not at all. The future is done once they are safe.
 
         A batch that takes several commits says which `part` of it these are.
@@ -109,7 +110,7 @@ class Recorder:
             raise Unavailable("The store doesn't answer, so nothing was done. Try again shortly.")
         if (trace := current_trace.get()) and trace.explainer is None:
             trace.explainer = next(filter(None, map(_explainer_of, records)), None)
-        done: Future[None] = Future()
+        done: Future[Repeats] = Future()
         done.set_running_or_notify_cancel()  # a caller that hangs up can't withdraw them
         self._waiting.put(_Submission(records, part, done))
         return done
@@ -120,22 +121,21 @@ class Recorder:
         total: int,
         caller: Caller,
         pieces: Iterable[tuple[Piece, list[Record]]],
-    ) -> Iterator[Piece]:
+    ) -> Iterator[tuple[Piece, Repeats]]:
         """Commit each piece of `RECORDS_PER_COMMIT` rows while the caller works on the next.
 
-        All are safe once the iterator is exhausted. If one is refused, those before are erased.
+        A piece is yielded once it is safe. If one is refused, those before are erased.
         """
-        committed: Future[None] | None = None
+        last: tuple[Piece, Future[Repeats]] | None = None
         start = 0
         try:
             for start, (piece, records) in zip(count(0, RECORDS_PER_COMMIT), pieces):
-                if committed is not None:
-                    committed.result()
+                safe = [(last[0], last[1].result())] if last else []
                 stop = min(start + RECORDS_PER_COMMIT, total)
-                committed = self.submit(records, BatchPart(batch_id, start, stop, total))
-                yield piece
-            if committed is not None:
-                committed.result()
+                last = piece, self.submit(records, BatchPart(batch_id, start, stop, total))
+                yield from safe
+            if last:
+                yield last[0], last[1].result()
         except (AlreadyRecorded, Conflict) as error:
             is_retry = isinstance(error, AlreadyRecorded)
             cause = "duplicate of a concurrent request" if is_retry else "a batch that was refused"
@@ -185,7 +185,7 @@ class Recorder:
     def _commit(self, group: list[_Submission]) -> None:
         records = [record for entry in group for record in entry.records]
         try:
-            self._store(records, [entry.part for entry in group if entry.part])
+            repeats = self._store(records, [entry.part for entry in group if entry.part])
         except (IntegrityError, Conflict) as error:
             if len(group) == 1:
                 refusal = error if isinstance(error, Conflict) else AlreadyRecorded()
@@ -203,14 +203,14 @@ class Recorder:
         else:
             self.count_committed(records)
             for entry in group:
-                entry.done.set_result(None)
+                entry.done.set_result(repeats)
 
-    def _store(self, records: list[Record], parts: list[BatchPart]) -> None:
+    def _store(self, records: list[Record], parts: list[BatchPart]) -> Repeats:
         with self._database.write() as connection:
             require_parents(connection, (record.derived_from for record in records))
             for part in parts:
                 part.note(connection)
-            insert_records(connection, records)
+            return insert_marking_repeats(connection, records)
 
 
 def _explainer_of(record: Record) -> str | None:

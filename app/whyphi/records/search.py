@@ -4,16 +4,21 @@ from collections.abc import Collection
 from typing import Any
 
 import orjson
-from sqlalchemy import ColumnElement, Connection, Row, select
+from sqlalchemy import ColumnElement, Connection, Row, Select, select
 
 from whyphi.records.record import IdHasher
 from whyphi.schemas.errors import NotFound
 from whyphi.schemas.keys import Caller
-from whyphi.schemas.records import RecordFilter, RecordSearch
+from whyphi.schemas.records import ContentFilter, RecordFilter, RecordSearch
 from whyphi.store.ids import first_id_at, request_id_of
 from whyphi.store.tables import has_hash, records
 
 ROW_KINDS = ("explanation", "mismatch", "failure")
+
+MOST_RECORDS_READ = 10_000
+"""For one page of a search by content."""
+_MOST_BYTES_READ = 50_000_000
+_RECORDS_PER_READ = 500
 
 StoredRow = Row[*tuple[Any, ...]]
 
@@ -45,28 +50,74 @@ def matching(wanted: RecordFilter, caller: Caller, hasher: IdHasher) -> list[Col
 
 
 def search(
-    connection: Connection, wanted: RecordSearch, caller: Caller, hasher: IdHasher
+    connection: Connection,
+    wanted: RecordSearch,
+    caller: Caller,
+    hasher: IdHasher,
+    content: ContentFilter | None = None,
 ) -> dict[str, Any]:
-    """A `RecordPage`."""
-    conditions = matching(wanted, caller, hasher)
-    query = select(records).where(records.c.kind.in_(ROW_KINDS), *conditions)
+    """A `RecordPage`. It ends early, with a cursor, if finding `content` takes much reading."""
+    texts, protected = needles(content) if content else [], caller.can("audit")
+    size = max(wanted.limit + 1, _RECORDS_PER_READ if texts else 0)
+    items: list[dict[str, Any]] = []
+    cursor, count, read_bytes = wanted.cursor, 0, 0
+    while True:
+        rows = connection.execute(_page(wanted, caller, hasher, cursor).limit(size)).all()
+        for record_id, kind, payload in rows:
+            if all(text in payload for text in texts):
+                record = as_record(kind, payload, protected=protected)
+                if content is None or fits(record, content):
+                    if len(items) == wanted.limit:
+                        return {"items": items, "next_cursor": cursor}
+                    items.append(record)
+            cursor, read_bytes = record_id, read_bytes + len(payload)
+        if len(rows) < size:
+            return {"items": items, "next_cursor": None}
+        count += len(rows)
+        if count >= MOST_RECORDS_READ or read_bytes >= _MOST_BYTES_READ:
+            return {"items": items, "next_cursor": cursor}
+
+
+def _page(
+    wanted: RecordSearch, caller: Caller, hasher: IdHasher, cursor: str | None
+) -> Select[*tuple[Any, ...]]:
+    query = select(*records.c["id", "kind", "payload"])
+    query = query.where(records.c.kind.in_(ROW_KINDS), *matching(wanted, caller, hasher))
     if wanted.decision_id is not None:
         # In the order of their commits. Ids follow the clock, which can step back.
         position = records.c.position + 0
-        query = query.order_by(position)
-        if wanted.cursor is not None:
-            last = select(records.c.position).where(records.c.id == wanted.cursor)
+        if cursor is not None:
+            last = select(records.c.position).where(records.c.id == cursor)
             query = query.where(position > last.correlate(None).scalar_subquery())
-    else:
-        record_id = records.c.id if wanted.subject_id is None else records.c.id + ""
-        query = query.order_by(record_id.desc())
-        if wanted.cursor is not None:
-            query = query.where(record_id < wanted.cursor)
-    rows = connection.execute(query.limit(wanted.limit + 1)).all()
-    return {
-        "items": [as_record(row.kind, row.payload) for row in rows[: wanted.limit]],
-        "next_cursor": rows[-2].id if len(rows) > wanted.limit else None,
-    }
+        return query.order_by(position)
+    record_id = records.c.id if wanted.subject_id is None else records.c.id + ""
+    if cursor is not None:
+        query = query.where(record_id < cursor)
+    return query.order_by(record_id.desc())
+
+
+def fits(record: dict[str, Any], wanted: ContentFilter) -> bool:
+    """Whether a record, as `as_record` gives it, meets every condition."""
+    for code, key in ((wanted.reason, "reasons"), (wanted.warning, "warnings")):
+        if code is not None and all(each["code"] != code for each in record.get(key) or ()):
+            return False
+    return (
+        wanted.outcome in (None, record.get("outcome"))
+        and wanted.version in (None, record["model"]["version"])
+        and (wanted.tags or {}).items() <= record.get("tags", {}).items()
+        and (wanted.protected or {}).items() <= record.get("protected", {}).items()
+    )
+
+
+def needles(wanted: ContentFilter) -> list[bytes]:
+    """Texts that every fitting payload contains. Looking for them is far quicker than parsing."""
+    pairs = [
+        *(("outcome", wanted.outcome), ("version", wanted.version)),
+        *(("code", wanted.reason), ("code", wanted.warning)),
+        *(wanted.tags or {}).items(),
+        *(wanted.protected or {}).items(),
+    ]
+    return [orjson.dumps({key: value})[1:-1] for key, value in pairs if value is not None]
 
 
 def find(
@@ -93,9 +144,11 @@ def payload_of(row: StoredRow) -> bytes:
     return payload
 
 
-def read_record(connection: Connection, row: StoredRow) -> dict[str, Any]:
+def read_record(
+    connection: Connection, row: StoredRow, *, protected: bool = False
+) -> dict[str, Any]:
     """As `as_record`, with the rows of an inline background put back in the request."""
-    record = as_record(row.kind, payload_of(row))
+    record = as_record(row.kind, payload_of(row), protected=protected)
     if record["background"]["name"] is None:
         shared = connection.scalar(
             select(records.c.payload).where(records.c.id == request_id_of(row.id))
@@ -105,9 +158,11 @@ def read_record(connection: Connection, row: StoredRow) -> dict[str, Any]:
     return record
 
 
-def as_record(kind: str, payload: bytes) -> dict[str, Any]:
-    """An `ExplanationRecord` or a `RefusalRecord`."""
+def as_record(kind: str, payload: bytes, *, protected: bool = False) -> dict[str, Any]:
+    """An `ExplanationRecord` or a `RefusalRecord`. Only auditors and admins get `protected`."""
     content = orjson.loads(payload)
+    if not protected:
+        content.pop("protected", None)
     answer = content.pop("answer")
     if "values" in answer:
         content["request"].setdefault("row", answer["values"])

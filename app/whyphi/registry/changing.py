@@ -7,8 +7,10 @@ from sqlalchemy import Connection, delete, func, insert, select, update
 
 from whyphi.registry.reading import read_model
 from whyphi.registry.resolve import find_live_version, find_version
+from whyphi.schemas.decisions import DecisionRevision, DecisionRule, RuleSource
 from whyphi.schemas.errors import Conflict, NotFound, invalid_field
 from whyphi.schemas.registry import (
+    AliasRequest,
     CatalogueRevision,
     ModelVersion,
     RegisteredBackground,
@@ -16,7 +18,7 @@ from whyphi.schemas.registry import (
 )
 from whyphi.schemas.specs import ReasonCatalogue
 from whyphi.store.ids import now
-from whyphi.store.tables import aliases, backgrounds, catalogues, models, versions
+from whyphi.store.tables import aliases, backgrounds, catalogues, decision_rules, models, versions
 
 DEFAULT_ALIAS = "default"
 
@@ -70,7 +72,7 @@ def add_catalogue(
     current = find_live_version(read_model(connection, name), str(number)).reasons
     revision = CatalogueRevision(
         revision=1 if current is None else current.revision + 1,
-        sha256=catalogue_hash(catalogue),
+        sha256=content_hash(catalogue),
         catalogue=catalogue,
     )
     connection.execute(
@@ -84,26 +86,50 @@ def add_catalogue(
     return revision
 
 
-def catalogue_hash(catalogue: ReasonCatalogue) -> str:
-    stated = catalogue.model_dump(exclude_none=True)
+def add_rule(
+    connection: Connection, name: str, number: int, rule: DecisionRule, source: RuleSource
+) -> DecisionRevision:
+    current = find_live_version(read_model(connection, name), str(number)).decision
+    revision = DecisionRevision(
+        revision=1 if current is None else current.revision + 1,
+        sha256=content_hash(rule),
+        rule=rule,
+        source=source,
+    )
+    connection.execute(
+        insert(decision_rules).values(
+            model=name, version=number, revision=revision.revision, rule=revision.model_dump_json()
+        )
+    )
+    return revision
+
+
+def content_hash(content: ReasonCatalogue | DecisionRule) -> str:
+    """Keys that are None are left out, so that a new optional key changes no stored hash."""
+    stated = content.model_dump(exclude_none=True)
     return sha256(orjson.dumps(stated, option=orjson.OPT_SORT_KEYS)).hexdigest()
 
 
-def set_alias(
-    connection: Connection, name: str, alias: str, number: int, *, drop_reasons: bool
-) -> None:
+def set_alias(connection: Connection, name: str, alias: str, move: AliasRequest) -> None:
     if alias.isdecimal():
         raise invalid_field("alias", "An alias of digits alone would be taken for a version.")
-    model = read_model(connection, name)
+    model, number = read_model(connection, name), move.version
     version = find_live_version(model, str(number))
-    had_catalogue = alias in model.aliases and find_version(model, alias).reasons is not None
-    if had_catalogue and version.reasons is None and not drop_reasons:
+    served = find_version(model, alias) if alias in model.aliases else version
+    if served.reasons and not (version.reasons or move.drop_reasons):
         raise Conflict(
             f"The alias {alias!r} serves reasons from a catalogue, and version {number} has none, "
             "so its callers would get uncoded reasons that push either way. PUT a catalogue to "
             f"/models/{name}/versions/{number}/reasons first, or set `drop_reasons` "
             "(--drop-reasons on the command line).",
             code="catalogue_would_be_lost",
+        )
+    if served.decision and not (version.decision or move.drop_decision):
+        raise Conflict(
+            f"The alias {alias!r} gives outcomes by a decision rule, and version {number} has "
+            f"none. PUT a rule to /models/{name}/versions/{number}/decision first, or set "
+            "`drop_decision` (--drop-decision on the command line).",
+            code="decision_would_be_lost",
         )
     connection.execute(delete(aliases).filter_by(model=name, alias=alias))
     connection.execute(insert(aliases).values(model=name, alias=alias, version=number))

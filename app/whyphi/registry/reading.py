@@ -5,6 +5,7 @@ from collections import defaultdict
 import orjson
 from sqlalchemy import Connection, select
 
+from whyphi.schemas.decisions import DecisionRevision
 from whyphi.schemas.errors import NotFound, did_you_mean
 from whyphi.schemas.registry import (
     CatalogueRevision,
@@ -13,7 +14,7 @@ from whyphi.schemas.registry import (
     RegisteredBackground,
     RegisteredModel,
 )
-from whyphi.store.tables import aliases, backgrounds, catalogues, models, versions
+from whyphi.store.tables import aliases, backgrounds, catalogues, decision_rules, models, versions
 
 
 def list_models(connection: Connection) -> list[ModelListing]:
@@ -47,6 +48,8 @@ def read_model(connection: Connection, name: str, *, suggest: bool = True) -> Re
         row.version: row.catalogue
         for row in connection.execute(select(catalogues).filter_by(model=name).order_by("revision"))
     }
+    rules = select(decision_rules).filter_by(model=name).order_by("revision")
+    latest_rule = {row.version: row.rule for row in connection.execute(rules)}
     return RegisteredModel(
         name=name,
         aliases=aliased,
@@ -59,6 +62,7 @@ def read_model(connection: Connection, name: str, *, suggest: bool = True) -> Re
                 explainers=backgrounds_of[row.version][0].explainers,
                 backgrounds=backgrounds_of[row.version],
                 reasons=orjson.loads(latest_catalogue.get(row.version, "null")),
+                decision=orjson.loads(latest_rule.get(row.version, "null")),
             )
             for row in stored
         ],
@@ -74,3 +78,12 @@ def read_catalogue(
     if stored is None:
         raise NotFound(f"Version {version} of {name!r} has no reason catalogue {revision}.")
     return CatalogueRevision.model_validate_json(stored)
+
+
+def read_rule(connection: Connection, name: str, version: int, revision: int) -> DecisionRevision:
+    stored = connection.scalar(
+        select(decision_rules.c.rule).filter_by(model=name, version=version, revision=revision)
+    )
+    if stored is None:
+        raise NotFound(f"Version {version} of {name!r} has no decision rule {revision}.")
+    return DecisionRevision.model_validate_json(stored)

@@ -7,6 +7,7 @@ from whyphi.explain.background.rows import Background, build_background
 from whyphi.explain.engine import Engine
 from whyphi.explain.plan import Plan
 from whyphi.registry.cache import EngineCache
+from whyphi.schemas.decisions import DecisionRule
 from whyphi.schemas.errors import Conflict, NotFound, WhyphiError
 from whyphi.schemas.explanations import BackgroundLabel, CommonRequest, InlineBackground, Options
 from whyphi.schemas.registry import (
@@ -42,12 +43,12 @@ def resolve(
 ) -> ResolvedRequest:
     """Resolve a request of about `rows` rows, loading and preparing whatever it needs."""
     version = find_live_version(model, request.version)
-    catalogue = version.reasons.catalogue if version.reasons else None
+    catalogue, rule = version.catalogue, version.rule
     if not isinstance(inline := request.background, InlineBackground):
         label: BackgroundLabel = find_background(version, inline)
-        engine, plan = load_plan(cache, version, label.sha256, request, catalogue, rows)
+        engine, plan = load_plan(cache, version, label.sha256, request, catalogue, rows, rule)
     else:
-        engine, plan = load_plan(cache, version, inline, request, catalogue, rows)
+        engine, plan = load_plan(cache, version, inline, request, catalogue, rows, rule)
         label = BackgroundLabel(
             name=None,
             description=inline.description,
@@ -71,7 +72,7 @@ def resolve_from_memory(
         return None  # another replica may just have added it
     if (cached := cache.peek(version, background.sha256)) is None:
         return None
-    plan = cached.engine.plan(request, version.reasons.catalogue if version.reasons else None)
+    plan = cached.engine.plan(request, version.catalogue, version.rule)
     if not cached.engine.is_prepared(plan):
         return None
     return ResolvedRequest(request, version, background, cached.engine, plan)
@@ -84,14 +85,15 @@ def load_plan(
     options: Options,
     catalogue: ReasonCatalogue | None,
     rows: int = 1,
+    rule: DecisionRule | None = None,
 ) -> tuple[Engine, Plan]:
     """An engine and its plan for `options`. A registered background is given by its SHA-256."""
     if isinstance(background, InlineBackground):
         inline = read_inline_background(version, background)
         engine = cache.engine(version, inline, tables=rows > _ROWS_WITHOUT_TABLES)
-        return engine, engine.plan(options, catalogue)
+        return engine, engine.plan(options, catalogue, rule)
     cached = cache.get(version, background)
-    plan = cached.engine.plan(options, catalogue)
+    plan = cached.engine.plan(options, catalogue, rule)
     cache.prepare(cached, plan)
     return cached.engine, plan
 

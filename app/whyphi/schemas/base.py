@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, StringConstraints
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, StringConstraints
 
 Label = str | bool | int | float
 """A category or a class, as the model's author wrote it."""
@@ -32,6 +32,14 @@ Text = Annotated[
     AfterValidator(_refuse_nul),
 ]
 """A line or paragraph written by a user."""
+
+
+def number_as_text(value: object) -> object:
+    return str(value) if type(value) is int else value
+
+
+AS_TEXT = BeforeValidator(number_as_text, json_schema_input_type=str | int)
+"""Lets a whole number stand for its digits."""
 
 
 class Request(BaseModel):

@@ -5,30 +5,36 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, SkipValidation, StringConstraints, model_validator
 
-from whyphi.schemas.base import Cell, Label, Method, Name, Notice, Request, Response, Scale, Text
+from whyphi.schemas.base import (
+    AS_TEXT,
+    Cell,
+    Label,
+    Method,
+    Name,
+    Notice,
+    Request,
+    Response,
+    Scale,
+    Text,
+    number_as_text,
+)
+from whyphi.schemas.decisions import MAX_TAGS, Moment, Outcome, TagName, Tags
 from whyphi.schemas.errors import Problem
 from whyphi.schemas.specs import Summary
-
-
-def _number_as_text(value: object) -> object:
-    return str(value) if type(value) is int else value
-
 
 # The model's features decide what a valid row is, so the row parser checks it, once.
 Row = SkipValidation[dict[str, Cell] | list[Cell]]
 
-_AS_TEXT = BeforeValidator(_number_as_text, json_schema_input_type=str | int)
-
-CallerId = Annotated[str, StringConstraints(min_length=1, max_length=500), _AS_TEXT]
+CallerId = Annotated[str, StringConstraints(min_length=1, max_length=500), AS_TEXT]
 """A caller's own id for a decision or a subject."""
 
-RecordedId = Annotated[str, StringConstraints(min_length=1), _AS_TEXT]
+RecordedId = Annotated[str, StringConstraints(min_length=1), AS_TEXT]
 """Such an id, to look for. One that came in a file's column may have any length."""
 
 RECORD_ID_PATTERN = r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
 RecordId = Annotated[str, StringConstraints(pattern=RECORD_ID_PATTERN)]
 
-VersionName = Annotated[Name, BeforeValidator(_number_as_text, json_schema_input_type=Name | int)]
+VersionName = Annotated[Name, BeforeValidator(number_as_text, json_schema_input_type=Name | int)]
 """A version's number, or an alias."""
 
 
@@ -86,7 +92,7 @@ class CommonRequest(Options, ModelChoice):
         return given
 
 
-class RowTags(Request):
+class RowFacts(Request):
     """What a caller may say about each row, besides its values."""
 
     decision_id: CallerId | None = None
@@ -95,36 +101,74 @@ class RowTags(Request):
     derived_from: RecordId | None = Field(
         default=None, description="The record that this re-examines."
     )
+    outcome: Outcome | None = Field(
+        default=None, description="What was really decided. By default, what the rule gives."
+    )
+    decided_at: Moment | None = Field(default=None, description="By default, now.")
+    tags: Tags | None = Field(default=None, description="Text that the model never sees.")
+    protected: Tags | None = Field(
+        default=None, description="The same, but only auditors and admins can read it back."
+    )
 
 
-class ExplainRequest(RowTags, CommonRequest):
+class ExplainRequest(RowFacts, CommonRequest):
     row: Row = Field(description="Values by name, or a list in the model's order.")
 
 
 class BatchRequest(CommonRequest):
-    """The keys of `RowTags` are lists here, with an entry or `null` for each row."""
+    """The keys of `RowFacts` are lists here, with an entry or `null` for each row."""
 
     rows: list[Row] = Field(min_length=1)
     decision_id: list[CallerId | None] | None = None
     subject_id: list[CallerId | None] | None = None
     expected_prediction: list[ExpectedPrediction | None] | None = None
     derived_from: list[RecordId | None] | None = None
+    outcome: list[Outcome | None] | None = None
+    decided_at: list[Moment | None] | None = None
+    tags: list[Tags | None] | None = None
+    protected: list[Tags | None] | None = None
 
     @model_validator(mode="after")
-    def _one_tag_per_row(self) -> Self:
-        for key in RowTags.model_fields:
-            tags = getattr(self, key)
-            if tags is not None and len(tags) != len(self.rows):
-                raise ValueError(f"`{key}` has {len(tags)} entries for {len(self.rows)} rows")
+    def _one_entry_per_row(self) -> Self:
+        for key in RowFacts.model_fields:
+            given = getattr(self, key)
+            if given is not None and len(given) != len(self.rows):
+                raise ValueError(f"`{key}` has {len(given)} entries for {len(self.rows)} rows")
         return self
 
 
-class FileBatchQuery(CommonRequest):
+def _split_names(given: object) -> object:
+    return [name.strip() for name in given.split(",")] if isinstance(given, str) else given
+
+
+_TagColumns = Annotated[list[TagName], Field(max_length=MAX_TAGS), BeforeValidator(_split_names)]
+
+
+class DecisionColumns(Request):
+    """The columns of a file that say what was decided."""
+
+    outcome_column: Text | None = None
+    decided_at_column: Text | None = None
+    tag_columns: _TagColumns | None = None
+    protected_columns: _TagColumns | None = None
+    expected_prediction_column: Text | None = None
+    expected_prediction_scale: Scale | None = Field(
+        default=None, description="By default, the scale that is explained."
+    )
+    expected_prediction_tolerance: float | None = Field(default=None, ge=0)
+
+
+class FileBatchQuery(DecisionColumns, CommonRequest):
     """The query of a batch whose body is a file."""
 
     background: Name | None = None
     decision_id_column: Text | None = None
     subject_id_column: Text | None = None
+
+    def canonical(self) -> bytes:
+        """What identifies a retry. Stored hashes were made without the unused columns."""
+        unused = DecisionColumns.model_fields.keys() - self.model_fields_set
+        return self.model_dump_json(exclude=unused).encode()
 
 
 class ModelLabel(Response):
@@ -175,6 +219,22 @@ class Attribution(Response):
     additivity_error: float
     reasons: list[Reason] | None
     warnings: list[Notice]
+    outcome: Outcome | None = Field(
+        default=None, description="As stated, or else by the version's rule; `null` with neither."
+    )
+    cutoff: float | None = Field(default=None, description="Of the version's decision rule.")
+    decision_score: float | None = Field(
+        default=None, description="What the rule compared with the cutoff."
+    )
+    decision_output: OutputLabel | None = Field(
+        default=None, description="What `cutoff` and `decision_score` measure."
+    )
+    decision_revision: int | None = Field(default=None, description="Of the rule in force.")
+    decided_at: datetime | None = None
+    tags: dict[str, str] | None = None
+    repeat_of: str | None = Field(
+        default=None, description="The model's first explanation under this `decision_id`."
+    )
     decision_id: str | None
     subject_id: str | None
     derived_from: str | None = Field(description="If set, this is not the decision as issued.")

@@ -3,11 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import orjson
+
 from whyphi.schemas.explanations import SkippedLines
 
 _RESULT_KEYS = (
     *("id", "decision_id", "subject_id", "target", "prediction", "probability", "base_value"),
     *("explainer", "exact", "evaluations", "seed", "converged", "derived_from"),
+)
+_DECISION_KEYS = (
+    *("outcome", "cutoff", "decision_score", "decision_revision", "decided_at", "repeat_of"),
 )
 
 
@@ -48,4 +53,11 @@ def flatten(
     columns["skipped_lines"] = [None] * len(results)
     if results and (skipped := labels["skipped_lines"]):
         columns["skipped_lines"][0] = SkippedLines(**skipped).describe()
+    columns |= {key: [result.get(key) for result in results] for key in _DECISION_KEYS}
+    columns["tags"] = [as_json_text(result.get("tags")) for result in results]
     return columns
+
+
+def as_json_text(tags: Mapping[str, str] | None) -> str | None:
+    """Rows may differ in their tags, so one column holds them all."""
+    return orjson.dumps(tags).decode() if tags else None

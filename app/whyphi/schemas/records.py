@@ -1,14 +1,23 @@
 """Stored explanations: reading, searching and replaying them."""
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, StringConstraints
 
 from whyphi.schemas.base import Name, Request, Response
-from whyphi.schemas.errors import Problem
-from whyphi.schemas.explanations import Explanation, Line, ModelLabel, RecordedId, RecordId
+from whyphi.schemas.decisions import MAX_TAGS, Outcome, Tags
+from whyphi.schemas.errors import Problem, invalid_field
+from whyphi.schemas.explanations import (
+    Explanation,
+    Line,
+    ModelLabel,
+    RecordedId,
+    RecordId,
+    VersionName,
+)
 from whyphi.schemas.keys import Caller
+from whyphi.schemas.validation import validate
 
 
 class Provenance(Response):
@@ -16,6 +25,7 @@ class Provenance(Response):
 
     package_sha256: str
     catalogue_sha256: str | None
+    decision_sha256: str | None = None
     method_versions: dict[str, int] = Field(description="A sampler replays only at its version.")
     max_evaluations: int
     libraries: dict[str, str]
@@ -27,6 +37,9 @@ class Recorded(Response):
     batch_id: str | None
     line: Line = None
     provenance: Provenance
+    protected: dict[str, str] | None = Field(
+        default=None, description="Only auditors and admins get it."
+    )
 
 
 class ExplanationRecord(Recorded, Explanation):
@@ -59,15 +72,50 @@ class Paging(Request):
     limit: int = Field(default=50, ge=1, le=1000)
 
 
-class RecordSearch(Paging, RecordFilter):
-    pass
+class _AnswerFilter(Request):
+    outcome: Outcome | None = None
+    reason: str | None = Field(default=None, max_length=2000, description="A listed reason's code.")
+    warning: str | None = Field(default=None, max_length=100, description="A warning's code.")
+
+
+class ContentFilter(_AnswerFilter):
+    """Conditions on what a record says. No index holds these, so that erasure leaves no trace."""
+
+    version: int | None = Field(default=None, ge=1, lt=2**31)
+    tags: Tags | None = None
+    protected: Tags | None = None
+
+
+_Pairs = Annotated[
+    list[Annotated[str, StringConstraints(pattern=r"^[^:]+:")]],
+    Field(max_length=MAX_TAGS),
+    BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+]
+
+
+class RecordSearch(Paging, _AnswerFilter, RecordFilter):
+    version: VersionName | None = Field(default=None, description="A number, or `model`'s alias.")
+    tag: _Pairs = Field(default=[], description="`name:value`. It may be repeated.")
+    protected: _Pairs = Field(default=[], description="The same, for auditors and admins.")
+
+    def content(self, version: int | None) -> ContentFilter:
+        """`version` is the number that this search's version stands for."""
+        given = self.model_dump(include=set(_AnswerFilter.model_fields))
+        for key, field in (("tags", "tag"), ("protected", "protected")):
+            pairs = set(getattr(self, field))
+            given[key] = dict(pair.split(":", 1) for pair in pairs) or None
+            if len(given[key] or ()) < len(pairs):
+                raise invalid_field(field, "A name is given two values, and no record has both.")
+        return validate(ContentFilter, {**given, "version": version})
 
 
 class RecordPage(Response):
     items: list[ExplanationRecord | RefusalRecord] = Field(
         description="Newest first, except that a decision's begin with the one first issued."
     )
-    next_cursor: str | None
+    next_cursor: str | None = Field(
+        description="`null` at the end. A search by content can give a short or empty page before."
+    )
 
 
 class Replay(Response):

@@ -5,6 +5,7 @@ from datetime import datetime
 from pydantic import Field
 
 from whyphi.schemas.base import Label, Method, Notice, Request, Response, Scale
+from whyphi.schemas.decisions import DecisionRevision, DecisionRule
 from whyphi.schemas.explanations import BackgroundLabel, SkippedLines
 from whyphi.schemas.signature import Feature, Offset
 from whyphi.schemas.specs import ReasonCatalogue
@@ -61,6 +62,15 @@ class ModelVersion(VersionFacts):
     explainers: dict[Scale, ExplainerChoice] = Field(description="With the first background.")
     backgrounds: list[RegisteredBackground] = Field(description="The default first.")
     reasons: CatalogueRevision | None
+    decision: DecisionRevision | None = None
+
+    @property
+    def catalogue(self) -> ReasonCatalogue | None:
+        return self.reasons.catalogue if self.reasons else None
+
+    @property
+    def rule(self) -> DecisionRule | None:
+        return self.decision.rule if self.decision else None
 
 
 class Registration(ModelVersion):
@@ -94,6 +104,10 @@ class AliasRequest(Request):
     drop_reasons: bool = Field(
         default=False,
         description="Allow a move from a version with a reason catalogue to one without.",
+    )
+    drop_decision: bool = Field(
+        default=False,
+        description="Allow a move from a version with a decision rule to one without.",
     )
 
 

@@ -49,6 +49,14 @@ class Offset(Request):
     )
 
 
+class Threshold(Response):
+    """A classifier's own cutoff: it predicts `target` where that class's score reaches `value`."""
+
+    target: int = Field(ge=0, le=1)
+    scale: Scale
+    value: float = Field(allow_inf_nan=False)
+
+
 class Signature(Response):
     features: tuple[Feature, ...]
     task: Literal["regression", "classification"]
@@ -68,6 +76,7 @@ class Signature(Response):
     offset_is_input: bool = Field(
         default=False, description="Whether the model also takes the offset's column as a feature."
     )
+    threshold: Threshold | None = None
 
     @property
     def default_scale(self) -> Scale:
@@ -98,12 +107,12 @@ class Signature(Response):
         # A query string or a CSV has only text, so a label also answers to how it is written.
         spellings: list[list[Label]] = [
             list(self.targets),
-            [_as_text(label) for label in self.targets],
+            [label_text(label) for label in self.targets],
         ]
         if not is_classifier:
             spellings.append([str(index) for index in range(len(self.targets) or 1)])
         for labels in spellings:
-            for spelling in (target, _as_text(target)):
+            for spelling in (target, label_text(target)):
                 if spelling in labels:
                     return labels.index(spelling)
         if not self.targets:
@@ -116,7 +125,8 @@ class Signature(Response):
         raise invalid_field(field, message, code="unknown_target")
 
 
-def _as_text(label: Label) -> str:
+def label_text(label: Label) -> str:
+    """A label as a query or a key of JSON writes it."""
     if isinstance(label, bool) or label in ("True", "False"):
         return str(label).lower()
     return str(label).removesuffix(".0") if isinstance(label, float) else str(label)

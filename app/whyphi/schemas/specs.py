@@ -2,9 +2,10 @@
 
 from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from whyphi.schemas.base import Label, Name, Request, Text
+from whyphi.schemas.decisions import DecisionRule
 from whyphi.schemas.signature import ColumnName, Dtype, Offset
 
 
@@ -43,12 +44,32 @@ class ReasonCode(Request):
     text: Text
 
 
+class ReasonEntry(ReasonCode):
+    """A player's reason. A variant takes its place where the row's value fits that variant."""
+
+    model_config = ConfigDict(from_attributes=True)  # a plain `ReasonCode` is an entry too
+
+    missing: ReasonCode | None = Field(default=None, description="For a row without a value.")
+    above: ReasonCode | None = Field(default=None, description="Above the typical value.")
+    below: ReasonCode | None = Field(default=None, description="Below the typical value.")
+    categories: dict[str, ReasonCode] | None = Field(default=None, description="By label.")
+
+    @property
+    def variants(self) -> list[ReasonCode]:
+        by_category = (self.categories or {}).values()
+        return [each for each in (self.missing, self.above, self.below, *by_category) if each]
+
+
 class ReasonCatalogue(Request):
     """Maps every player to a stable code and plain text, and declares the adverse outcome."""
 
     adverse_class: Label | None = None
     adverse_direction: Literal["higher", "lower"] | None = None
-    codes: dict[str, ReasonCode]
+    codes: dict[str, ReasonEntry]
+    always_list: list[Text] | None = Field(
+        default=None,
+        description="Codes that are listed beyond the limit whenever they are adverse.",
+    )
 
 
 class ModelFacts(Request):
@@ -81,4 +102,5 @@ class ModelSpec(ModelFacts):
         default={}, description="Features that are explained together, as one player."
     )
     reasons: ReasonCatalogue | None = None
+    decision: DecisionRule | None = None
     remote: RemoteSpec | None = None

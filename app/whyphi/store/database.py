@@ -58,7 +58,12 @@ class Database:
         self._next_complaint = 0.0
         if url is not None:
             self._engine = _postgresql_engine(url, read_only)
-            self._begin = f"BEGIN; SELECT pg_advisory_xact_lock({_WRITER_LOCK_ID})"
+            # Erasable columns have no statistics, so the planner might read every record instead
+            # of an index, while all other writers wait.
+            self._begin = (
+                "BEGIN; SET LOCAL enable_seqscan = off; SET LOCAL jit = off; "
+                f"SELECT pg_advisory_xact_lock({_WRITER_LOCK_ID})"
+            )
             return
         self._path = path = data_dir.resolve() / DATABASE_FILE
         self._engine = _sqlite_engine(path, read_only)

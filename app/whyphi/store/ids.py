@@ -30,7 +30,11 @@ def request_id_of(record_id: str) -> str:
 
 def created_at(record_id: str) -> str:
     """When an id was made, in RFC 3339."""
-    moment = _EPOCH + timedelta(milliseconds=int(record_id[:8] + record_id[9:13], 16))
+    return timestamp(_EPOCH + timedelta(milliseconds=int(record_id[:8] + record_id[9:13], 16)))
+
+
+def timestamp(moment: datetime) -> str:
+    """A time in UTC as records write it, so that the order of texts is that of time."""
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 

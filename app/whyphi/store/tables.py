@@ -90,6 +90,15 @@ catalogues = Table(
     Column("catalogue", Text, nullable=False),  # a `CatalogueRevision`
 )
 
+decision_rules = Table(
+    "decision_rules",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("version", Integer, primary_key=True),
+    Column("revision", Integer, primary_key=True),
+    Column("rule", Text, nullable=False),  # a `DecisionRevision`
+)
+
 # Rows are only appended, and erasure only shrinks them. SQLite then never moves a row between
 # pages, which is what leaves stale copies of deleted data in a file.
 records = Table(

@@ -100,6 +100,13 @@ class Table:
             labels.append(None if value is None else spell(value).strip() or None)
         return [labels[code] for code in coded.codes.tolist()]
 
+    def tags(self, names: Sequence[str]) -> list[dict[str, str] | None]:
+        """For each row, its cells in these columns as text, by name. Empty ones are left out."""
+        return [
+            {name: cell for name, cell in zip(names, cells, strict=True) if cell} or None
+            for cells in zip(*map(self.labels, names), strict=True)
+        ]
+
     def column(self, name: str) -> Column:
         return self._by_name[self._require(name)]
 

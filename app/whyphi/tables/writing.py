@@ -1,6 +1,7 @@
 """Results written as CSV, JSON Lines or Parquet, a chunk at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from io import BytesIO
 from typing import Any, BinaryIO, Literal, Self
 
 import numpy as np
@@ -77,6 +78,18 @@ class TableWriter:
         if self._group:
             self._parquet.write_table(pa.concat_tables(self._group))
             self._group = []
+
+
+def write_chunks(format: Format, specimen: Chunk, chunks: Iterable[Chunk]) -> Iterator[bytes]:
+    """Yield a file's bytes as its chunks arrive."""
+    with BytesIO() as file:
+        with TableWriter(file, format, specimen) as writer:
+            for chunk in chunks:
+                writer.write(chunk)
+                yield file.getvalue()
+                file.seek(0)
+                file.truncate()
+        yield file.getvalue()
 
 
 def _as_arrow(column: Any) -> pa.Array:

@@ -82,10 +82,13 @@ async def explain_batch(request: Request) -> Response:
         key = await idempotency_key(request, canonical)
         answer = await explain(body, key)
     else:
-        query = validate(FileBatchQuery, dict(request.query_params))
+        given = dict(request.query_params)
+        for name in given.keys() & {"tag_columns", "protected_columns"}:
+            given[name] = ",".join(request.query_params.getlist(name))
+        query = validate(FileBatchQuery, given)
         file, digest = await file_body(request, service.settings.max_upload_mb * MB)
         with file:
-            key = await idempotency_key(request, digest + query.model_dump_json().encode())
+            key = await idempotency_key(request, digest + query.canonical())
             answer = await explain(FileBatch(query, file), key)
     return accepted(answer) if isinstance(answer, Job) else body_response(answer, media_type)
 

@@ -4,6 +4,7 @@ from whyphi.api.openapi import json_request, multipart_request
 from whyphi.http.bodies import json_body, multipart_body, parse_json
 from whyphi.http.guard import allow, context, new_router
 from whyphi.schemas.base import Name
+from whyphi.schemas.decisions import DecisionRevision, DecisionRule
 from whyphi.schemas.registry import (
     AliasRequest,
     CatalogueRevision,
@@ -15,7 +16,7 @@ from whyphi.schemas.registry import (
     RetentionRequest,
 )
 from whyphi.schemas.specs import BackgroundSpec, ModelSpec, ReasonCatalogue
-from whyphi.service.models import registration, registry
+from whyphi.service.models import registration, registry, revisions
 
 router = new_router("Models")
 
@@ -79,7 +80,17 @@ async def add_background(request: Request, name: str, version: str) -> Registere
 async def revise_reasons(request: Request, name: str, version: str) -> CatalogueRevision:
     """Replace a version's reason catalogue. Records keep naming the revision that they used."""
     catalogue, _ = await json_body(request, ReasonCatalogue)
-    return await registry.revise_reasons(*context(request), name, version, catalogue)
+    return await revisions.revise_reasons(*context(request), name, version, catalogue)
+
+
+@router.put(
+    "/models/{name}/versions/{version}/decision",
+    openapi_extra=allow("administer", requestBody=json_request(DecisionRule)),
+)
+async def revise_decision(request: Request, name: str, version: str) -> DecisionRevision:
+    """Replace a version's decision rule. Records keep naming the revision that they used."""
+    rule, _ = await json_body(request, DecisionRule)
+    return await revisions.revise_decision(*context(request), name, version, rule)
 
 
 @router.put(

@@ -2,10 +2,10 @@ from typing import Annotated
 
 from fastapi import Query, Request, Response
 
-from whyphi.api.routes.jobs import ACCEPTED, PREFER, accepted
+from whyphi.api.routes.jobs import ACCEPTED, PREFER, TABLES, accepted
 from whyphi.http.bodies import prefers_job
 from whyphi.http.guard import allow, context, new_router
-from whyphi.http.responses import json_response
+from whyphi.http.responses import accepted_format, body_response, json_response
 from whyphi.schemas.jobs import Job
 from whyphi.schemas.records import (
     ExplanationRecord,
@@ -19,10 +19,28 @@ from whyphi.service.records import reading
 router = new_router("Records")
 
 
-@router.get("/explanations", response_model=RecordPage, openapi_extra=allow("read"))
+@router.get(
+    "/explanations",
+    response_model=RecordPage,
+    responses={200: {"content": TABLES}},
+    openapi_extra=allow("read"),
+)
 async def search_records(request: Request, wanted: Annotated[RecordSearch, Query()]) -> Response:
-    """Search the records. An `explainer` key finds only its own."""
-    return json_response(await reading.search_records(*context(request), wanted))
+    """Search the records. An `explainer` key finds only its own.
+
+    `Accept` may ask for a table. That has every match, or with `limit` one page, whose header
+    `Next-Cursor` then leads to the next.
+    """
+    media_type, format = accepted_format(request)
+    if format in ("json", "kserve"):
+        return json_response(await reading.search_records(*context(request), wanted))
+    table, cursor = await reading.search_as_table(
+        *context(request), wanted, format, one_page="limit" in request.query_params
+    )
+    response = body_response(table, media_type)
+    if cursor is not None:
+        response.headers["Next-Cursor"] = cursor
+    return response
 
 
 @router.get(

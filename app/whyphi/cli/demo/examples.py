@@ -31,7 +31,7 @@ _REASONS = {
     "years_employed": ("R05", "Length of employment"),
     "home": ("R06", "Type of residence"),
 }
-# An application is declined if its chance of default is above this.
+# An application is declined if its chance of default is at least this.
 _CUTOFF = 0.3
 
 
@@ -45,6 +45,7 @@ class Example(NamedTuple):
     model: Any
     backgrounds: list[Background]  # the default first
     reasons: dict[str, Any] | None = None
+    decision: dict[str, Any] | None = None
 
 
 def _loans() -> Example:
@@ -63,11 +64,21 @@ def _loans() -> Example:
         Background(
             "near-cutoff",
             "Synthetic data: applicants who scored just above the cutoff, and were approved",
-            applicants[(risk <= _CUTOFF) & (risk > _CUTOFF - 0.05)],
+            applicants[(risk < _CUTOFF) & (risk > _CUTOFF - 0.05)],
         ),
     ]
     codes = {name: {"code": code, "text": text} for name, (code, text) in _REASONS.items()}
-    return Example(model, backgrounds, {"adverse_class": "default", "codes": codes})
+    unstated = {"code": "R07", "text": "Length of employment not stated"}
+    catalogue = {
+        "adverse_class": "default",
+        "codes": {**codes, "years_employed": {**codes["years_employed"], "missing": unstated}},
+    }
+    changeable = {
+        "loan_amount": {"direction": "down", "step": 500},
+        "debt_to_income": {"direction": "down", "step": 0.01},
+    }
+    rule = {"adverse_class": "default", "cutoff": _CUTOFF, "changeable": changeable}
+    return Example(model, backgrounds, catalogue, rule)
 
 
 def _generated_loans(count: int) -> tuple[pd.DataFrame, Any]:

@@ -44,7 +44,7 @@ def _register(client: Client, fitted: dict[str, Example]) -> None:
     for name in fitted.keys() & versions.keys():
         if versions[name].backgrounds[0].description != fitted[name].backgrounds[0].description:
             raise Conflict(f"A model of yours is called {name}. Give the demo another --data-dir.")
-    for name, (model, (first, *others), reasons) in fitted.items():
+    for name, (model, (first, *others), reasons, decision) in fitted.items():
         if name not in versions:
             say(f"Registering {name}. {first.description}.")
             versions[name] = client.register(
@@ -54,9 +54,12 @@ def _register(client: Client, fitted: dict[str, Example]) -> None:
                 description=first.description,
                 background_name=first.name,
                 reasons=reasons,
+                decision=decision,
             )
         else:
             say(f"Already registered: {name}.")
+            if decision and versions[name].decision is None:
+                client.set_decision(name, decision, version=versions[name].version)
         version, known = versions[name].version, {each.name for each in versions[name].backgrounds}
         for other, description, rows in others:
             if other not in known:

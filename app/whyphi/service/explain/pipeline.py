@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from contextlib import nullcontext
 from functools import partial
 from itertools import islice
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import orjson
 
@@ -31,6 +31,7 @@ from whyphi.records.issuing import (
 )
 from whyphi.records.record import Record, answer_text
 from whyphi.records.recorder import RECORDS_PER_COMMIT, AlreadyRecorded
+from whyphi.records.repeats import Repeats
 from whyphi.registry.resolve import ResolvedRequest, find_version, resolve, resolve_from_memory
 from whyphi.schemas.errors import (
     Conflict,
@@ -70,6 +71,13 @@ _FEW_ROWS = 32  # a batch this small waits with single rows, not behind large ba
 _LIGHT_SECONDS = 0.01
 # Below this, handing a row to a thread and back costs a good part of what it saves the loop.
 _LOOP_SECONDS = 0.002
+
+
+class _Pending(NamedTuple):
+    """Answers whose records are being committed. The commit tells which of them are repeats."""
+
+    answers: list[RowJSON]
+    committed: Future[Repeats]
 
 
 async def explain(
@@ -133,9 +141,10 @@ async def _explain(
         await service.pools["light"].run(inherit_ids, service, caller, chunk.asked)
     metadata = _describe(resolved, caller, body)
     work = partial(_answer, service, caller, resolved, metadata, chunk, key, format)
-    answer, committed = work() if where == "loop" else await service.pools[where].run(work)
-    if committed is not None:
-        await asyncio.wrap_future(committed)
+    answer, pending = work() if where == "loop" else await service.pools[where].run(work)
+    if pending and (repeats := await asyncio.wrap_future(pending.committed)):
+        again = partial(_response, resolved, metadata, [(pending.answers, repeats)], format)
+        answer = await pool.run(again) if is_batch else again()
     if isinstance(answer, WhyphiError):
         raise answer
     return answer
@@ -145,7 +154,7 @@ def _read_and_place(
     resolved: ResolvedRequest, body: RequestBody, limit: int
 ) -> tuple[Chunk, Placement]:
     # One row more than the limit is enough to tell that the work is a job.
-    chunk = next(read_rows(body, resolved.engine.parser, limit + 1))
+    chunk = next(read_rows(body, resolved, limit + 1))
     return chunk, place(
         resolved, chunk.parsed, limit, is_batch=not isinstance(body, ExplainRequest)
     )
@@ -218,7 +227,7 @@ def _answer(
     chunk: Chunk,
     key: IdempotencyKey | None,
     format: BatchFormat,
-) -> tuple[bytes | WhyphiError, Future[None] | None]:
+) -> tuple[bytes | WhyphiError, _Pending | None]:
     """Explain and record the rows. Returns the response, and any commit still to be awaited."""
     engine, plan, total = resolved.engine, resolved.plan, len(chunk.asked)
     start, threads = time.perf_counter(), CORES if total > 1 else 1
@@ -242,17 +251,27 @@ def _answer(
                     records[holder] = key.mark(records[holder])
             yield answers, records
 
-    committed = None
     if total > RECORDS_PER_COMMIT:
-        answers: Iterable[list[RowJSON]] = service.recorder.commit_batch(
-            metadata.id, total, caller, pieces()
-        )
-    else:
-        [(only, records)] = pieces()
-        if not metadata.is_batch:
-            return _row_response(only[0]), service.recorder.submit(records)
-        answers, committed = [only], service.recorder.submit(records)
-    return b"".join(render_batch(metadata, answers, format, engine.signature.targets)), committed
+        committed = service.recorder.commit_batch(metadata.id, total, caller, pieces())
+        return _response(resolved, metadata, committed, format), None
+    [(answers, records)] = pieces()
+    pending = _Pending(answers, service.recorder.submit(records))
+    return _response(resolved, metadata, [(answers, {})], format), pending
+
+
+def _response(
+    resolved: ResolvedRequest,
+    metadata: RequestMetadata,
+    pieces: Iterable[tuple[list[RowJSON], Repeats]],
+    format: BatchFormat,
+) -> bytes | WhyphiError:
+    marked = (
+        [repeats.get(each["id"], each) for each in answers] if repeats else answers
+        for answers, repeats in pieces
+    )
+    if not metadata.is_batch:
+        return _row_response(next(marked)[0])
+    return b"".join(render_batch(metadata, marked, format, resolved.engine.signature.targets))
 
 
 def _submit_job(
@@ -265,7 +284,7 @@ def _submit_job(
     metadata = _describe(resolved, caller, body)
 
     def chunks() -> Iterator[Chunk]:
-        for chunk in read_rows(body, resolved.engine.parser, ROWS_PER_PIECE):
+        for chunk in read_rows(body, resolved, ROWS_PER_PIECE):
             inherit_ids(service, caller, chunk.asked)
             yield chunk
 

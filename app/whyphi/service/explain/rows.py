@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -9,17 +10,29 @@ import orjson
 
 from whyphi.records import search
 from whyphi.records.issuing import Chunk
+from whyphi.registry.resolve import ResolvedRequest
+from whyphi.schemas.base import Scale
 from whyphi.schemas.errors import InvalidInput, NotFound, invalid_field
-from whyphi.schemas.explanations import BatchRequest, ExplainRequest, FileBatchQuery, RowTags
+from whyphi.schemas.explanations import (
+    BatchRequest,
+    ExpectedPrediction,
+    ExplainRequest,
+    FileBatchQuery,
+    RowFacts,
+)
 from whyphi.schemas.keys import Caller
+from whyphi.schemas.signature import Feature
+from whyphi.schemas.validation import validate
 from whyphi.service.core import Service
+from whyphi.store.ids import timestamp
 from whyphi.tables.files import read_chunks
 from whyphi.tables.lines import SkipLog
 from whyphi.tables.parser import RowParser
 from whyphi.tables.rows import ParsedRows
-from whyphi.tables.spelling import is_gap, spell
+from whyphi.tables.spelling import fold_name, is_gap, spell
+from whyphi.tables.table import Table
 
-_TAG_KEYS = tuple(RowTags.model_fields)
+_FACT_KEYS = tuple(RowFacts.model_fields)
 
 
 @dataclass
@@ -32,13 +45,14 @@ class FileBatch:
 RequestBody = ExplainRequest | BatchRequest | FileBatch
 
 
-def read_rows(body: RequestBody, parser: RowParser, size: int) -> Iterator[Chunk]:
+def read_rows(body: RequestBody, resolved: ResolvedRequest, size: int) -> Iterator[Chunk]:
     """Yield the rows in chunks of `size`.
 
     A batch's bad rows keep their places, with their errors. A lone bad row is raised.
     """
+    parser = resolved.engine.parser
     if isinstance(body, FileBatch):
-        yield from _file_chunks(body, parser, size)
+        yield from _file_chunks(body, parser, resolved.plan.scale, size)
     elif isinstance(body, BatchRequest):
         for start in range(0, len(body.rows), size):
             yield _json_chunk(body, parser, slice(start, start + size))
@@ -46,9 +60,9 @@ def read_rows(body: RequestBody, parser: RowParser, size: int) -> Iterator[Chunk
         if (parsed := parser.parse([body.row])).errors:
             raise parsed.errors[0]
         asked: dict[str, Any] = {"row": body.row}
-        for key in _TAG_KEYS:
-            if (tag := getattr(body, key)) is not None:
-                asked[key] = vars(tag) if key == "expected_prediction" else tag
+        for key in _FACT_KEYS:
+            if (fact := getattr(body, key)) is not None:
+                asked[key] = _as_data(fact)
         yield Chunk(parsed, [asked])
 
 
@@ -72,16 +86,15 @@ def inherit_ids(service: Service, caller: Caller, rows: Sequence[dict[str, Any]]
 
 def _json_chunk(batch: BatchRequest, parser: RowParser, span: slice) -> Chunk:
     rows = batch.rows[span]
-    tags = {key: given[span] for key in _TAG_KEYS if (given := getattr(batch, key))}
-    if expected := tags.get("expected_prediction"):
-        tags["expected_prediction"] = [each and vars(each) for each in expected]
-    return Chunk(parser.parse(rows), _by_row(tags, len(rows)), rows)
+    facts = {key: given[span] for key in _FACT_KEYS if (given := getattr(batch, key))}
+    return Chunk(parser.parse(rows), _by_row(facts, len(rows)), rows)
 
 
-def _file_chunks(batch: FileBatch, parser: RowParser, size: int) -> Iterator[Chunk]:
+def _file_chunks(batch: FileBatch, parser: RowParser, scale: Scale, size: int) -> Iterator[Chunk]:
     query = batch.query
     named = {"decision_id": query.decision_id_column, "subject_id": query.subject_id_column}
     columns = {key: column for key, column in named.items() if column is not None}
+    _refuse_exposed_columns(query, parser)
     batch.file.seek(0)
     batch.skipped = SkipLog()
     is_empty = True
@@ -90,9 +103,62 @@ def _file_chunks(batch: FileBatch, parser: RowParser, size: int) -> Iterator[Chu
         ids = {key: table.labels(column) for key, column in columns.items()}
         parsed = _refuse_empty_rows(parser.parse_table(table, allow_extra=True), parser, ids)
         lines = {} if table.lines is None else {"line": table.lines}
-        yield Chunk(parsed, _by_row({**ids, **lines}, len(table)))
+        asked = _by_row({**ids, **lines}, len(table))
+        errors = _add_decisions(asked, table, query) | _add_expected(asked, table, query, scale)
+        yield Chunk(parsed._replace(errors=errors | parsed.errors), asked)
     if is_empty:
         raise invalid_field("body", "The file has no rows.")
+
+
+def _refuse_exposed_columns(query: FileBatchQuery, parser: RowParser) -> None:
+    shown = [
+        *(feature.name for feature in parser.features),
+        *(query.tag_columns or ()),
+        *filter(None, (query.decision_id_column, query.subject_id_column)),
+    ]
+    for column in query.protected_columns or ():
+        if fold_name(column) in map(fold_name, shown):
+            message = f"{column!r} is also a feature, a tag or an id, which other roles can read."
+            raise invalid_field("protected_columns", message)
+
+
+def _add_decisions(
+    asked: list[dict[str, Any]], table: Table, query: FileBatchQuery
+) -> dict[int, InvalidInput]:
+    """Give each row its outcome, time and tags from their columns. Returns the bad rows' errors."""
+    named = {"outcome": query.outcome_column, "decided_at": query.decided_at_column}
+    facts: dict[str, list[Any]] = {key: table.labels(name) for key, name in named.items() if name}
+    if "outcome" in facts:
+        facts["outcome"] = [cell and cell.lower() for cell in facts["outcome"]]
+    for key, names in (("tags", query.tag_columns), ("protected", query.protected_columns)):
+        if names:
+            facts[key] = table.tags(names)
+    errors = {}
+    for row, given in enumerate(_by_row(facts, len(table)) if facts else ()):
+        try:
+            checked = validate(RowFacts, given)
+        except InvalidInput as error:
+            errors[row] = error
+        else:
+            asked[row] |= {key: _as_data(getattr(checked, key)) for key in given}
+    return errors
+
+
+def _add_expected(
+    asked: list[dict[str, Any]], table: Table, query: FileBatchQuery, scale: Scale
+) -> dict[int, InvalidInput]:
+    """The same for the scores that the caller acted on. A row with an empty cell isn't checked."""
+    if (name := query.expected_prediction_column) is None:
+        return {}
+    table.column(name)  # raises if there is none
+    scores = RowParser([Feature(name=name)]).parse_table(table, allow_extra=True)
+    terms: dict[str, Any] = {"scale": query.expected_prediction_scale or scale}
+    if query.expected_prediction_tolerance is not None:
+        terms["tolerance"] = query.expected_prediction_tolerance
+    for row, value in enumerate(scores.rows.values[:, 0].tolist()):
+        if row not in scores.errors and np.isfinite(value):
+            asked[row]["expected_prediction"] = {"value": value, **terms}
+    return scores.errors
 
 
 def _refuse_empty_rows(
@@ -118,10 +184,17 @@ def _refuse_empty_rows(
     return parsed._replace(errors=empty | parsed.errors)
 
 
-def _by_row(tags: Mapping[str, Sequence[Any]], count: int) -> list[dict[str, Any]]:
+def _by_row(facts: Mapping[str, Sequence[Any]], count: int) -> list[dict[str, Any]]:
     asked: list[dict[str, Any]] = [{} for _ in range(count)]
-    for key, values in tags.items():
+    for key, values in facts.items():
         for row, value in zip(asked, values, strict=True):
             if value is not None:
-                row[key] = value
+                row[key] = _as_data(value)
     return asked
+
+
+def _as_data(fact: Any) -> Any:
+    """One of the `RowFacts` as it is recorded."""
+    if isinstance(fact, datetime):
+        return timestamp(fact)
+    return vars(fact) if type(fact) is ExpectedPrediction else fact

@@ -6,29 +6,27 @@ from whyphi.explain.background.correlation import correlated_groups
 from whyphi.explain.background.rows import Background, build_background, summarised
 from whyphi.explain.engine import Engine
 from whyphi.explain.plan import fitting_methods
-from whyphi.explain.reasons import check_catalogue
 from whyphi.models.building import check_on_background
 from whyphi.models.offsets import may_lack_offset
 from whyphi.models.package import open_package, read_manifest
 from whyphi.models.runtimes.sandbox import inspect_upload
 from whyphi.records.acts import record_act
-from whyphi.registry import changing, reading
+from whyphi.registry import changing
 from whyphi.registry.resolve import find_live_version, find_version
 from whyphi.schemas.base import Notice
-from whyphi.schemas.errors import InvalidInput
 from whyphi.schemas.explanations import Options
 from whyphi.schemas.keys import Caller
 from whyphi.schemas.registry import (
     ExplainerChoice,
     ModelVersion,
     RegisteredBackground,
-    RegisteredModel,
     Registration,
     VersionFacts,
 )
 from whyphi.schemas.signature import Signature
-from whyphi.schemas.specs import BackgroundSpec, ModelSpec, ReasonCatalogue
+from whyphi.schemas.specs import BackgroundSpec, ModelSpec
 from whyphi.service.core import Service, use_case
+from whyphi.service.models import revisions
 from whyphi.service.models.registry import read_model
 from whyphi.store.blobs import put_blob
 from whyphi.store.ids import now
@@ -58,8 +56,7 @@ def register(
     # Through its stored form, so that this engine answers as one that is loaded later does.
     stored = summarised(whole, features, spec.background.summary).to_bytes()
     engine = service.cache.new_engine(model, Background.from_bytes(stored), spec.groups)
-    if spec.reasons is not None:
-        check_catalogue(spec.reasons, model.signature, engine.players.names)
+    revisions.check_spec(spec, engine)
     facts = _facts(spec, engine, upload or package, package)
     # Not from a summary, which hides which features move together.
     suggested_groups = correlated_groups(whole, features, spec.groups) or None
@@ -69,12 +66,7 @@ def register(
         put_blob(service.database, file)
     with service.changing() as connection:
         number = changing.add_version(connection, facts, described)
-        catalogue, notices = spec.reasons, list[Notice]()
-        if catalogue is None:
-            catalogue, notices = _inherit_catalogue(
-                reading.read_model(connection, spec.name), engine
-            )
-        revision = catalogue and changing.add_catalogue(connection, spec.name, number, catalogue)
+        hashes, notices = revisions.add_first_revisions(connection, spec, number, engine)
         record_act(
             connection,
             caller,
@@ -84,7 +76,7 @@ def register(
             sha256=facts.sha256,
             package_sha256=facts.package_sha256,
             background_sha256=described.sha256,
-            catalogue_sha256=revision and revision.sha256,
+            **hashes,
             groups=spec.groups,
         )
     registered = read_model(service, caller, spec.name)
@@ -119,33 +111,6 @@ def add_background(
         record_act(connection, caller, "background.added", name, version=version.version, **details)
     service.cache.keep(version, described.sha256, engine)
     return described
-
-
-def _inherit_catalogue(
-    model: RegisteredModel, engine: Engine
-) -> tuple[ReasonCatalogue | None, list[Notice]]:
-    """Find an earlier version's catalogue that fits the new one, and tell the owner the outcome.
-
-    The version that is served by default is tried first, then the others from the newest.
-    """
-    players, notices = engine.players.names, list[Notice]()
-    served = model.aliases.get(changing.DEFAULT_ALIAS)
-    for earlier in sorted(model.versions, key=lambda each: (each.version != served, -each.version)):
-        if earlier.reasons is None or earlier.retired_at is not None:
-            continue
-        whose = f"the reason catalogue of version {earlier.version}"
-        catalogue = earlier.reasons.catalogue
-        codes = {player: code for player, code in catalogue.codes.items() if player in players}
-        catalogue = catalogue.model_copy(update={"codes": codes})
-        try:
-            check_catalogue(catalogue, engine.signature, players)
-        except InvalidInput as error:
-            message = f"This version has no catalogue, because {whose} doesn't fit. {error.detail}"
-            notices.append(Notice(code="catalogue_not_inherited", message=message))
-        else:
-            message = f"This version inherits {whose}. Check that its texts are still true."
-            return catalogue, [Notice(code="catalogue_inherited", message=message)]
-    return None, notices[:1]
 
 
 def _facts(spec: ModelSpec, engine: Engine, upload: bytes, package: bytes) -> VersionFacts:

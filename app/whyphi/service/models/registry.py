@@ -3,21 +3,18 @@
 from typing import NamedTuple
 
 from whyphi.explain.background.rows import Background
-from whyphi.explain.reasons import check_catalogue
 from whyphi.records.acts import record_act
 from whyphi.registry import changing, reading
-from whyphi.registry.resolve import find_live_version, find_version
+from whyphi.registry.resolve import find_version
 from whyphi.schemas.base import Cell
 from whyphi.schemas.keys import Caller
 from whyphi.schemas.registry import (
     AliasRequest,
-    CatalogueRevision,
     ModelList,
     ModelVersion,
     RegisteredModel,
     VersionFacts,
 )
-from whyphi.schemas.specs import ReasonCatalogue
 from whyphi.service.core import Service, use_case
 from whyphi.store.blobs import get_blob
 
@@ -54,7 +51,7 @@ def set_alias(
 ) -> RegisteredModel:
     caller.require_model(name)
     with service.changing() as connection:
-        changing.set_alias(connection, name, alias, move.version, drop_reasons=move.drop_reasons)
+        changing.set_alias(connection, name, alias, move)
         details = move.model_dump(exclude_defaults=True)
         record_act(connection, caller, "alias.set", name, alias=alias, **details)
     return read_model(service, caller, name)
@@ -83,20 +80,6 @@ def set_retention(service: Service, caller: Caller, name: str, days: int | None)
         changing.set_retention(connection, name, days)
         record_act(connection, caller, "retention.set", name, days=days)
     return read_model(service, caller, name)
-
-
-@use_case("administer", "loading")
-def revise_reasons(
-    service: Service, caller: Caller, name: str, wanted: str, catalogue: ReasonCatalogue
-) -> CatalogueRevision:
-    version = find_live_version(read_model(service, caller, name), wanted)
-    engine = service.cache.get(version, version.backgrounds[0].sha256).engine
-    check_catalogue(catalogue, engine.signature, version.players)
-    with service.changing() as connection:
-        revised = changing.add_catalogue(connection, name, version.version, catalogue)
-        details = revised.model_dump(include={"revision", "sha256"})
-        record_act(connection, caller, "reasons.revised", name, version=version.version, **details)
-    return revised
 
 
 class Typical(NamedTuple):

@@ -1,37 +1,93 @@
 """Reading, searching and replaying records."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from whyphi.audit.replay import Evidence, compare, restate, unavailable
 from whyphi.explain.cost import estimate_cost
 from whyphi.jobs.spec import ReplaySpec
 from whyphi.records import search
+from whyphi.records.exports import render_records
 from whyphi.records.issuing import Chunk
-from whyphi.registry.reading import read_catalogue, read_model
+from whyphi.registry.reading import list_models, read_catalogue, read_model, read_rule
 from whyphi.registry.resolve import find_version
-from whyphi.schemas.errors import WhyphiError
+from whyphi.schemas.errors import WhyphiError, invalid_field
 from whyphi.schemas.jobs import Job
 from whyphi.schemas.keys import Caller
-from whyphi.schemas.records import RecordSearch, Replay
+from whyphi.schemas.records import ContentFilter, RecordSearch, Replay
 from whyphi.service.core import Service, use_case
 from whyphi.service.explain import jobs
 from whyphi.service.explain.pipeline import fits_inline
+from whyphi.service.models import registry
+from whyphi.tables.writing import Format
+
+_RECORDS_PER_CHUNK = 500
 
 
 @use_case("read")
 def get_record(service: Service, caller: Caller, record_id: str) -> dict[str, Any]:
     """An `ExplanationRecord` or a `RefusalRecord`."""
     with service.database.read() as connection:
-        return search.read_record(connection, search.find(connection, record_id, caller))
+        row = search.find(connection, record_id, caller)
+        return search.read_record(connection, row, protected=caller.can("audit"))
 
 
 @use_case("read")
 def search_records(service: Service, caller: Caller, wanted: RecordSearch) -> dict[str, Any]:
     """A `RecordPage`."""
+    return _search(service, caller, wanted, _content(service, caller, wanted))
+
+
+@use_case("read", "batch")
+def search_as_table(
+    service: Service, caller: Caller, wanted: RecordSearch, format: Format, *, one_page: bool
+) -> tuple[Iterator[bytes], str | None]:
+    """One page and the cursor of the next, or else every match, read as it is sent."""
+    content = _content(service, caller, wanted)
+    wanted = wanted if one_page else wanted.model_copy(update={"limit": _RECORDS_PER_CHUNK})
+    first = _search(service, caller, wanted, content)
+
+    def pages() -> Iterator[list[dict[str, Any]]]:
+        page = first
+        yield page["items"]
+        while not one_page and (cursor := page["next_cursor"]):
+            page = _search(service, caller, wanted.model_copy(update={"cursor": cursor}), content)
+            yield page["items"]
+
+    with service.database.read() as connection:
+        if one_page or not first["next_cursor"]:
+            names = {record["model"]["name"] for record in first["items"]}
+        else:
+            names = {each.name for each in list_models(connection) if caller.reaches(each.name)}
+        players = {
+            player: None
+            for name in ([wanted.model] if wanted.model else sorted(names))
+            for version in read_model(connection, name, suggest=caller.models is None).versions
+            for player in version.players
+        }
+    table = render_records(pages(), list(players), format, caller.can("audit"))
+    return table, first["next_cursor"] if one_page else None
+
+
+def _content(service: Service, caller: Caller, wanted: RecordSearch) -> ContentFilter:
+    """Check that the caller may make this search, and settle its version."""
     if wanted.model is not None:
         caller.require_model(wanted.model)
+    if wanted.protected:
+        caller.require("audit")
+    if wanted.version is None or wanted.version.isdecimal():
+        return wanted.content(None if wanted.version is None else int(wanted.version))
+    if wanted.model is None:
+        raise invalid_field("version", "An alias needs `model`.")
+    model = registry.read_model(service, caller, wanted.model)
+    return wanted.content(find_version(model, wanted.version).version)
+
+
+def _search(
+    service: Service, caller: Caller, wanted: RecordSearch, content: ContentFilter
+) -> dict[str, Any]:
     with service.database.read() as connection:
-        return search.search(connection, wanted, caller, service.hasher)
+        return search.search(connection, wanted, caller, service.hasher, content)
 
 
 @use_case("investigate", "heavy")
@@ -49,7 +105,11 @@ def replay_record(
         version = find_version(read_model(connection, row.model), str(row.version))
         revision = record["catalogue_revision"]
         catalogue = revision and read_catalogue(connection, row.model, row.version, revision)
-    evidence = Evidence(record, row.method, version, catalogue.catalogue if catalogue else None)
+        revision = record.get("decision_revision")
+        rule = read_rule(connection, row.model, row.version, revision).rule if revision else None
+    evidence = Evidence(
+        record, row.method, version, catalogue.catalogue if catalogue else None, rule
+    )
     try:
         engine, plan = restate(evidence, service.cache)
         parsed = engine.parser.parse([record["values"]])

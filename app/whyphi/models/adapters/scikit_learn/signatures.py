@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 from sklearn.exceptions import NotFittedError
+from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from whyphi.models.adapters import library_of, source_for
@@ -30,9 +31,9 @@ from whyphi.models.naming import (
     without_spaces,
 )
 from whyphi.models.source import Hints
-from whyphi.schemas.base import Label
+from whyphi.schemas.base import Label, Scale
 from whyphi.schemas.errors import InvalidInput, ModelRefused, invalid_field
-from whyphi.schemas.signature import Feature, Signature
+from whyphi.schemas.signature import Feature, Signature, Threshold
 from whyphi.tables.dtypes import NARROW_FLOATS, is_whole
 from whyphi.tables.rows import Rows
 
@@ -49,11 +50,38 @@ def signature(fitted: Any, hints: Hints) -> Signature:
         targets=_classes(fitted, hints) if is_classifier else (),
         units=scales.units(fitted),
         precision=_precision(fitted, features),
+        threshold=_threshold(fitted),
     )
     if is_classifier:
         return draft
     width = _count_outputs(fitted, draft)
     return draft.model_copy(update={"targets": tuple(range(width)) if width > 1 else ()})
+
+
+def _threshold(fitted: Any) -> Threshold | None:
+    """The cutoff of the threshold classifier whose `predict` is the model's, if there is one."""
+    name = structure.kind(fitted)
+    if name == "FixedThresholdClassifier":
+        value, positive = fitted.threshold, fitted.pos_label
+    elif name == "TunedThresholdClassifierCV":
+        value, positive = fitted.best_threshold_, fitted._curve_scorer._get_pos_label()
+    elif isinstance(fitted, Pipeline):
+        return _threshold(fitted.steps[-1][1])
+    elif name == "FrozenEstimator":
+        return _threshold(fitted.estimator)
+    elif name.endswith("SearchCV"):
+        return _threshold(fitted.best_estimator_)
+    else:
+        return None
+    by_probability = fitted.response_method != "decision_function"
+    scale: Scale = "probability" if by_probability and hasattr(fitted, "predict_proba") else "raw"
+    if value == "auto":
+        value = 0.5 if scale == "probability" else 0.0
+    classes = list(structure.stages(fitted)[-1].classes_)
+    if len(classes) != 2 or positive not in (None, *classes) or not np.isfinite(value):
+        return None  # its own `predict` fails, or gives one class for every row
+    target = 1 if positive is None else classes.index(positive)
+    return Threshold(target=target, scale=scale, value=float(value))
 
 
 def _count_outputs(fitted: Any, draft: Signature) -> int:
