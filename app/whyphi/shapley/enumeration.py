@@ -14,6 +14,7 @@ from whyphi.shapley.arrays import Flags, Floats, Integers
 from whyphi.shapley.game import Game, Solution, list_players
 from whyphi.shapley.native import simd
 from whyphi.shapley.native.compiled import compiled
+from whyphi.shapley.pairs import weigh_hybrids
 
 _CELLS_PER_CALL = 1 << 20  # hybrids times players
 _HYBRIDS_PER_STRIP = 256
@@ -51,6 +52,23 @@ def solve_block(game: Game, start: int, stop: int) -> Floats:
     at 0 also carries the part due to the known outputs.
     """
     return game.weights @ _values(game, np.arange(len(game.weights)), start, stop)
+
+
+def solve_with_pairs(game: Game, start: int = 0, stop: int | None = None) -> Solution:
+    """Like `solve`, or `solve_block` if given a range, with the pairs from the same hybrids."""
+    pairs = np.zeros((game.differs.shape[1],) * 2)
+
+    def add(references: Integers, coalitions: Flags, outputs: Floats) -> Floats:
+        gains = game.weights[references] * (outputs - game.reference_outputs[references])
+        pairs[:] += weigh_hybrids(game.differs, references, coalitions, gains)
+        return outputs
+
+    stop = count_evaluations(game.differs) if stop is None else stop
+    watched = game._replace(evaluate=lambda rows, held: add(rows, held, game.evaluate(rows, held)))
+    phi = solve_block(watched, start, stop)
+    if start == 0:
+        add(np.arange(len(game.weights)), game.differs, np.array(game.prediction))
+    return Solution(phi, evaluations=stop - start, pairs=pairs)
 
 
 def reference_values(game: Game, references: Integers) -> Floats:

@@ -33,12 +33,15 @@ class Game(NamedTuple):
     weights: Floats  # (references,)
     prediction: float  # the output on x
     reference_outputs: Floats  # (references,)
+    # Is shown the references, coalitions and (2, n) outputs of an estimator's complementary draws.
+    observe: Callable[[Integers, Flags, Floats], None] | None = None
 
 
 class Budget(NamedTuple):
     max_evaluations: int  # a hard cap on the hybrids passed to `Game.evaluate`
     tolerance: float | None  # stop once no standard error is larger
     seed: int
+    with_pairs: bool = False  # also find the interaction indices
 
 
 class Solution(NamedTuple):
@@ -48,6 +51,8 @@ class Solution(NamedTuple):
     standard_error: Floats | None = None
     evaluations: int = 0
     converged: bool = True  # false if a tolerance was asked for and not reached
+    pairs: Floats | None = None  # (players, players) interaction indices, if they were asked for
+    pair_errors: Floats | None = None
 
 
 @compiled(_nrt=False)

@@ -3,6 +3,7 @@
 If v(S) is the product of a_j over the players in S and of b_j over the rest, then phi_j is
 (a_j - b_j) times the integral over t in [0, 1] of the product, over k != j, of b_k + t (a_k - b_k).
 That is a polynomial of degree p - 1, which Gauss-Legendre integrates exactly with p / 2 nodes.
+The interaction index of i and j is the same with both left out, times (a_i - b_i) (a_j - b_j).
 """
 
 from functools import lru_cache
@@ -41,6 +42,18 @@ def machine_values(machine: RbfMachine, references: EncodedBackground, row: Floa
     for block, units in similarities(machine):
         phi += _similarity_values(units, references, row, rule) @ machine.coefficients[block, 0]
     return phi
+
+
+def machine_pairs(machine: RbfMachine, references: EncodedBackground, row: Floats) -> Floats:
+    """The interaction indices (players, players) of a machine with one score."""
+    rows, weights, player_of_column, n_players = references
+    pairs = np.zeros((n_players, n_players))
+    for block, units in similarities(machine):
+        own = player_terms(units, row, player_of_column, n_players)
+        for reference, weight in zip(rows, weights, strict=True):
+            other = player_terms(units, reference, player_of_column, n_players)
+            pairs += _product_pairs(own, other, weight * machine.coefficients[block, 0])
+    return pairs
 
 
 @compiled()
@@ -83,6 +96,35 @@ def sigmoid_values(origins: Floats, shifts: Floats, weights: Floats) -> Floats:
         step = 2 * np.pi / (largest + _SCORE_MARGIN)
         phi[players] += weight * _wave_values(origin, shift[players], step, _rule(len(players)))
     return phi
+
+
+def sigmoid_pairs(origins: Floats, shifts: Floats, weights: Floats) -> Floats:
+    """The interaction indices (players, players) of the game of `sigmoid_values`."""
+    pairs = np.zeros((shifts.shape[1],) * 2)
+    steps = 2 * np.pi / (reach(origins, shifts) + _SCORE_MARGIN)
+    for origin, shift, weight, step in zip(origins, shifts, weights, steps, strict=True):
+        players = np.flatnonzero(shift)
+        frequencies = (np.arange(int(_HIGHEST_FREQUENCY / step) + 1) + 0.5) * step
+        amplitudes = (
+            weight * step * np.exp(1j * frequencies * origin) / np.sinh(np.pi * frequencies)
+        )
+        turns = np.exp(1j * np.outer(shift[players], frequencies))
+        pairs[np.ix_(players, players)] += _product_pairs(turns, np.ones(1), amplitudes).imag
+    return pairs
+
+
+def _product_pairs(own: NDArray[Any], other: NDArray[Any], weights: NDArray[Any]) -> NDArray[Any]:
+    """The weighted sum of the indices of product games (players, games), real or complex.
+
+    Two factors are divided out of the whole product, which makes the sum a product of matrices.
+    A factor is 0 only where both of its ends underflow, and the player then gains nothing.
+    """
+    gains, pairs = own - other, np.zeros((len(own), len(own)), own.dtype)
+    for node, weight in zip(*_rule(len(own)), strict=True):
+        factors = other + node * gains
+        shares = gains / np.where(factors == 0, 1, factors)
+        pairs += (shares * (weight * weights * factors.prod(axis=0))) @ shares.T
+    return pairs
 
 
 @compiled()

@@ -7,6 +7,7 @@ import numpy as np
 from whyphi.shapley.arrays import Flags, Floats, Integers
 from whyphi.shapley.mixtures.design import MAX_BITS, Design
 from whyphi.shapley.native.compiled import compiled
+from whyphi.shapley.pairs import weigh_hybrids
 from whyphi.shapley.tree.leaf import gain_shares
 
 _SHARES = gain_shares(MAX_BITS)
@@ -88,3 +89,20 @@ def linear_values(mixtures: Mixtures, coefficients: Floats, weights: Floats) -> 
                 share = _SHARES[size - held, held]
                 phi[players[column, place]] += coefficients[column] * share * gain
     return phi
+
+
+def linear_pairs(mixtures: Mixtures, coefficients: Floats, weights: Floats) -> Floats:
+    """The interaction indices (players, players) of the same sum. They arise within columns."""
+    coalitions, sizes, players, mixture = mixtures.design
+    columns = np.flatnonzero((sizes > 1) & (coefficients != 0))
+    background, mixed = mixtures.background[:, columns], mixtures.mixed[:, columns]
+    inner = mixed[:-1].reshape(len(coalitions) - 2, *background.shape)
+    means = np.array([weights @ (each - background) for each in (background, *inner, mixed[-1])])
+    # Each column is a game of its own players, with one hybrid for each of its patterns.
+    reads = np.zeros((len(columns), coalitions.shape[1]), np.bool_)
+    games, places = (np.arange(players.shape[1]) < sizes[columns, None]).nonzero()
+    reads[games, players[columns[games], places]] = True
+    games, patterns = (np.arange(mixture.shape[1]) < 1 << sizes[columns, None]).nonzero()
+    chosen = mixture[columns[games], patterns]
+    amounts = coefficients[columns[games]] * means[chosen, games]
+    return weigh_hybrids(reads, games.copy(), coalitions[chosen], amounts)

@@ -19,6 +19,7 @@ from whyphi.shapley.mixtures.table import Mixtures, cell
 from whyphi.shapley.native import simd
 from whyphi.shapley.native.compiled import compiled
 from whyphi.shapley.native.simd import LANES, WORD
+from whyphi.shapley.pairs import cube_shares
 from whyphi.shapley.tree.leaf import CONSTANTS, gain_shares
 
 Words = NDArray[np.uint64]
@@ -26,7 +27,7 @@ Words = NDArray[np.uint64]
 # A cube is three words. The players on a path are numbered as they are met, and get a bit each.
 _ROWS, _FROM_X, _FROM_Z = range(3)
 _CAPACITIES = (1 << 15, 1 << 18, 1 << 21)  # cubes on one path; a row starts over if it needs more
-_SHARES = gain_shares(WORD)
+_SHARES, _PAIR_SHARES = gain_shares(WORD), cube_shares(WORD)
 
 
 class _Block(NamedTuple):
@@ -45,8 +46,14 @@ class _Scratch(NamedTuple):
     path: Integers  # (WORD + MAX_BITS,); the players met
 
 
-def forest_values(forest: Forest, score: int, mixtures: Mixtures, weights: Floats) -> Floats | None:
-    """The (players,) values of one score. None if a path has too many players or cubes."""
+def forest_values(
+    forest: Forest, score: int, mixtures: Mixtures, weights: Floats, pairs: Floats | None = None
+) -> Floats | None:
+    """The (players,) values of one score. None if a path has too many players or cubes.
+
+    `pairs` (players, players), if it is given, is filled with the interaction indices.
+    """
+    pairs = np.empty((0, 0)) if pairs is None else pairs
     design = mixtures.design
     counts = 1 << design.sizes.astype(np.int64)
     block = _Block(
@@ -61,9 +68,11 @@ def forest_values(forest: Forest, score: int, mixtures: Mixtures, weights: Float
             path=np.zeros(WORD + MAX_BITS, np.int64),
         )
         phi = np.zeros(design.coalitions.shape[1])
+        pairs[:] = 0.0
         if _add_trees(
-            forest, score, mixtures, weights, block, scratch, CONSTANTS.bits_of_byte, phi
+            forest, score, mixtures, weights, block, scratch, CONSTANTS.bits_of_byte, phi, pairs
         ):
+            pairs += pairs.T.copy()
             return phi
     return None
 
@@ -78,6 +87,7 @@ def _add_trees(
     scratch: _Scratch,
     bits_of_byte: Floats,
     phi: Floats,
+    pairs: Floats,
 ) -> bool:
     sums = np.zeros((1, LANES))
     for first in range(0, len(weights), WORD):
@@ -86,7 +96,17 @@ def _add_trees(
         for tree, root in enumerate(forest.roots):
             output = score - forest.first_output[tree]
             if 0 <= output < forest.value.shape[1] and not _walk(
-                forest, root, output, mixtures, block, count, scratch, bits_of_byte, sums, phi
+                forest,
+                root,
+                output,
+                mixtures,
+                block,
+                count,
+                scratch,
+                bits_of_byte,
+                sums,
+                phi,
+                pairs,
             ):
                 return False
     return True
@@ -117,6 +137,7 @@ def _walk(
     bits_of_byte: Floats,
     sums: Floats,
     phi: Floats,
+    pairs: Floats,
 ) -> bool:
     """One tree and one block, depth first. Returns false if it runs out of room."""
     cubes, waiting, split, _, path = scratch
@@ -127,6 +148,8 @@ def _walk(
         if forest.left[node] == LEAF:
             value = forest.value[node, output]
             _credit(cubes[start:end], value, block, path[:n_players], bits_of_byte, sums, phi)
+            if len(pairs):
+                _credit_pairs(cubes[start:end], value, block, path, pairs)
             if depth == 0:
                 return True
             depth -= 1
@@ -254,9 +277,7 @@ def _credit(
         gains, losses = simd.zeros(), simd.zeros()
         for index in range(len(cubes)):
             rows, from_x, from_z = cubes[index, _ROWS], cubes[index, _FROM_X], cubes[index, _FROM_Z]
-            weight = 0.0
-            for place in range(8):
-                weight += block.byte_weights[place, rows >> np.uint64(8 * place) & byte]
+            weight = _weigh(block, rows)
             n_x, n_z = simd.count_bits(from_x), simd.count_bits(from_z)
             gainers = simd.load(bits_of_byte, from_x >> np.uint64(first) & byte)
             losers = simd.load(bits_of_byte, from_z >> np.uint64(first) & byte)
@@ -266,3 +287,28 @@ def _credit(
         simd.add_to(sums, 0, simd.add_scaled(gains, -1.0, losses))
         for lane in range(min(LANES, len(path) - first)):
             phi[path[first + lane]] += value * sums[0, lane]
+
+
+@compiled(_nrt=False)
+def _credit_pairs(cubes: Words, value: float, block: _Block, path: Integers, pairs: Floats) -> None:
+    """Add a leaf's cubes to one of the two cells of each pair."""
+    for index in range(len(cubes)):
+        from_x, from_z = cubes[index, _FROM_X], cubes[index, _FROM_Z]
+        shares = _PAIR_SHARES[simd.count_bits(from_x), simd.count_bits(from_z)]
+        amount, left = value * _weigh(block, cubes[index, _ROWS]), from_x | from_z
+        while left:
+            one = simd.lowest_bit(left)
+            left = others = simd.without_lowest_bit(left)
+            while others:
+                other = simd.lowest_bit(others)
+                others = simd.without_lowest_bit(others)
+                kind = (from_z >> one & np.uint64(1)) + (from_z >> other & np.uint64(1))
+                pairs[path[one], path[other]] += amount * shares[kind]
+
+
+@compiled(_nrt=False, forceinline=True)
+def _weigh(block: _Block, rows: np.uint64) -> float:
+    weight = 0.0
+    for place in range(8):
+        weight += block.byte_weights[place, rows >> np.uint64(8 * place) & np.uint64(255)]
+    return weight

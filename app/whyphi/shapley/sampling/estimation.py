@@ -148,7 +148,10 @@ def evaluate_pairs(game: Game, references: Integers, coalitions: Flags) -> Float
     """The outputs (2, n) on n coalitions and on their complements."""
     both = np.empty((2 * len(coalitions), coalitions.shape[1]), np.bool_)
     _pair_up(game.differs, references, coalitions, both)
-    return game.evaluate(references.repeat(2), both).reshape(-1, 2).T
+    outputs = game.evaluate(references.repeat(2), both).reshape(-1, 2).T
+    if game.observe:
+        game.observe(references, coalitions, outputs)
+    return outputs
 
 
 @compiled(_nrt=False)

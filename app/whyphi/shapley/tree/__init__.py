@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from whyphi.schemas.errors import ModelRefused
-from whyphi.shapley.arrays import Floats, Integers
+from whyphi.shapley.arrays import Floats, Indices, Integers
 from whyphi.shapley.forest import LEAF, Forest
 from whyphi.shapley.game import EncodedBackground
 from whyphi.shapley.native import simd
@@ -30,6 +30,28 @@ _PATTERNS_PER_LEAF, _PATTERNS_PER_LEAF_SHARED = 4, 45  # rows share the second, 
 _COLLECTING_PER_LEAF, _COLLECTING_PER_LEAF_AND_REFERENCE = 1000, 6
 
 
+class Strategies:
+    """The three strategies, for Shapley values. `pairs` overrides them to sum pairs instead."""
+
+    def __init__(self, width: int) -> None:
+        self.width = width  # the numbers that a row gets
+
+    def build_tables(
+        self, layout: TreeLayout, max_bytes: int, ranks: Indices, weights: Floats
+    ) -> tuple[Integers, tables.Tables | None]:
+        """The trees that get tables, and those tables."""
+        trees = tables.choose_trees(layout, max_bytes, tables.find_groups)
+        return trees, tables.build(layout, trees, ranks, weights) if len(trees) else None
+
+    def add_patterns(self, kept: patterns.Patterns, ranks: Indices, totals: Floats) -> None:
+        patterns.add_values(kept, ranks, totals)
+
+    def add_walk(
+        self, trees: walk.Trees, references: EncodedBackground, rows: Floats, totals: Floats
+    ) -> None:
+        walk.add_values(trees, references, rows, totals)
+
+
 class PreparedForest:
     """Explains `factor` times one score of a forest. Safe to use from several threads.
 
@@ -43,8 +65,10 @@ class PreparedForest:
         factor: float,
         references: EncodedBackground,
         memory_budget: int,
+        strategies: Strategies | None = None,
     ) -> None:
         _check_links(forest)
+        strategies = strategies or Strategies(int(references.n_players))
         references = references._replace(
             rows=np.require(references.rows, np.float64, ["C", "W"]),
             weights=np.require(references.weights, np.float64, ["C", "W"]),
@@ -59,30 +83,30 @@ class PreparedForest:
         for layout in _divide(problem, trees):
             nodes = int(sizes[layout.trees].sum())
             share = (memory_budget - self.nbytes) * nodes // nodes_left
-            self.batches.append(TreeBatch(problem, layout, share))
+            self.batches.append(TreeBatch(problem, layout, share, strategies))
             self.nbytes, nodes_left = self.nbytes + self.batches[-1].nbytes, nodes_left - nodes
             rank_bytes = max(rank_bytes, layout.splits.rank_bytes(1))
-        self._factor, self._n_players = factor, references.n_players
+        self._factor, self._width = factor, strategies.width
         # Rows share more of the work of a deep tree in larger blocks.
         has_deep_trees = any(batch.deep for batch in self.batches)
         most = _MAX_BLOCK_ROWS if has_deep_trees else tables.ROWS_PER_PASS
-        self._block_rows = min(most, _WORKING_BYTES // (8 * self._n_players + rank_bytes + 1) + 1)
+        self._block_rows = min(most, _WORKING_BYTES // (8 * self._width + rank_bytes + 1) + 1)
 
     def shapley_values(self, rows: Floats, threads: int = 1) -> Floats:
         """The values (n, players) of encoded rows (n, columns), on up to `threads` threads."""
         if not (rows.flags.c_contiguous and rows.flags.writeable):
             rows = rows.copy()
         if len(rows) < simd.LANES:
-            return np.ascontiguousarray(self._solve(rows, np.zeros((self._n_players, len(rows)))))
+            return np.ascontiguousarray(self._solve(rows, np.zeros((self._width, len(rows)))))
         # As few blocks as keep the threads busy, of about equal size and in whole cache lines.
         threads = max(1, min(threads, len(rows) // _MIN_ROWS_PER_THREAD))
         n_blocks = threads * -(-len(rows) // (threads * self._block_rows))
         size = 2 * simd.LANES * -(-len(rows) // (2 * simd.LANES * n_blocks))
-        phi = np.empty((len(rows), self._n_players))
+        phi = np.empty((len(rows), self._width))
 
         def solve_block(start: int) -> None:
             block = rows[start : start + size]
-            phi[start : start + size] = self._solve(block, simd.matrix(self._n_players, len(block)))
+            phi[start : start + size] = self._solve(block, simd.matrix(self._width, len(block)))
 
         with ThreadPoolExecutor(threads) as pool:  # which starts no thread until it is used
             list((pool.map if threads > 1 else map)(solve_block, range(0, len(rows), size)))
@@ -138,17 +162,18 @@ class TreeBatch:
     Within `budget` bytes, shallow trees get tables and deep ones patterns. The rest are walked.
     """
 
-    def __init__(self, problem: TreeProblem, layout: TreeLayout, budget: int) -> None:
-        self._problem = problem
+    def __init__(
+        self, problem: TreeProblem, layout: TreeLayout, budget: int, strategies: Strategies
+    ) -> None:
+        self._problem, self._strategies = problem, strategies
         forest, _, references = problem
         ranks = layout.splits.ranks(forest, references.rows)
         budget -= _size(layout.splits)
 
         # Most of the budget, since the patterns of trees that are shallow take little room.
-        shallow = tables.choose_trees(layout, 3 * budget // 4)
-        self.tables = None
-        if len(shallow):
-            self.tables = tables.build(layout, shallow, ranks, references.weights)
+        shallow, self.tables = strategies.build_tables(
+            layout, 3 * budget // 4, ranks, references.weights
+        )
 
         deep = np.setdiff1d(np.flatnonzero(layout.widest()), shallow)
         self.deep = self._deep_trees(layout, deep)
@@ -169,19 +194,19 @@ class TreeBatch:
         # With many rows it pays to prepare the rest just for this call, as many at a time as fit.
         while rest and rest.saving(len(rows)) > rest.collecting_time:
             layout = lay_out(problem, rest.trees)
-            temporary = TreeBatch(problem, layout, _WORKING_BYTES)
+            temporary = TreeBatch(problem, layout, _WORKING_BYTES, self._strategies)
             if temporary.nbytes:
                 rest = temporary._add_prepared(rows, phi)
             elif len(problem.references.rows) > 1:
                 # Not even one tree fits. But the values are a sum over the references.
                 for half in problem.halves():
-                    TreeBatch(half, layout, 0).add_values(rows, phi)
+                    TreeBatch(half, layout, 0, self._strategies).add_values(rows, phi)
                 return
             else:
                 break
             del temporary  # before the next is made
         if rest:
-            walk.add_values(rest.to_walk, problem.references, rows, phi)
+            self._strategies.add_walk(rest.to_walk, problem.references, rows, phi)
 
     def _add_prepared(self, rows: Floats, phi: Floats) -> _DeepTrees | None:
         """Add the trees for which something is kept and is worth using, and return the others."""
@@ -193,9 +218,9 @@ class TreeBatch:
             tables.add_values(self.tables, ranks, phi)
         if not kept:
             return self.deep
-        patterns.add_values(kept, ranks, phi)
+        self._strategies.add_patterns(kept, ranks, phi)
         if self._wide:
-            walk.add_values(self._wide, self._problem.references, rows, phi)
+            self._strategies.add_walk(self._wide, self._problem.references, rows, phi)
         return self.rest
 
     def _deep_trees(self, layout: TreeLayout, chosen: Integers) -> _DeepTrees | None:

@@ -5,6 +5,7 @@ A *group* is neighbouring leaves that depend on few splits. Those splits cut the
 then costs one look-up for each group, however large the background is.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -53,7 +54,7 @@ class Tables(NamedTuple):
     values: Floats  # for each group, (cells, its players); then a spare, as reads take two
 
 
-class _Groups(NamedTuple):
+class Groups(NamedTuple):
     """Neighbouring leaves that share a table. Each `_start` array is (groups + 1,)."""
 
     tree: Integers
@@ -69,7 +70,7 @@ class _Groups(NamedTuple):
         return self.cells * np.diff(self.player_start)
 
 
-class _BuildBuffers(NamedTuple):
+class BuildBuffers(NamedTuple):
     cell_of_reference: Masks
     cell_weights: Floats
     patterns: Masks  # (cells,)
@@ -78,11 +79,16 @@ class _BuildBuffers(NamedTuple):
     values: Floats
 
 
-def choose_trees(layout: TreeLayout, max_bytes: int) -> Integers:
-    """The trees that are worth tables, as many as fit."""
+def choose_trees(
+    layout: TreeLayout,
+    max_bytes: int,
+    group: Callable[[TreeLayout, Integers], Groups],
+    growth: int = 1,
+) -> Integers:
+    """The trees that are worth tables, as many as fit. `growth` allows a leaf more than usual."""
     widest, leaves = layout.widest(), layout.leaf_counts()
     trees = np.flatnonzero((widest > 0) & (widest <= _MAX_PLAYERS) & (leaves <= 2**_MAX_PLAYERS))
-    groups = _find_groups(layout, trees)
+    groups = group(layout, trees)
 
     def by_tree(amounts: Floats | Integers) -> Floats:
         return np.bincount(groups.tree, amounts, len(leaves))[trees].astype(np.float64)
@@ -92,7 +98,7 @@ def choose_trees(layout: TreeLayout, max_bytes: int) -> Integers:
     work = by_tree(groups.cells * np.diff(groups.leaf_start))
     size_per_leaf = size / leaves[trees]
     order = np.argsort(size_per_leaf, kind="stable")
-    is_worth_it = size_per_leaf <= _MAX_BYTES_PER_LEAF
+    is_worth_it = size_per_leaf <= growth * _MAX_BYTES_PER_LEAF
     # A few larger trees come too, if that spares every call a second strategy.
     if len(trees) == np.count_nonzero(widest) and size.sum() <= _GROWTH * size[is_worth_it].sum():
         is_worth_it[:] = True
@@ -106,7 +112,14 @@ def choose_trees(layout: TreeLayout, max_bytes: int) -> Integers:
 
 def build(layout: TreeLayout, trees: Integers, ranks: Indices, weights: Floats) -> Tables:
     """Tables for these trees, from the background's ranks (families, references) and weights."""
-    groups = _find_groups(layout, trees)
+    groups = find_groups(layout, trees)
+    tables, scratch = allocate(layout, groups, len(weights))
+    _fill(CONSTANTS, layout, groups, ranks, weights, scratch, tables)
+    return tables
+
+
+def allocate(layout: TreeLayout, groups: Groups, n_references: int) -> tuple[Tables, BuildBuffers]:
+    """Tables of zeros, and the working memory to fill them."""
     tests = layout.nodes[groups.tests]
     value_start = np.append(0, np.cumsum(groups.table_sizes())).astype(np.int64)
     tables = Tables(
@@ -120,16 +133,15 @@ def build(layout: TreeLayout, trees: Integers, ranks: Indices, weights: Floats) 
         values=np.zeros(value_start[-1] + 1),
     )
     cells = int(groups.cells.max(initial=0))
-    scratch = _BuildBuffers(
-        cell_of_reference=np.empty(len(weights), np.uint32),
+    scratch = BuildBuffers(
+        cell_of_reference=np.empty(n_references, np.uint32),
         cell_weights=np.empty(cells),
         patterns=np.empty(cells, np.uint32),
         distinct=Distinct.for_rows(cells),
         histogram=Histogram(np.zeros(cells + WORD, np.uint32), np.empty(cells)),
         values=simd.matrix(cells * MAX_VECTORS, LANES),
     )
-    _fill(CONSTANTS, layout, groups, ranks, weights, scratch, tables)
-    return tables
+    return tables, scratch
 
 
 def add_values(tables: Tables, ranks: Indices, phi: Floats) -> None:
@@ -206,26 +218,21 @@ def _look_up(tables: Tables, ranks: Indices, stop: int, scratch: Masks, phi: Flo
 def _fill(
     constants: Constants,
     layout: TreeLayout,
-    groups: _Groups,
+    groups: Groups,
     ranks: Indices,
     weights: Floats,
-    scratch: _BuildBuffers,
+    scratch: BuildBuffers,
     tables: Tables,
 ) -> None:
     """Treat the cells as the rows of a batch, and as the references too, with their weights."""
     distinct, histogram = scratch.distinct, scratch.histogram
     for group in range(len(groups.cells)):
-        n_cells = _set_strides(tables, group)
+        n_cells = weigh_cells(tables, group, ranks, weights, scratch)
         cell_weights, patterns = scratch.cell_weights[:n_cells], scratch.patterns[:n_cells]
-        _find_cells(tables, group, ranks, np.int64(0), scratch.cell_of_reference)
-        for cell in range(n_cells):
-            cell_weights[cell] = 0.0
-        for reference in range(len(weights)):
-            cell_weights[scratch.cell_of_reference[reference]] += weights[reference]
         width = tables.player_start[group + 1] - tables.player_start[group]
         table = tables.values[tables.value_start[group] :]
         for leaf in groups.leaves[groups.leaf_start[group] : groups.leaf_start[group + 1]]:
-            _find_patterns(layout, leaf, tables, group, patterns)
+            find_patterns(layout, leaf, tables, group, patterns)
             count, start = find_distinct(patterns, distinct), np.int64(0)
             value = layout.nodes[leaf].value
             stop = count_patterns(distinct, count, cell_weights, value, histogram, start)
@@ -239,8 +246,10 @@ def _fill(
 
 
 @compiled(_nrt=False)
-def _set_strides(tables: Tables, group: int) -> int:
-    """Give the tests of a family one stride, and return the number of cells."""
+def weigh_cells(
+    tables: Tables, group: int, ranks: Indices, weights: Floats, scratch: BuildBuffers
+) -> int:
+    """Give the tests of a family one stride, fill in `cell_weights`, and count the cells."""
     first = tables.test_start[group]
     stride = cells = 1
     for test in range(first, tables.test_start[group + 1]):
@@ -248,11 +257,16 @@ def _set_strides(tables: Tables, group: int) -> int:
             stride = cells
         tables.stride[test] = stride
         cells += stride
+    _find_cells(tables, group, ranks, np.int64(0), scratch.cell_of_reference)
+    for cell in range(cells):
+        scratch.cell_weights[cell] = 0.0
+    for reference in range(len(weights)):
+        scratch.cell_weights[scratch.cell_of_reference[reference]] += weights[reference]
     return cells
 
 
 @compiled(_nrt=False)
-def _find_patterns(
+def find_patterns(
     layout: TreeLayout, leaf: int, tables: Tables, group: int, patterns: Masks
 ) -> None:
     """The pattern of each cell at a leaf, with the group's players as its slots."""
@@ -279,7 +293,7 @@ def _find_patterns(
         child = parent
 
 
-def _find_groups(layout: TreeLayout, trees: Integers) -> _Groups:
+def find_groups(layout: TreeLayout, trees: Integers) -> Groups:
     nodes = layout.nodes
     tree_of_node = np.repeat(np.arange(len(layout.trees)), np.diff(layout.tree_start))
     leaves = layout.nodes_of(trees)
@@ -294,7 +308,7 @@ def _find_groups(layout: TreeLayout, trees: Integers) -> _Groups:
     bounds = np.arange(len(cells) + 1)
     leaf_start = np.searchsorted(group_of_leaf, bounds)
     pairs = np.unique(group_of_test * layout.n_players + nodes["player"][tests])
-    return _Groups(
+    return Groups(
         tree=tree_of_node[leaves[leaf_start[:-1]]],
         cells=cells,
         leaves=leaves,
