@@ -20,7 +20,6 @@ import numpy as np
 import pandas as pd
 import skops.io
 from sklearn.ensemble import RandomForestRegressor
-from sklearn.pipeline import make_pipeline
 
 from benchmarks.opaque import Opaque
 from benchmarks.serving import peak_megabytes, whyphi_server
@@ -38,7 +37,7 @@ def serving(options, workers):
     table = made_up(2000, options.features, seed=0)
     forest = RandomForestRegressor(10, max_depth=6, max_features=0.3, random_state=0)
     forest.fit(table, table.x0 * table.x1 + np.sin(table).sum(axis=1))
-    models = {"forest": forest, "black-box": make_pipeline(Opaque().fit(table), forest)}
+    models = {"forest": forest, "black-box": Opaque(forest).fit(table)}
     with (
         tempfile.TemporaryDirectory() as directory,
         whyphi_server(directory, job_workers=workers) as server,

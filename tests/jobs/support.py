@@ -11,9 +11,8 @@ import pandas as pd
 import psutil
 import pytest
 import skops.io
-from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.ensemble import RandomForestRegressor
-from sklearn.pipeline import make_pipeline
 
 from tests.support.server import Server, eventually, ok
 
@@ -22,21 +21,22 @@ FEATURES = [f"f{index}" for index in range(12)]
 CRASHING, RAISING = 666.0, 777.0
 
 
-class Toll(TransformerMixin, BaseEstimator):
-    """Makes a black box of its pipeline, takes its time, and tallies the rows that it sees.
+class Toll(RegressorMixin, BaseEstimator):
+    """Makes a black box of a model, takes its time, and tallies the rows that it sees.
 
     Among many rows, one whose first value is `CRASHING` ends the job worker that started this
     model's own worker; `RAISING` raises.
     """
 
-    def __init__(self, tally=""):
+    def __init__(self, model=None, tally=""):
+        self.model = model
         self.tally = tally
 
     def fit(self, rows, target=None):
         self.is_fitted_ = True
         return self
 
-    def transform(self, rows):
+    def predict(self, rows):
         if len(rows) > 1000:
             first = np.asarray(rows)[:, 0]
             if CRASHING in first:
@@ -46,7 +46,7 @@ class Toll(TransformerMixin, BaseEstimator):
             with Path(self.tally).open("a") as tally:
                 tally.write(f"{len(rows)}\n")
             time.sleep(len(rows) * 2e-5)
-        return rows
+        return self.model.predict(rows)
 
 
 @cache
@@ -82,7 +82,7 @@ class JobServer(Server):
 
     def register_models(self):
         forest, table = _forest()
-        black_box = make_pipeline(Toll(str(self.tally)).fit(table), forest)
+        black_box = Toll(forest, str(self.tally)).fit(table)
         for name, model in (("forest", forest), ("slow", black_box)):
             ok(self.register(name, skops.io.dumps(model), table[:100]), 201)
         return self

@@ -58,7 +58,7 @@ CASES = {
     "splines of a constant": (
         make_pipeline(SplineTransformer(), Ridge()),
         FRAME * [1, 0, 1],
-        "exact",
+        "linear",
     ),
     "odd names": (light(), FRAME.set_axis(["größe in m", "年齢", "50%"], axis=1), "tree"),
     "sparse training rows kept": (

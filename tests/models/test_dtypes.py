@@ -217,7 +217,7 @@ def engineered(frame):
 def test_a_step_of_the_users_gets_integers_booleans_and_dates():
     frame, score = typed()
     model = fit(make_pipeline(pre.FunctionTransformer(engineered), forest()), frame, score)
-    assert_explained(model, frame, "exact")
+    assert_explained(model, frame, "tree")
     assert_packed(model, frame, "parquet")
     assert_packed(model, frame, "csv", dtypes={"day": "datetime64[us]"})
 

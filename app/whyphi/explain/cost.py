@@ -18,6 +18,9 @@ _SECONDS_PER_BUDGET = 0.1
 # grow about as the root of the background's size, until they fill a tree of that size.
 _SECONDS_PER_LEAF_AND_PATTERN = 1e-9
 _REFERENCES_PER_LEAF = 8
+# Behind a front that mixes features there are no tables, and each background row takes its share.
+_SECONDS_PER_LEAF_AND_MIXED_ROW = 4e-9
+_SECONDS_PER_FRONT_ROW = 1e-6
 
 
 def evaluations_by_row(engine: Engine, plan: Plan, parsed: ParsedRows) -> list[int]:
@@ -35,7 +38,7 @@ def evaluations_per_second(engine: Engine, plan: Plan) -> int:
 
 
 def tree_seconds_per_row(engine: Engine, plan: Plan) -> float:
-    """What `tree` takes for each row of a batch on one core. It errs high for shallow trees."""
+    """What `tree`, and a front, take for each row of a batch on one core. It errs high."""
     seconds = 0.0
     for part in plan.parts:
         prepared = engine.prepared(part.scale)
@@ -44,6 +47,10 @@ def tree_seconds_per_row(engine: Engine, plan: Plan) -> float:
             enough = _REFERENCES_PER_LEAF * leaves / max(len(forest.first_output), 1)
             references = min(len(prepared.references.rows), enough)
             seconds += _SECONDS_PER_LEAF_AND_PATTERN * leaves * math.sqrt(references)
+            if prepared.front and prepared.front.mixed_reads is not None:
+                seconds += _SECONDS_PER_LEAF_AND_MIXED_ROW * leaves * len(prepared.references.rows)
+        if prepared.front:
+            seconds += _SECONDS_PER_FRONT_ROW * prepared.front.rows_per_row
     return seconds
 
 

@@ -8,6 +8,7 @@ import math
 import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from hashlib import blake2b
 
@@ -15,10 +16,11 @@ import numpy as np
 
 from whyphi.explain.background.rows import Background
 from whyphi.explain.decision import Boundary, boundary_of
+from whyphi.explain.fronts import EncodedRows
 from whyphi.explain.methods import RECIPES
 from whyphi.explain.methods.games import GameSolver
 from whyphi.explain.methods.recipe import BulkSolver, OutOfReach, RowSolver
-from whyphi.explain.plan import Choice, Plan, choose
+from whyphi.explain.plan import Choice, Plan, choose, fitting_methods
 from whyphi.explain.prepared import PreparedScale, form_players
 from whyphi.explain.reasons import catalogued_reasons, plain_reasons
 from whyphi.explain.result import Explanations, Outcomes, RowWarnings, SolverStats
@@ -67,7 +69,7 @@ class Engine:
         # What a lone row last took, for callers that decide where to run the next one.
         self.row_seconds: dict[Hashable, float] = {}
         self._find_warnings = RowWarnings(background, model.signature.features)
-        self._memory_budget = memory_budget
+        self._groups, self._memory_budget = groups, memory_budget
         self._scales: dict[Scale, PreparedScale] = {}
         self._solvers: dict[tuple[Scale, Method, int], BulkSolver | RowSolver] = {}
         self._choices: dict[tuple[str, Scale, int | None, Method | None], Choice] = {}
@@ -132,12 +134,16 @@ class Engine:
     def games(self, plan: Plan, rows: Rows, *, predict: bool = True) -> Iterator[Game]:
         """The game that `exact` would enumerate for each row, so that a job can split it.
 
-        Without `predict` the model isn't called, and a game only tells which players differ.
+        Without `predict` the head isn't called, and a game only tells which players differ.
         """
+        if self.prepared(plan.scale).front:
+            for row in rows.values:
+                yield self._game_behind_front(plan, rows._replace(values=row[None]), predict)
+            return
         encoded = self.prepared(plan.scale).scorer.encoder.encode(rows)
         targets, predictions = [plan.target or 0] * len(rows.values), [0.0] * len(rows.values)
         if predict:
-            result = self._predict(plan, rows, {})[0]
+            result = self._predict(plan, rows, encoded, {})
             targets, predictions = result.target_index.tolist(), result.prediction.tolist()
         for row, target, prediction in zip(encoded.values, targets, predictions, strict=True):
             solver = self._solver(plan.scale, "exact", target)
@@ -176,37 +182,84 @@ class Engine:
     def _typical(self) -> dict[str, Cell]:
         return self.background.anonymous_typical(self.signature.features)
 
+    @cached_property
+    def _whole(self) -> "Engine":
+        """The same model as a black box, for the rows that have no usable mixtures."""
+        reason = "For this row, the steps before the model mix too many features."
+        scorers = {scale: each.without_front(reason) for scale, each in self.model.scorers.items()}
+        model = self.model._replace(scorers=scorers)
+        return Engine(model, self.background, self._groups, budgets=self.budgets)
+
+    def _game_behind_front(self, plan: Plan, row: Rows, predict: bool) -> Game:
+        with suppress(InvalidInput):
+            encoded = self.prepared(plan.scale).encode(row)
+            result = self._predict(plan, row, encoded.rows, {})
+            target = int(result.target_index[0])
+            solver = self._solver(plan.scale, "exact", target)
+            assert isinstance(solver, GameSolver)
+            prediction = self._mirrored(plan.scale, target, float(result.prediction[0]))
+            if not encoded.mixtures:
+                return solver.game(encoded.rows, prediction)
+            if mixtures := encoded.mixtures[0]:
+                return solver.mixed_game(mixtures, prediction)
+        return next(self._whole.games(plan, row, predict=predict))
+
     def _attribute(
         self, plan: Plan, parsed: ParsedRows, known: Solution | InvalidInput | None, threads: int
     ) -> Explanations:
         """The predictions and Shapley values for one part of a plan."""
+        front, (rows, errors) = self.prepared(plan.scale).front, parsed
+        if front is None or len(rows.values) <= (size := front.rows_per_block):
+            return self._attribute_block(plan, parsed, known, threads)
+        # Mixtures take far more memory than their rows, so only one block's are held at a time.
+        blocks = (
+            ParsedRows(
+                rows._replace(values=rows.values[start : start + size]),
+                {at - start: errors[at] for at in range(start, start + size) if at in errors},
+            )
+            for start in range(0, len(rows.values), size)
+        )
+        first, *later = (self._attribute_block(plan, each, None, threads) for each in blocks)
+        first.extend(later)
+        return first
+
+    def _attribute_block(
+        self, plan: Plan, parsed: ParsedRows, known: Solution | InvalidInput | None, threads: int
+    ) -> Explanations:
         errors: dict[int, WhyphiError] = dict(parsed.errors)
         rows = self.background.stand_in(parsed.rows, errors) if errors else parsed.rows
+        prepared = self.prepared(plan.scale)
         try:
-            result, encoded = self._predict(plan, rows, errors)
+            encoded = prepared.encode(rows)
+            result = self._predict(plan, rows, encoded.rows, errors)
         except InvalidInput:
             self._find_refused_rows(plan, rows, errors)
-            result, encoded = self._predict(plan, self.background.stand_in(rows, errors), errors)
+            rows = self.background.stand_in(rows, errors)
+            encoded = prepared.encode(rows)
+            result = self._predict(plan, rows, encoded.rows, errors)
         for target in sorted(set(result.target_index.tolist())):
             chosen: Integers | slice = slice(None)
             if plan.target is None:
                 [chosen] = (result.target_index == target).nonzero()
             solver = self._solver(plan.scale, plan.choice.method, target)
-            if isinstance(solver, BulkSolver):
-                result.phi[chosen] = solver.solve(encoded.values[chosen], threads)
+            if not isinstance(solver, BulkSolver):
+                indices = np.arange(len(result))[chosen].tolist()
             else:
-                self._solve_rows(plan, result, encoded, chosen, known, threads)
+                indices = [at for at in encoded.mixtures if result.target_index[at] == target]
+                if len(encoded.mixtures) < len(result):
+                    result.phi[chosen] = solver.solve(encoded.rows.values[chosen], threads)
+            self._solve_rows(plan, result, encoded, indices, known, threads)
             if target == 0 and self._is_mirrored(plan.scale):
                 result.phi[chosen] = 0.0 - result.phi[chosen]  # plain negation would give -0.0
         self._check_additivity(result)
         return result
 
     def _predict(
-        self, plan: Plan, rows: Rows, errors: dict[int, WhyphiError]
-    ) -> tuple[Explanations, Rows]:
-        """A result that has everything but its Shapley values, and the encoded rows."""
+        self, plan: Plan, rows: Rows, encoded: Rows, errors: dict[int, WhyphiError]
+    ) -> Explanations:
+        """A result that has everything but its Shapley values."""
         scorers, prepared = self.model.scorers, self.prepared(plan.scale)
-        encoded = prepared.scorer.encoder.encode(rows)
+        structure = prepared.front.structure if prepared.front else None
         scores = prepared.scorer.scores(encoded)
         outputs: dict[Scale, Floats] = {}
 
@@ -227,7 +280,7 @@ class Engine:
         else:
             targets = np.array([plan.target]).repeat(count)
             at_target = slice(None), plan.target
-        result = Explanations(
+        return Explanations(
             signature=self.signature,
             players=self.players.names,
             scale=plan.scale,
@@ -238,11 +291,10 @@ class Engine:
             probability=on_scale("probability")[at_target] if "probability" in scorers else None,
             base_value=prepared.base_values[targets],
             phi=np.zeros((count, len(self.players.names))),
-            stats=[SolverStats(plan.choice.method)] * count,
+            stats=[SolverStats(plan.choice.method, structure=structure)] * count,
             errors=errors,
             find_warnings=self._find_warnings,
         )
-        return result, encoded
 
     def _decide(self, plan: Plan, boundary: Boundary, result: Explanations) -> Outcomes:
         """Apply a rule. The model is called again only if the result lacks the rule's score."""
@@ -264,11 +316,12 @@ class Engine:
 
     def _find_refused_rows(self, plan: Plan, rows: Rows, errors: dict[int, WhyphiError]) -> None:
         """Add to `errors` each row that the model refuses, found by halving the batch."""
-        spans = [(0, len(rows.values))]
+        spans, encoder = [(0, len(rows.values))], self.prepared(plan.scale).scorer.encoder
         while spans:
             start, stop = spans.pop()
+            part = rows._replace(values=rows.values[start:stop])
             try:
-                self._predict(plan, rows._replace(values=rows.values[start:stop]), {})
+                self._predict(plan, part, encoder.encode(part), {})
             except InvalidInput as error:
                 middle = (start + stop) // 2
                 if middle == start:
@@ -280,12 +333,12 @@ class Engine:
         self,
         plan: Plan,
         result: Explanations,
-        encoded: Rows,
-        chosen: Integers | slice,
+        encoded: EncodedRows,
+        indices: list[int],
         known: Solution | InvalidInput | None,
         threads: int,
     ) -> None:
-        """Fill in the values of the chosen rows, by a method that takes one row at a time."""
+        """Fill in the values of some rows, one row at a time."""
 
         def solve(index: int) -> None:
             if index in result.errors or not np.isfinite(result.prediction[index]):
@@ -296,7 +349,6 @@ class Engine:
             except InvalidInput as error:
                 result.errors[index] = error
 
-        indices = np.arange(len(result))[chosen].tolist()
         if threads > 1 and len(indices) > 1:
             with ThreadPoolExecutor(threads) as pool:
                 list(pool.map(solve, indices))
@@ -308,7 +360,7 @@ class Engine:
         self,
         plan: Plan,
         result: Explanations,
-        encoded: Rows,
+        encoded: EncodedRows,
         index: int,
         known: Solution | InvalidInput | None,
     ) -> None:
@@ -316,16 +368,27 @@ class Engine:
             raise known
         options, choice, target = plan.options, plan.choice, int(result.target_index[index])
         prediction = self._mirrored(plan.scale, target, float(result.prediction[index]))
-        raw, row = (r._replace(values=r.values[index : index + 1]) for r in (result.rows, encoded))
+        one, mixtures = slice(index, index + 1), encoded.mixtures.get(index)
+        raw, row = (rows._replace(values=rows.values[one]) for rows in (result.rows, encoded.rows))
+        engine, structure = self, result.stats[index].structure
+        if mixtures is None and index in encoded.mixtures:
+            engine, structure, row = self._whole, None, raw
         reported_seed, seed = _seeds(self.parser.cells(raw)[0], options.seed)
 
         def attempt(choice: Choice) -> Solution:
-            solver = self._solver(plan.scale, choice.method, target)
-            assert isinstance(solver, RowSolver)
+            solver = engine._solver(plan.scale, choice.method, target)
             budget = Budget(choice.max_evaluations, options.tolerance, seed)
+            if mixtures is not None:
+                return solver.solve_mixed(mixtures, prediction, budget)
+            assert isinstance(solver, RowSolver)
             return solver.solve(row, prediction, budget)
 
         try:
+            if engine is not self:
+                context = engine.prepared(plan.scale).context(0)
+                if options.explainer not in ("auto", *fitting_methods(context)):
+                    raise OutOfReach("The steps before the model mix too many of its features.")
+                choice = engine._choose(options, plan.scale)
             solution = known or attempt(choice)
         except OutOfReach as error:
             if options.explainer != "auto":
@@ -341,6 +404,7 @@ class Engine:
             converged=bool(solution.converged),
             seed=None if solution.standard_error is None else reported_seed,
             standard_error=solution.standard_error,
+            structure=structure,
         )
 
     def _check_additivity(self, result: Explanations) -> None:

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from whyphi.explain.background.rows import Background
+from whyphi.explain.background.rows import Background, merge_equal_rows
+from whyphi.explain.fronts import EncodedRows, prepare_front
 from whyphi.explain.methods.recipe import SolverContext
-from whyphi.models.model import BlackBox, Head, Scorer
+from whyphi.models.model import BlackBox, Front, Head, Scorer
 from whyphi.schemas.errors import InvalidInput, WhyphiError, did_you_mean, invalid_field
 from whyphi.schemas.signature import Feature
 from whyphi.shapley.arrays import Floats, Integers
@@ -16,6 +17,7 @@ from whyphi.tables.rows import Rows
 
 # Keeps a network's hidden layers, or an RBF machine's distances, small for a huge background.
 _ROWS_PER_CALL = 20_000
+_TOO_MANY_MIXTURES = "The steps before the model need too many mixtures with this background."
 
 
 class Players(NamedTuple):
@@ -52,8 +54,15 @@ class PreparedScale:
     def __init__(
         self, scorer: Scorer, background: Background, players: Players, memory_budget: int
     ) -> None:
+        self.front = None
+        if isinstance(scorer.encoder, Front):
+            self.front = prepare_front(scorer, background, players.of_feature)
+        if self.front is None:
+            scorer = scorer.without_front(_TOO_MANY_MIXTURES)
         self.scorer = scorer._replace(head=_guarded(scorer.head))
-        self.references = _encode(scorer, background, players)
+        self.references = (
+            self.front.references if self.front else _encode(scorer, background, players)
+        )
         rows, unseen = self.references.rows, background.rows.unseen
         with np.errstate(all="ignore"):
             self._outputs = np.concatenate(
@@ -70,24 +79,27 @@ class PreparedScale:
         self.base_values: Floats = self.references.weights @ self._outputs  # (targets,)
         self.magnitude = float(np.abs(self._outputs).max())
         self._memory_budget = memory_budget
-        self.nbytes = rows.nbytes + self._outputs.nbytes
+        self.nbytes = rows.nbytes + self._outputs.nbytes + (self.front.nbytes if self.front else 0)
 
     def context(self, target: int) -> SolverContext:
         outputs = np.ascontiguousarray(self._outputs[:, target])
-        return SolverContext(self.scorer, target, self.references, outputs, self._memory_budget)
+        reads = self.front.mixed_reads if self.front else None
+        return SolverContext(
+            self.scorer, target, self.references, outputs, self._memory_budget, reads
+        )
+
+    def encode(self, rows: Rows) -> EncodedRows:
+        """Raw rows as the head reads them. Raises `InvalidInput` if the model refuses one."""
+        if self.front is None:
+            return EncodedRows(self.scorer.encoder.encode(rows), {})
+        return self.front.encode(rows)
 
 
 def _encode(scorer: Scorer, background: Background, players: Players) -> EncodedBackground:
     encoded = scorer.encoder.encode(background.rows).values
-    as_bytes = np.ascontiguousarray(encoded).view(f"V{encoded.itemsize * encoded.shape[1]}")
-    _, first, group = np.unique(as_bytes[:, 0], return_index=True, return_inverse=True)
-    weights = np.bincount(group, background.weights)
-    return EncodedBackground(
-        rows=np.ascontiguousarray(encoded[first]),
-        weights=weights / weights.sum(),
-        player_of_column=players.of_feature[scorer.encoder.sources],
-        n_players=len(players.names),
-    )
+    rows, weights = merge_equal_rows(encoded, background.weights)
+    player_of_column = players.of_feature[scorer.encoder.sources]
+    return EncodedBackground(rows, weights, player_of_column, len(players.names))
 
 
 def _guarded(head: Head) -> Head:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypedDict
 import numpy as np
 
 from whyphi.explain.background.rows import Background
-from whyphi.schemas.base import Cell, Label, Method, Notice, Scale
+from whyphi.schemas.base import Cell, Label, Method, Notice, Scale, Structure
 from whyphi.schemas.decisions import Outcome
 from whyphi.schemas.errors import WhyphiError
 from whyphi.schemas.signature import Feature, Signature
@@ -109,6 +109,7 @@ class SolverStats(NamedTuple):
     converged: bool = True
     seed: int | None = None
     standard_error: Floats | None = None  # (players,), if anything was sampled
+    structure: Structure | None = None  # how we know what the owner's steps mix, if that was used
 
     @property
     def exact(self) -> bool:
@@ -199,6 +200,22 @@ class Explanations:
     @property
     def converged(self) -> Flags:
         return np.array([each.converged for each in self.stats])
+
+    @property
+    def structure(self) -> list[Structure | None]:
+        """For values that rest on which features the model's own steps mix: how that is known."""
+        return [each.structure for each in self.stats]
+
+    def extend(self, later: "Sequence[Explanations]") -> None:
+        """Append the results for further rows of the same table."""
+        for each in later:
+            self.errors |= {len(self.stats) + index: error for index, error in each.errors.items()}
+            self.stats += each.stats
+        parts = [self, *later]
+        self.rows = self.rows._replace(values=np.concatenate([each.rows.values for each in parts]))
+        for name in ("target_index", "prediction", "probability", "base_value", "phi"):
+            if getattr(self, name) is not None:
+                setattr(self, name, np.concatenate([getattr(each, name) for each in parts]))
 
     def to_frame(self) -> "pd.DataFrame":
         """phi, with a column for each player."""

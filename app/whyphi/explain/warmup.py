@@ -1,13 +1,16 @@
 """Compiles every kernel, or loads it from the cache, so that no request has to."""
 
+from itertools import product
+
 import numpy as np
 
 from whyphi.explain.background.rows import build_background
 from whyphi.explain.engine import Engine
 from whyphi.explain.plan import fitting_methods
+from whyphi.models.cuts import Intake
 from whyphi.models.encoders import unchanged
 from whyphi.models.links import Link
-from whyphi.models.model import BlackBox, Head, Model, Scorer
+from whyphi.models.model import BlackBox, Front, Head, Model, Scorer
 from whyphi.models.trees import Tree, build_forest
 from whyphi.schemas.explanations import Options
 from whyphi.schemas.signature import Feature, Signature
@@ -32,8 +35,9 @@ def compile_kernels() -> None:
         units={"raw": "log-odds", "probability": "probability"},
     )
     background = build_background(as_table(rng.normal(size=(_REFERENCES, _COLUMNS))), features)
-    for head in _heads(rng):
-        raw = Scorer(unchanged(_COLUMNS), head, Link("margin"))
+    plain, heads = unchanged(_COLUMNS), _heads(rng)
+    for encoder, head in [*product([plain], heads), *product([_front(features)], heads[:2])]:
+        raw = Scorer(encoder, head, Link("margin"))
         model = Model(signature, {"raw": raw, "probability": raw._replace(link=Link("logistic"))})
         engine = Engine(model, background, {}, budgets=dict.fromkeys(signature.units, _BUDGET))
         row = engine.parser.parse_any(rng.normal(size=_COLUMNS))
@@ -41,6 +45,14 @@ def compile_kernels() -> None:
             for method in fitting_methods(engine.prepared(scale).context(1)):
                 engine.explain(engine.plan(Options(explainer=method, scale=scale)), row)
     warm_up_trees()
+
+
+def _front(features: tuple[Feature, ...]) -> Front:
+    """Multiplies each feature by the first."""
+    reads = np.eye(_COLUMNS, dtype=np.bool_)
+    reads[:, 0] = True
+    intake = Intake(features, np.zeros(_COLUMNS, np.bool_), unchanged(_COLUMNS))
+    return Front(lambda rows: rows.values * rows.values[:, :1], intake, reads, is_known=False)
 
 
 def _heads(rng: np.random.Generator) -> list[Head]:

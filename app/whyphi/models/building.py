@@ -1,7 +1,7 @@
 """A fitted model and a background become a verified `Model`."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from whyphi.models import offsets
 from whyphi.models.adapters import function, library_of, source_for
 from whyphi.models.encoders import unchanged
 from whyphi.models.fitted_dtypes import evident_dtypes, with_text_codes
+from whyphi.models.fronts import scorers_with_front
 from whyphi.models.model import BlackBox, Model, Scorer
 from whyphi.models.source import Hints, NoFastPath, Source, quietly
 from whyphi.models.verify.comparison import discrepancy, probes_for
@@ -30,8 +31,17 @@ _REPEAT_TOLERANCE = 1e-3
 _FAILS = "The model fails on the background's rows"
 
 
-def build_model(fitted: Any, background: Table, facts: ModelFacts = ModelFacts()) -> Model:  # noqa: B008
-    """Each scale gets its fast path if that reproduces the model, and else is a `BlackBox`."""
+def build_model(
+    fitted: Any,
+    background: Table,
+    facts: ModelFacts = ModelFacts(),  # noqa: B008
+    *,
+    may_cut: bool = True,
+) -> Model:
+    """Each scale gets its fast path if that reproduces the model, and else is a `BlackBox`.
+
+    With `may_cut`, a model that has no portable form may get a fast path behind a `Front`.
+    """
     if facts.offset is not None:
         return _build_with_offset(fitted, background, facts, facts.offset)
     hints = hints_from(background, facts)
@@ -54,13 +64,15 @@ def build_model(fitted: Any, background: Table, facts: ModelFacts = ModelFacts()
                 signature = function.with_outputs(fitted, signature, rows)
         truth = partial(source.predict, fitted, signature, scale=signature.default_scale)
         signature = narrowed_signature(truth, signature, rows)
-        model = Model(signature, verified_scorers(source, fitted, signature, rows))
+        model = Model(signature, verified_scorers(source, fitted, signature, rows, may_cut))
         source.check(fitted, model, hints, rows)
-        dtypes = evident_dtypes(fitted, model, hints, rows)
+        # Thresholds behind a front say nothing about the raw columns' dtypes.
+        whole = {scale: scorer.without_front() for scale, scorer in model.scorers.items()}
+        dtypes = evident_dtypes(fitted, Model(signature, whole), hints, rows)
     if not dtypes:
         return model
     facts = facts.model_copy(update={"dtypes": facts.dtypes | dtypes})
-    return build_model(fitted, background, facts)
+    return build_model(fitted, background, facts, may_cut=may_cut)
 
 
 def _has_own_steps(fitted: Any) -> bool:
@@ -143,7 +155,7 @@ def narrowed_signature(truth: Predict, signature: Signature, rows: Rows) -> Sign
 
 
 def verified_scorers(
-    source: Source, fitted: Any, signature: Signature, rows: Rows
+    source: Source, fitted: Any, signature: Signature, rows: Rows, may_cut: bool = True
 ) -> dict[Scale, Scorer]:
     absence = "The model has no closed form on this scale."
     try:
@@ -154,20 +166,36 @@ def verified_scorers(
         raise
     except Exception as error:  # such as a later library's attributes; its `predict` still serves
         fast_paths, absence = {}, f"The model could not be converted ({_cause(error)})."
+    if not fast_paths and may_cut:
+        fast_paths = _behind_front(source, fitted, signature, rows)
     prober = Prober(signature.features, rows)
     probes = {}
     scorers = {}
     for scale in signature.units:
         scorer, reason = fast_paths.get(scale), None
         if scorer is not None:
+            whole = scorer.without_front()  # its head was probed when the rest was built
             if id(scorer.head) not in probes:
-                probes[id(scorer.head)] = probes_for(scorer, prober)
+                probes[id(scorer.head)] = probes_for(whole, prober)
             truth = partial(source.predict, fitted, signature, scale=scale)
-            reason = discrepancy(scorer, truth, signature, prober, probes[id(scorer.head)])
+            reason = discrepancy(whole, truth, signature, prober, probes[id(scorer.head)])
         if scorer is None or reason is not None:
             scorer = black_box(source, fitted, signature, scale, reason or absence)
         scorers[scale] = scorer
     return scorers
+
+
+def _behind_front(
+    source: Any, fitted: Any, signature: Signature, rows: Rows
+) -> dict[Scale, Scorer]:
+    """Unverified fast paths from the first cut that gives any, if the adapter can cut models."""
+    build_rest = partial(build_model, may_cut=False)
+    # Whatever fails here, in a step or in a library, the model's own `predict` still serves.
+    with suppress(Exception):
+        for cut in source.cuts(fitted, signature) if hasattr(source, "cuts") else ():
+            with suppress(Exception):
+                return scorers_with_front(fitted, signature, cut, rows, build_rest)
+    return {}
 
 
 def black_box(

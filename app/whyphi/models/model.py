@@ -1,15 +1,16 @@
 """A model as the engine sees it: for each output scale, an encoder, a head and a link."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from whyphi.models.encoders import Encoder
+from whyphi.models.cuts import Intake
+from whyphi.models.encoders import Encoder, unchanged
 from whyphi.models.links import Link
 from whyphi.schemas.base import Scale
 from whyphi.schemas.signature import Signature
-from whyphi.shapley.arrays import Flags, Floats
+from whyphi.shapley.arrays import Flags, Floats, Integers
 from whyphi.shapley.forest import LEAF, Forest
 from whyphi.shapley.forms import Linear, Network, RbfMachine
 from whyphi.tables.rows import Rows
@@ -21,6 +22,27 @@ class BlackBox(NamedTuple):
     predict: Callable[[Rows], Floats]  # to float64 (n, scores)
     reason: str  # why no closed form applies, as a sentence for the user
     is_remote: bool = False
+
+
+class Front(NamedTuple):
+    """An encoder that is the owner's code. It can only be called, and may mix features.
+
+    `transform` is safe to call from several threads, and raises `InvalidInput` for bad rows.
+    """
+
+    transform: Callable[[Rows], Floats]  # raw rows to the head's (n, columns)
+    intake: Intake  # the portable part of `transform`, which follows `code`
+    reads: Flags  # (columns, features); the features that each column depends on
+    is_known: bool  # whether `reads` follows from how the front is built, or was only observed
+    code: Callable[[Any], Any] | None = None  # the owner's part of `transform`
+
+    @property
+    def sources(self) -> Integers:
+        """The first feature that each column depends on."""
+        return np.asarray(self.reads.argmax(axis=1), np.int64)
+
+    def encode(self, rows: Rows) -> Rows:
+        return Rows(self.transform(rows))
 
 
 class OffsetForest(NamedTuple):
@@ -70,6 +92,10 @@ class Scorer(NamedTuple):
 
     @property
     def traits(self) -> Traits:
+        if isinstance(self.encoder, Front):
+            traits = _KERNEL_TRAITS[type(self.head)]._replace(runs_in="library")
+            mixes = self.encoder.reads.sum(axis=1).max() > 1  # then each hybrid is scored whole
+            return traits._replace(enumeration_discount=1) if mixes else traits
         if not isinstance(self.head, BlackBox):
             return _KERNEL_TRAITS[type(self.head)]
         if self.head.is_remote:
@@ -97,6 +123,13 @@ class Scorer(NamedTuple):
     def predict(self, rows: Rows) -> Floats:
         """Raw rows to (n, targets). A regressor with one output gives one column."""
         return self.link.apply(self.scores(self.encoder.encode(rows)))
+
+    def without_front(self, reason: str = "") -> "Scorer":
+        """The same scale, as a black box if it has a `Front`. `reason` says why."""
+        if not isinstance(self.encoder, Front):
+            return self
+        head = BlackBox(lambda rows: self.scores(self.encoder.encode(rows)), reason)
+        return Scorer(unchanged(self.encoder.reads.shape[1]), head, self.link)
 
 
 class Model(NamedTuple):

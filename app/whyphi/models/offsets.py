@@ -13,7 +13,7 @@ import numpy as np
 from whyphi.models.adapters import library_of, source_for
 from whyphi.models.adapters.objectives import LOG_VALUE, Objective
 from whyphi.models.encoders import Branch, Branches, Encoder, OffsetTerm, Select, Steps
-from whyphi.models.model import BlackBox, Head, OffsetForest, Scorer
+from whyphi.models.model import BlackBox, Front, Head, OffsetForest, Scorer
 from whyphi.schemas.base import Scale
 from whyphi.schemas.errors import InvalidInput, invalid_field
 from whyphi.schemas.signature import Feature, Offset, Signature
@@ -110,7 +110,7 @@ def scorers_with(fitted: Any, signature: Signature, raw: Scorer) -> dict[Scale, 
     if objective.is_classifier and objective.link and objective.link.kind != "logistic":
         raise invalid_field("offset", "The model has a score for each class. Fit it as binary.")
     head = _head_with(raw.head, len(raw.encoder.sources), replaced_base)
-    return objective.scorers(_encoder_with(raw.encoder, signature), head, 1)
+    return objective.scorers(encoder_with(raw.encoder, signature), head, 1)
 
 
 def _own_columns(signature: Signature) -> Integers:
@@ -134,13 +134,18 @@ def _head_with(head: Head, column: int, replaced_base: float) -> Head:
     return head._replace(predict=predict)
 
 
-def _encoder_with(encoder: Encoder, signature: Signature) -> Encoder:
+def encoder_with(encoder: Encoder, signature: Signature) -> Encoder:
     """The same columns, and the transformed offset after them."""
     assert signature.offset is not None
     own, offset = _own_columns(signature), signature.offset
     place = [feature.name for feature in signature.features].index(offset.feature)
     sources = np.append(own[encoder.sources], place)
     term = Steps(sources[-1:], (Select(sources[-1:]), OffsetTerm(offset.feature, offset.transform)))
+    if isinstance(encoder, Front):
+        joined = _Joined(sources, signature, encoder, term)
+        reads = np.zeros((len(sources), len(signature.features)), np.bool_)
+        reads[:-1, own], reads[-1, place] = encoder.reads, True
+        return encoder._replace(transform=lambda rows: joined.encode(rows).values, reads=reads)
     if not isinstance(encoder, Steps):
         return _Joined(sources, signature, encoder, term)
     positions = np.arange(len(sources))

@@ -160,7 +160,9 @@ def background_size(background: BackgroundLabel) -> str:
 
 def accuracy(explainer: ExplainerLabel) -> str:
     if explainer.exact:
-        return "by full enumeration" if explainer.type == "exact" else "exact"
+        how = "by full enumeration" if explainer.type == "exact" else "exact"
+        is_observed = explainer.structure == "observed"
+        return f"{how}, given the dependencies observed" if is_observed else how
     if explainer.type in ("deep", "gradient"):
         return "approximate"
     return f"estimated from {counted(explainer.evaluations, 'model evaluation')}"

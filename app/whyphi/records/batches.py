@@ -100,6 +100,7 @@ def as_result(answer: RowJSON) -> dict[str, Any]:
     result = {key: answer.get(key) for key in _ATTRIBUTION_KEYS}
     result.update(answer["explainer"], target=answer["output"]["target"], line=answer.get("line"))
     result["explainer"] = result.pop("type")
+    result.setdefault("structure", None)
     return result
 
 
@@ -112,6 +113,7 @@ class _BatchSummary:
         self._importance: dict[Label | None, Importance] = {}
         self._exact = self._converged = True
         self._evaluations = 0
+        self._structure: dict[str, str] = {}  # the label, once a row has one
 
     def add(self, piece: list[RowJSON]) -> None:
         by_target = defaultdict(list)
@@ -121,6 +123,8 @@ class _BatchSummary:
                 self._exact &= answer["explainer"]["exact"]
                 self._converged &= answer["explainer"]["converged"]
                 self._evaluations += answer["explainer"]["evaluations"]
+                if "structure" in answer["explainer"]:
+                    self._structure = {"structure": answer["explainer"]["structure"]}
         for target, rows in by_target.items():
             importance = self._importance.setdefault(target, Importance(self.metadata.players))
             importance.add(np.array([list(row["phi"].values()) for row in rows]))
@@ -146,6 +150,7 @@ class _BatchSummary:
                 "evaluations": self._evaluations,
                 "seed": metadata.request.get("seed"),
                 "converged": self._converged,
+                **self._structure,
             },
             "catalogue_revision": metadata.catalogue_revision,
             "importance": means.get(target),

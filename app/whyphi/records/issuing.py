@@ -14,7 +14,7 @@ from whyphi.explain.methods import RECIPES
 from whyphi.explain.result import Explanations, ReasonJSON
 from whyphi.records.record import IdHasher, Kind, Record, salted
 from whyphi.registry.resolve import ResolvedRequest
-from whyphi.schemas.base import Cell, Label, Method, Notice, Scale
+from whyphi.schemas.base import Cell, Label, Method, Notice, Scale, Structure
 from whyphi.schemas.decisions import Outcome
 from whyphi.schemas.explanations import (
     BackgroundLabel,
@@ -51,6 +51,7 @@ class ExplainerJSON(TypedDict):
     evaluations: int
     seed: int | None
     converged: bool
+    structure: NotRequired[Structure]
 
 
 class _OpeningKeys(TypedDict):
@@ -303,4 +304,6 @@ def _answers(
             "repeat_of": None,  # known only as the record is committed
             **closing,
         }
+        if stats.structure is not None:
+            explanation["explainer"]["structure"] = stats.structure
         yield explanation

@@ -57,7 +57,8 @@ class RecourseSearch:
         budget: int,
     ) -> RecourseResult:
         """The cheapest plans for one row that `budget` evaluations of the model can find."""
-        signature, scorer = self._model.signature, self._model.scorers[goal.scale]
+        # A proof needs each column to follow one feature, which nothing proves of a front.
+        signature, scorer = self._model.signature, self._model.scorers[goal.scale].without_front()
         check_changeable(changeable, signature.features)
         row, moves = self._moves(row, changeable, goal.scale)
         with np.errstate(all="ignore"):
@@ -98,7 +99,7 @@ class RecourseSearch:
     ) -> tuple[Rows, list[Move]]:
         """The features that can move and that the model reads, in the model's order."""
         signature, moves = self._model.signature, []
-        scorer = self._model.scorers[scale]
+        scorer = self._model.scorers[scale].without_front()
         is_read = set(scorer.encoder.sources[scorer.columns_read()].tolist())
         for column, feature in enumerate(signature.features):
             if (allowed := changeable.get(feature.name)) is None:

@@ -10,6 +10,7 @@ Label = str | bool | int | float
 Cell = Label | None
 """One value of a row. `None` is a missing value."""
 
+Structure = Literal["known", "observed"]
 Scale = Literal["raw", "probability", "response"]
 
 Method = Literal[

@@ -135,6 +135,15 @@ def invalid_field(field: str, message: str, *, code: str | None = None) -> Inval
     )
 
 
+def model_rejected(error: Exception, subject: str = "The model") -> InvalidInput:
+    """Whatever a user's model raised, as a fault of the rows that it was given."""
+    cause = str(error).partition("\n")[0][:300]
+    return InvalidInput(
+        f"{subject} raised {type(error).__name__} on these values: {cause}",
+        code="model_rejected_input",
+    )
+
+
 def did_you_mean(given: object, known: Iterable[object]) -> str:
     """A sentence to append that offers the nearest known name, or nothing if none is near."""
     by_folded_name = {str(name).casefold(): name for name in known}

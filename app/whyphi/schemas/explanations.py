@@ -15,6 +15,7 @@ from whyphi.schemas.base import (
     Request,
     Response,
     Scale,
+    Structure,
     Text,
     number_as_text,
 )
@@ -191,12 +192,22 @@ class OutputLabel(Response):
     target: Label | None = Field(description="`null` for a lone output, or if rows differ in it.")
 
 
+StructureLabel = Annotated[
+    Structure | None,
+    Field(
+        description="Present if the values rest on which features the model's own steps mix: "
+        "`known` from how the steps are built, or `observed` by trial and checked for this row."
+    ),
+]
+
+
 class ExplainerLabel(Response):
     type: Method
     exact: bool = Field(description="True only for a closed form or a full enumeration.")
     evaluations: int
     seed: int | None
     converged: bool = Field(description="False if `tolerance` was asked for and not reached.")
+    structure: StructureLabel = None
 
 
 class Reason(Response):
@@ -286,6 +297,7 @@ class RowResult(Attribution):
     evaluations: int
     seed: int | None
     converged: bool
+    structure: StructureLabel = None
 
 
 class RowFailure(Response):

@@ -49,6 +49,7 @@ def flatten(
     }
     columns |= {name: [value] * len(results) for name, value in constants.items()}
     columns["line"] = [result.get("line") for result in results]
+    columns["structure"] = [result.get("structure") for result in results]
     # This can be long, so only the first row has it.
     columns["skipped_lines"] = [None] * len(results)
     if results and (skipped := labels["skipped_lines"]):

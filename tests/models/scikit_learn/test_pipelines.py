@@ -239,20 +239,20 @@ class MixesRarely(TransformerMixin, BaseEstimator):
 
 
 @pytest.mark.parametrize(
-    ("steps", "words"),
+    ("steps", "words", "method"),
     [
-        ((decomposition.PCA(3), FOREST), "PCA mixes"),
-        ((pre.PolynomialFeatures(), Ridge()), "PolynomialFeatures mixes"),
-        ((pre.Normalizer(), Ridge()), "Normalizer mixes"),
-        ((KNNImputer(), Ridge()), "KNNImputer mixes"),
-        ((decomposition.PCA(3), pre.Binarizer(), Ridge()), "PCA mixes"),
-        ((pre.FunctionTransformer(np.fliplr), Ridge()), "fliplr"),
-        ((MixesRarely(), Ridge()), "MixesRarely"),
+        ((decomposition.PCA(3), FOREST), "PCA mixes", "exact"),
+        ((pre.PolynomialFeatures(), Ridge()), "PolynomialFeatures mixes", "linear"),
+        ((pre.Normalizer(), Ridge()), "Normalizer mixes", "exact"),
+        ((KNNImputer(), Ridge()), "KNNImputer mixes", "linear"),
+        ((decomposition.PCA(3), pre.Binarizer(), Ridge()), "PCA mixes", "exact"),
+        ((pre.FunctionTransformer(np.fliplr), Ridge()), "fliplr", "linear"),
+        ((MixesRarely(), Ridge()), "MixesRarely", "linear"),
     ],
 )
-def test_mixing_and_unknown_steps_make_a_black_box(steps, words):
+def test_mixing_and_unknown_steps_have_no_portable_form(steps, words, method):
     model = pipeline("passthrough", ONE_HOT, *steps)
-    signature = check(model, "exact").signature
+    signature = check(model, method).signature
     with pytest.raises(NoFastPath, match=words):
         scikit_learn.convert(model, signature)
 
@@ -269,7 +269,7 @@ def test_free_text():
     frame, score = mixed(gaps=False)
     frame["home"] = frame.home + " near " + frame.home.shift(fill_value="town")
     steps = make_column_transformer((TfidfVectorizer(), "home"), remainder="passthrough")
-    explainer = assert_explained(fit(make_pipeline(steps, Ridge()), frame, score), frame, "exact")
+    explainer = assert_explained(fit(make_pipeline(steps, Ridge()), frame, score), frame, "linear")
     assert explainer.signature.features[1].type == "text"
     alone = fit(make_pipeline(TfidfVectorizer(), Ridge()), frame.home, score)
     assert_explained(alone, frame[["home"]], "exact", output=lambda rows: alone.predict(rows.home))
@@ -278,7 +278,7 @@ def test_free_text():
 def test_a_users_step_gets_the_frame_with_its_text():
     ratio = pre.FunctionTransformer(lambda frame: frame.assign(age=frame.income / frame.age))
     model = make_pipeline(ratio, pipeline("passthrough", ONE_HOT, Ridge()))
-    assert check(model, "exact").signature.features[1].type == "text"
+    assert check(model, "linear").signature.features[1].type == "text"
 
 
 def test_integers_that_a_users_step_spells_out_are_never_spelt_as_floats():
@@ -289,8 +289,8 @@ def test_integers_that_a_users_step_spells_out_are_never_spelt_as_floats():
         whyphi.Explainer(model, frame.astype({"grade": float}).to_dict("records"))
     result = whyphi.Explainer(model, frame.to_dict("records")).explain(frame[:5])
     np.testing.assert_allclose(result.prediction, model.predict(frame[:5]))
-    assert_explained(model, frame, "exact")
-    assert_explained(model, frame, "exact", categories={"grade": [10, 3, -2, 40]})
+    assert_explained(model, frame, "linear")
+    assert_explained(model, frame, "linear", categories={"grade": [10, 3, -2, 40]})
 
 
 @pytest.mark.parametrize("step", [pre.FunctionTransformer(np.log), pre.PowerTransformer("box-cox")])

@@ -233,3 +233,11 @@ def _tidy_labels(rows: Rows, features: Sequence[Feature]) -> Rows:
     values[is_unseen] = codes[places]
     values[index] = long_integers.stand_in(values[index], (-1 - codes[long_places]).astype(int))
     return Rows(values, tuple(rows.unseen[place] for place in used))
+
+
+def merge_equal_rows(rows: Floats, weights: Floats) -> tuple[Floats, Floats]:
+    """The distinct rows of a matrix, and each one's share of the total weight."""
+    as_bytes = np.ascontiguousarray(rows).view(f"V{rows.itemsize * rows.shape[1]}")
+    _, first, group = np.unique(as_bytes[:, 0], return_index=True, return_inverse=True)
+    totals = np.bincount(group, weights)
+    return np.ascontiguousarray(rows[first]), totals / totals.sum()

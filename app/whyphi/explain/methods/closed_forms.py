@@ -5,13 +5,22 @@ from typing import cast
 import numpy as np
 
 from whyphi.explain.methods.games import count_players_read
-from whyphi.explain.methods.recipe import BulkSolver, OutOfReach, Recipe, RowSolver, SolverContext
+from whyphi.explain.methods.recipe import (
+    MIXES,
+    BulkSolver,
+    OutOfReach,
+    Recipe,
+    RowSolver,
+    SolverContext,
+)
 from whyphi.models.model import OffsetForest, forest_of
 from whyphi.shapley import linear, quadrature
 from whyphi.shapley.arrays import Floats
 from whyphi.shapley.forest import Forest
 from whyphi.shapley.forms import Linear, RbfMachine
 from whyphi.shapley.game import Budget, Solution
+from whyphi.shapley.mixtures.table import Mixtures, linear_values
+from whyphi.shapley.mixtures.walk import forest_values
 from whyphi.shapley.tree import PreparedForest
 from whyphi.tables.rows import Rows
 
@@ -35,9 +44,13 @@ class _LinearSolver(BulkSolver):
         score, factor = context.scorer.link.score_of(context.target)
         coefficients = factor * cast(Linear, context.scorer.head).coefficients[:, score]
         self._prepared = linear.prepare(coefficients, context.references)
+        self._weights = context.references.weights
 
     def solve(self, rows: Floats, threads: int) -> Floats:
         return linear.shapley_values(self._prepared, rows)
+
+    def solve_mixed(self, mixtures: Mixtures, prediction: float, budget: Budget) -> Solution:
+        return Solution(linear_values(mixtures, self._prepared.coefficients, self._weights))
 
 
 def _tree_objection(context: SolverContext) -> str | None:
@@ -52,10 +65,13 @@ class _TreeSolver(BulkSolver):
     def __init__(self, context: SolverContext) -> None:
         forest = cast(Forest, forest_of(context.scorer.head))
         score, factor = context.scorer.link.score_of(context.target)
-        self._prepared = PreparedForest(
-            forest, score, factor, context.references, context.memory_budget
-        )
-        self.nbytes = self._prepared.nbytes
+        self._forest, self._score, self._factor = forest, score, factor
+        self._weights = context.references.weights
+        if context.mixed_reads is None:  # else no row would use the tables
+            self._prepared = PreparedForest(
+                forest, score, factor, context.references, context.memory_budget
+            )
+            self.nbytes = self._prepared.nbytes
         self._offset = None
         if isinstance(context.scorer.head, OffsetForest):
             # Shapley values are additive, so the offset's are those of a linear model.
@@ -67,9 +83,20 @@ class _TreeSolver(BulkSolver):
         phi = self._prepared.shapley_values(rows, threads)
         return phi if self._offset is None else phi + linear.shapley_values(self._offset, rows)
 
+    def solve_mixed(self, mixtures: Mixtures, prediction: float, budget: Budget) -> Solution:
+        phi = forest_values(self._forest, self._score, mixtures, self._weights)
+        if phi is None:
+            raise OutOfReach("A path through a tree depends on too many features.")
+        phi = phi * self._factor + 0.0  # adding 0 mends the -0.0 that a negative factor makes
+        if self._offset is not None:
+            phi += linear_values(mixtures, self._offset.coefficients, self._weights)
+        return Solution(phi)
+
 
 def _quadrature_objection(context: SolverContext) -> str | None:
     _, head, link = context.scorer
+    if context.mixed_reads is not None:
+        return MIXES
     if isinstance(head, RbfMachine):
         return None if link.is_linear else "it serves an RBF machine only on the scale `raw`"
     if isinstance(head, Linear) and link.kind in ("logistic", "sigmoid"):

@@ -16,6 +16,7 @@ from whyphi.shapley.forest import Forest
 from whyphi.shapley.game import Budget, Game, Solution
 from whyphi.shapley.hybrids import dense, forest
 from whyphi.shapley.hybrids.batch import Hybrids, mark_differences, mix
+from whyphi.shapley.mixtures.table import Mixtures, look_up, players_that_matter
 from whyphi.shapley.sampling.estimation import Estimator
 from whyphi.tables.rows import Rows
 
@@ -33,6 +34,8 @@ Outputs = Callable[[Hybrids, tuple[Label, ...]], Floats]  # also takes the row's
 
 def count_players_read(context: SolverContext) -> int:
     """How many players could differ from a reference row."""
+    if context.mixed_reads is not None:
+        return int(context.mixed_reads.any(axis=0).sum())
     players = context.references.player_of_column
     return len(set(players[context.scorer.columns_read()].tolist()))
 
@@ -58,7 +61,7 @@ class GameSolver(RowSolver):
         self._read = context.scorer.columns_read()
         self._outputs, width = _prepare_outputs(context)
         self._step = max(_CELLS_PER_BLOCK // max(width, context.references.n_players), 1)
-        if context.scorer.traits.runs_in == "library":
+        if isinstance(context.scorer.head, BlackBox) and not context.scorer.head.is_remote:
             fewest = min(_FEWEST_ROWS_PER_CALL, _MOST_CELLS_PER_CALL // width)
             self._step = min(max(self._step, fewest), _MOST_ROWS_PER_CALL)
 
@@ -81,6 +84,25 @@ class GameSolver(RowSolver):
         differs = np.zeros((len(rows), n_players), np.bool_)
         mark_differences(own[None], rows, self._read, player_of_column, differs)
         return Game(evaluate, differs, weights, prediction, self._context.reference_outputs)
+
+    def solve_mixed(self, mixtures: Mixtures, prediction: float, budget: Budget) -> Solution:
+        return self._solve(self.mixed_game(mixtures, prediction), budget)
+
+    def mixed_game(self, mixtures: Mixtures, prediction: float) -> Game:
+        """The game of a row whose hybrids' columns are looked up in its mixtures."""
+        scorer, target, background, outputs = self._context[:4]
+        step = max(_CELLS_PER_BLOCK // len(self._read), 1)
+
+        def evaluate(references: Integers, coalitions: Flags) -> Floats:
+            found = np.empty(len(references))
+            for start in range(0, len(references), step):
+                block = slice(start, start + step)
+                columns = look_up(mixtures, references[block], coalitions[block])
+                found[block] = scorer.link.apply(scorer.scores(Rows(columns)))[:, target]
+            return found
+
+        differs = players_that_matter(mixtures, self._read)
+        return Game(evaluate, differs, background.weights, prediction, outputs)
 
 
 def _prepare_outputs(context: SolverContext) -> tuple[Outputs, int]:

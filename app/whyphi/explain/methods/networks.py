@@ -6,7 +6,7 @@ from typing import cast
 import numpy as np
 
 from whyphi.explain.methods.games import COUPLING_LINKS
-from whyphi.explain.methods.recipe import Recipe, RowSolver, SolverContext
+from whyphi.explain.methods.recipe import MIXES, Recipe, RowSolver, SolverContext
 from whyphi.models.links import LinkKind
 from whyphi.shapley import gradients
 from whyphi.shapley.arrays import Floats
@@ -27,7 +27,9 @@ _CURVES: dict[LinkKind, Curve] = {
 
 
 def _objection(context: SolverContext) -> str | None:
-    return None if isinstance(context.scorer.head, Network) else "the model is not a dense network"
+    if not isinstance(context.scorer.head, Network):
+        return "the model is not a dense network"
+    return None if context.mixed_reads is None else MIXES
 
 
 class _NetworkSolver(RowSolver):

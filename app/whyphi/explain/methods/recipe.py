@@ -5,9 +5,12 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from whyphi.models.model import Scorer
-from whyphi.shapley.arrays import Floats
+from whyphi.shapley.arrays import Flags, Floats
 from whyphi.shapley.game import Budget, EncodedBackground, Solution
+from whyphi.shapley.mixtures.table import Mixtures
 from whyphi.tables.rows import Rows
+
+MIXES = "the steps before the model mix its features"
 
 
 class SolverContext(NamedTuple):
@@ -18,22 +21,30 @@ class SolverContext(NamedTuple):
     references: EncodedBackground
     reference_outputs: Floats  # (references,)
     memory_budget: int  # bytes that a solver may keep
+    # (columns, players), if some column depends on several players. Rows then come as `Mixtures`.
+    mixed_reads: Flags | None = None
 
 
-class BulkSolver(ABC):
-    """A closed form, for many rows at once. Safe to call from several threads."""
+class Solver(ABC):  # noqa: B024
+    """A method, prepared for one context. Safe to call from several threads."""
 
     nbytes: int = 0
+
+    def solve_mixed(self, mixtures: Mixtures, prediction: float, budget: Budget) -> Solution:
+        """One row, for which some column depends on several players."""
+        raise OutOfReach("The steps before the model mix its features.")
+
+
+class BulkSolver(Solver):
+    """A closed form, for many rows at once."""
 
     @abstractmethod
     def solve(self, rows: Floats, threads: int) -> Floats:
         """Take encoded rows (n, columns), and return their Shapley values (n, players)."""
 
 
-class RowSolver(ABC):
-    """Works on one row at a time. Safe to call from several threads."""
-
-    nbytes: int = 0
+class RowSolver(Solver):
+    """Works on one row at a time."""
 
     @abstractmethod
     def solve(self, row: Rows, prediction: float, budget: Budget) -> Solution:

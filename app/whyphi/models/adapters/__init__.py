@@ -12,6 +12,7 @@ _MODULES = {
     "catboost": "catboost",
     "onnx": "onnx",
     "sklearn": "scikit_learn",
+    "statsmodels": "statsmodels",
 }
 
 

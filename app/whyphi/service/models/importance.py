@@ -95,6 +95,7 @@ def _measure(
             evaluations=int(result.evaluations.sum()),
             seed=None,
             converged=bool(result.converged.all()),
+            structure=next(filter(None, result.structure), None),
         ),
         rows=SurveyedRows(count=found.drawn, sampled=not found.is_whole, description=description),
         importance={player: found.importance[i] for player, i in ranked.items()},

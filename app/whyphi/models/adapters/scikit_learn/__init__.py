@@ -5,6 +5,8 @@ from typing import Any
 
 from whyphi.models.adapters import source_for
 from whyphi.models.adapters.scikit_learn import conversion, prediction, signatures, structure
+from whyphi.models.adapters.scikit_learn.cutting import cuts as cuts
+from whyphi.models.adapters.scikit_learn.prediction import feed as feed
 from whyphi.models.model import Model, Scorer
 from whyphi.models.source import Hints
 from whyphi.models.verify.input_checks import check_as_given

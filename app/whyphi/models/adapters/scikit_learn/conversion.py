@@ -56,6 +56,12 @@ def convert(fitted: Any, signature: Signature) -> dict[Scale, Scorer]:
     }
 
 
+def may_have_head(final: Any) -> bool:
+    """Whether a pipeline's last step is of a kind that has a closed form."""
+    is_known = structure.kind(final) in (*_HEADS, *ENSEMBLES, "RFE", "RFECV")
+    return is_known or structure.is_booster(final) or heads.is_linear(final)
+
+
 def first_trees(fitted: Any, features: Sequence[Feature]) -> tuple[Any, Scorer]:
     """The first model of trees at any depth, and its scores, even inside a black box."""
     waiting = [(fitted, _raw(features))]

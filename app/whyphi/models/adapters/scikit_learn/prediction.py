@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from traceback import walk_tb
@@ -19,7 +19,7 @@ from whyphi.models.adapters.scikit_learn.structure import VECTORIZERS, Use, find
 from whyphi.models.links import Link
 from whyphi.models.source import quietly
 from whyphi.schemas.base import Label, Scale
-from whyphi.schemas.errors import InvalidInput
+from whyphi.schemas.errors import InvalidInput, model_rejected
 from whyphi.schemas.signature import Feature, Signature
 from whyphi.shapley.arrays import Floats
 from whyphi.tables.dtypes import NARROW_FLOATS, as_array, by_kind_of_row, cast, cast_numbers
@@ -44,27 +44,29 @@ _PREPARED: dict[tuple[int, int], _Prepared] = {}
 def predict(fitted: Any, signature: Signature, rows: Rows, scale: Scale) -> Floats:
     if not len(rows.values):
         return np.empty((0, len(signature.targets) or 1))
-    of_one_kind = partial(_predict, fitted, signature, scale=scale)
+    return feed(fitted, signature, rows, partial(outputs, fitted, signature, scale=scale))
+
+
+def feed(fitted: Any, signature: Signature, rows: Rows, call: Callable[[Any], Floats]) -> Floats:
+    """Call a function on the rows, put in the form that the estimator was fitted on."""
+    of_one_kind = partial(_feed, fitted, signature, call=call)
     return by_kind_of_row(of_one_kind, rows, signature.features)
 
 
-def _predict(fitted: Any, signature: Signature, rows: Rows, scale: Scale) -> Floats:
+def _feed(fitted: Any, signature: Signature, rows: Rows, call: Callable[[Any], Floats]) -> Floats:
     failures = []
     uses, lock, has_pool = _prepared(fitted, signature)
     for given in model_inputs(fitted, signature.features, uses, rows):
         try:
             with lock, quietly(), parallel_config("sequential") if has_pool else nullcontext():
-                return outputs(fitted, signature, given, scale)
+                return call(given)
         except MemoryError:
             raise
         except Exception as error:  # A user's own step may raise anything.
             failures.append(error)
-    cause = str(failures[0]).partition("\n")[0][:300]
-    raise InvalidInput(
-        f"{_step_at_fault(fitted, failures[0])} raised {type(failures[0]).__name__} on these "
-        f"values: {cause}",
-        code="model_rejected_input",
-    ) from failures[0]
+    if isinstance(failures[0], InvalidInput):
+        raise failures[0]
+    raise model_rejected(failures[0], _step_at_fault(fitted, failures[0])) from failures[0]
 
 
 def _step_at_fault(fitted: Any, error: Exception) -> str:

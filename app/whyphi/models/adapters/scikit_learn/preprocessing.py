@@ -237,7 +237,7 @@ def _clip(table: ColumnSet, low: float, high: float) -> ColumnSet:
     return table.compute("maximum", low).compute("minimum", high)
 
 
-_COLUMN_WISE: dict[str, Callable[[Any, ColumnSet], ColumnSet]] = {
+COLUMN_WISE: dict[str, Callable[[Any, ColumnSet], ColumnSet]] = {
     "SimpleImputer": impute,
     "MissingIndicator": flag_missing,
     "OneHotEncoder": one_hot,
@@ -280,8 +280,8 @@ def _transform_stage(step: Any, table: ColumnSet) -> ColumnSet:
         return _side_by_side(step, table)
     if name == "FunctionTransformer":
         return function(step, table)
-    if name in _COLUMN_WISE:
-        made = _COLUMN_WISE[name](step, validated(step, table).held_as(table.dtype))
+    if name in COLUMN_WISE:
+        made = COLUMN_WISE[name](step, validated(step, table).held_as(table.dtype))
         return made.held_as(_output_dtype(step, table)).rounded()
     if name and isinstance(step, SelectorMixin):
         return validated(step, table).take(step.get_support(indices=True))

@@ -74,6 +74,7 @@ def has_log_link(regressor: Any) -> bool:
         return True
     loss = getattr(regressor, "_base_loss", None) or getattr(regressor, "_loss", None)
     is_log = type(getattr(loss, "link", None)).__name__ == "LogLink"
+    is_log |= structure.is_ebm(regressor) and regressor.link_ == "log"
     return is_log or getattr(regressor, "out_activation_", None) == "exp"
 
 
@@ -92,6 +93,8 @@ def _probability_link(classifier: Any) -> Link | None:
         slope = 1 / (count - 1)
     elif name in _BOOSTED:
         slope = 2.0 if classifier.loss == "exponential" else 1.0
+    elif structure.is_ebm(classifier) and classifier.link_ in ("logit", "mlogit", "vlogit"):
+        against_rest = classifier.link_ == "vlogit"
     elif name not in ("LinearDiscriminantAnalysis", "QuadraticDiscriminantAnalysis"):
         return None
     if count == 2:
@@ -110,6 +113,8 @@ def _defaults_to_raw(classifier: Any) -> bool:
     name = structure.kind(classifier)
     if name == "OneVsRestClassifier":
         return _defaults_to_raw(structure.stages(classifier.estimators_[0])[-1])
+    if structure.is_ebm(classifier):
+        return True
     family = type(classifier).__module__.split(".")[:2]
     is_linear_or_svm = family in (["sklearn", "linear_model"], ["sklearn", "svm"])
     return is_linear_or_svm or name in (*_BOOSTED, "LinearDiscriminantAnalysis")

@@ -13,6 +13,7 @@ import pandas as pd
 from sklearn.preprocessing import FunctionTransformer
 
 from whyphi.models.adapters import source_for
+from whyphi.models.adapters.front_calls import ScorecardBins
 from whyphi.models.naming import as_label
 from whyphi.models.source import Hints
 from whyphi.schemas.base import Label
@@ -28,6 +29,13 @@ _WRAPPERS = {
     "TunedThresholdClassifierCV": "estimator_",
     "SelfTrainingClassifier": "estimator_",
     "RANSACRegressor": "estimator_",
+}
+# imbalanced-learn's ensembles sample their rows in another way, and predict as these do.
+_RESAMPLING = {
+    "BalancedRandomForestClassifier": "RandomForestClassifier",
+    "BalancedBaggingClassifier": "BaggingClassifier",
+    "EasyEnsembleClassifier": "BaggingClassifier",
+    "RUSBoostClassifier": "AdaBoostClassifier",
 }
 SCALERS = ("StandardScaler", "RobustScaler", "MinMaxScaler", "MaxAbsScaler")
 _ENSEMBLES = (
@@ -45,12 +53,19 @@ Positions = list[int | None]
 
 def kind(estimator: Any) -> str:
     """The name of one of scikit-learn's own classes. Empty for a subclass, which may differ."""
-    own = type(estimator).__module__.startswith("sklearn.")
-    return type(estimator).__name__ if own else ""
+    module, name = type(estimator).__module__, type(estimator).__name__
+    if module.startswith("imblearn."):
+        return _RESAMPLING.get(name, "")
+    return name if module.startswith("sklearn.") else ""
 
 
 def is_booster(estimator: Any) -> bool:
     return type(estimator).__module__.partition(".")[0] in ("xgboost", "lightgbm", "catboost")
+
+
+def is_ebm(estimator: Any) -> bool:
+    """Whether it is one of InterpretML's explainable boosting machines."""
+    return type(estimator).__module__.startswith("interpret.") and hasattr(estimator, "eval_terms")
 
 
 def _unwrapped(estimator: Any) -> Any:
@@ -68,9 +83,12 @@ def stages(estimator: Any) -> list[Any]:
     estimator = _unwrapped(estimator)
     if estimator is None or isinstance(estimator, str):
         return []
-    if kind(estimator) == "Pipeline":
+    origin = (type(estimator).__module__.partition(".")[0], type(estimator).__name__)
+    if origin == ("optbinning", "Scorecard") and hasattr(estimator, "estimator_"):
+        return [ScorecardBins(estimator), *stages(estimator.estimator_)]
+    if origin in (("sklearn", "Pipeline"), ("feature_engine", "Pipeline")):
         return [stage for _, step in estimator.steps for stage in stages(step)]
-    if (type(estimator).__module__, type(estimator).__name__) == ("imblearn.pipeline", "Pipeline"):
+    if origin == ("imblearn", "Pipeline"):
         # Its samplers take part only in fitting.
         steps = [step for _, step in estimator.steps if not hasattr(step, "fit_resample")]
         return [stage for step in steps for stage in stages(step)]
