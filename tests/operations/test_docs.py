@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from tests.support.examples import APPLICANT
-from whyphi.api import server
+from whyphi.api import connections
 from whyphi.http import bodies
 from whyphi.schemas.signature import MAX_FEATURES
 from whyphi.service.settings import MB, Settings
@@ -26,7 +26,9 @@ def test_every_setting_is_listed_with_its_default():
 
 def test_the_limits_are_those_of_the_code():
     for row in (
-        f"headers | {server.MAX_HEAD_BYTES // 1024} KB",
+        f"headers | {connections.MAX_HEAD_BYTES // 1024} KB",
+        f"Time to send them | {connections.MAX_HEAD_SECONDS} s",
+        f"Connections to a worker | {connections.MAX_CONNECTIONS:,}",
         f"other JSON body | {bodies.MAX_JSON_BYTES // MB} MB",
         f"in a JSON body | {bodies.MAX_CONTAINERS:,} ",
         f"within a body | {bodies.MAX_PAUSE_SECONDS} s",

@@ -62,6 +62,7 @@ class Server:
         self.url = f"http://127.0.0.1:{self.port}"
         self.log_path = data_dir.with_name(f"{data_dir.name}-{self.port}.log")
         self.process = None
+        self.launcher = []  # a command that the server's own is passed to
         self._clients = []
         self.http = self.client(self.settings["admin_key"])
 
@@ -86,7 +87,10 @@ class Server:
         command = [sys.executable, "-m", "whyphi", "serve", "--port", str(self.port)]
         with self.log_path.open("ab") as log:
             self.process = subprocess.Popen(
-                [*command, *self.arguments], env=self.environment, stdout=log, stderr=log
+                [*self.launcher, *command, *self.arguments],
+                env=self.environment,
+                stdout=log,
+                stderr=log,
             )
         eventually(self._is_ready, seconds=400)
         return self

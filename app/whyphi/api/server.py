@@ -18,9 +18,9 @@ from typing import TYPE_CHECKING, Any
 
 import uvicorn
 from uvicorn.config import STARTUP_FAILURE
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.supervisors import Multiprocess
 
+from whyphi.api.connections import BoundedProtocol, connection_limit
 from whyphi.api.logs import flush_log, start_logging
 from whyphi.schemas.errors import Unavailable
 from whyphi.schemas.keys import ADMIN_KEY_FILE
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-MAX_HEAD_BYTES = 64 * 1024
 # After the drain, for threads that still work on requests that were given up.
 _CLOSING_SECONDS = 10
 
@@ -64,33 +63,6 @@ class _Supervisor(Multiprocess):
         super().keep_subprocess_alive()
 
 
-class _BoundedProtocol(HttpToolsProtocol):
-    """Limits a request's line and headers, which anyone can send without a key.
-
-    uvicorn has such a limit only for its h11 parser, which takes 90 µs of CPU time a request
-    where httptools takes 21 µs.
-    """
-
-    _head_bytes: int | None = 0  # None while a body is arriving
-
-    def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        if self._head_bytes is None or self.transport.is_closing():
-            return
-        # The data in which a request ended is not counted, since it may be nearly all body.
-        self._head_bytes = 0 if self._head_bytes < 0 else self._head_bytes + len(data)
-        if self._head_bytes > MAX_HEAD_BYTES:
-            self.send_400_response("The request's headers are too large.")
-
-    def on_headers_complete(self) -> None:
-        self._head_bytes = None
-        super().on_headers_complete()
-
-    def on_message_complete(self) -> None:
-        self._head_bytes = -1
-        super().on_message_complete()
-
-
 def _listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
@@ -116,7 +88,7 @@ def _config(settings: Settings, make_app: Any) -> uvicorn.Config:
         make_app,
         factory=True,
         workers=settings.workers,
-        http=_BoundedProtocol,
+        http=partial(BoundedProtocol, limit=connection_limit()),  # type: ignore[arg-type]
         ws="none",
         lifespan="on",
         log_config=None,

@@ -7,6 +7,8 @@ Keep write transactions short.
 
 import fcntl
 import logging
+import re
+import select
 import sqlite3
 import threading
 import time
@@ -16,6 +18,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
+from sqlalchemy.engine import ExceptionContext
 
 from whyphi.schemas.errors import InvalidInput, Unavailable
 from whyphi.store.damage import DAMAGE_FILE, StoreDamaged, is_damage
@@ -29,6 +32,7 @@ DATABASE_FILE = "whyphi.db"
 _WAIT_SECONDS = 10
 _COMPLAINT_SECONDS = 5
 _WRITER_LOCK_ID = int.from_bytes(b"whyphi")
+_READ_ONLY_TRANSACTION = "25006"
 _LOG_IN_USE = (
     "The data is erased from the tables, but another program is using the database and keeps it "
     "in the log. End that program, then repeat this request."
@@ -105,14 +109,19 @@ class Database:
         SQLite has them in its log, and in the file until the log is applied. PostgreSQL has them
         as dead rows.
         """
-        with self._exclusive() if self.is_sqlite else nullcontext(), self.read() as connection:
-            if not self.is_sqlite:
+        if not self.is_sqlite:
+            with self.read() as connection:
                 # By default it leaves the indexes alone if few rows are dead. Truncating a table
                 # would make writers wait.
                 tables = ", ".join(ERASABLE_TABLES)
                 connection.exec_driver_sql(f"VACUUM (INDEX_CLEANUP ON, TRUNCATE OFF) {tables}")
-            elif connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar():
+            return
+        # A reader, such as a backup, keeps the log in use. Writers get their turns between tries.
+        deadline = time.monotonic() + _WAIT_SECONDS
+        while not self._try_to_empty_the_log():
+            if time.monotonic() > deadline:
                 raise Unavailable(_LOG_IN_USE)
+            time.sleep(0.1)
 
     def compact(self) -> None:
         """Give the space of erased records back. Writers wait meanwhile on SQLite."""
@@ -130,6 +139,14 @@ class Database:
         self._engine.dispose()
         if self._lock_file:
             self._lock_file.close()
+
+    def _try_to_empty_the_log(self) -> bool:
+        with self._exclusive(), self.read() as connection:
+            connection.exec_driver_sql("PRAGMA busy_timeout = 20")
+            try:
+                return not connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar()
+            finally:
+                connection.exec_driver_sql(f"PRAGMA busy_timeout = {1000 * _WAIT_SECONDS}")
 
     def _refuse_if_damaged(self) -> None:
         if self._damage_file and self._damage_file.exists():
@@ -184,6 +201,12 @@ def _locked(descriptor: int) -> Iterator[None]:
 
 
 def _sqlite_engine(path: Path, read_only: bool) -> Engine:
+    if sqlite3.sqlite_version_info < (3, 35):  # erasure and jobs use RETURNING
+        raise Unavailable(
+            f"whyphi needs SQLite 3.35 or later, and this Python has {sqlite3.sqlite_version}. "
+            "Use a newer build of Python, or PostgreSQL.",
+            code="sqlite_too_old",
+        )
     address = f"{path.as_uri()}?mode={'ro' if read_only else 'rw'}"
     engine = create_engine(
         URL.create("sqlite", database=str(path)),
@@ -197,11 +220,18 @@ def _sqlite_engine(path: Path, read_only: bool) -> Engine:
 
 
 def _postgresql_engine(url: str, read_only: bool) -> Engine:
+    options: dict[str, Any] = {"connect_timeout": 5, "tcp_user_timeout": 1000 * _WAIT_SECONDS}
+    if not read_only:
+        options["target_session_attrs"] = "read-write"  # never a standby
     try:
+        # SQLAlchemy doesn't read libpq's list of hosts, as in postgresql://one:5432,two:5432/db.
+        if several := re.fullmatch(r"(\w[\w+]*://(?:[^@]*@)?+)([^/?]*,[^/?]*)(.*)", url):
+            hosts = [make_url(f"postgresql://{host}") for host in several[2].split(",")]
+            options["host"] = ",".join(each.host or "" for each in hosts)
+            options["port"] = ",".join(str(each.port or "") for each in hosts)
+            url = several[1] + several[3]
         engine = create_engine(
-            make_url(url).set(drivername="postgresql+psycopg"),
-            connect_args={"connect_timeout": 5, "tcp_user_timeout": 1000 * _WAIT_SECONDS},
-            **_POOL,
+            make_url(url).set(drivername="postgresql+psycopg"), connect_args=options, **_POOL
         )
     except ImportError:
         raise InvalidInput("PostgreSQL needs its driver: pip install 'whyphi[postgres]'.") from None
@@ -209,9 +239,29 @@ def _postgresql_engine(url: str, read_only: bool) -> Engine:
         form = "postgresql://user:password@host:port/database"
         raise InvalidInput(f"WHYPHI_DATABASE_URL is not of the form {form}.") from None
     event.listen(engine, "connect", _configure_postgresql)
+    event.listen(engine, "checkout", _replace_if_closed)
     if read_only:
         event.listen(engine, "connect", _forbid_writing)
+    else:
+        event.listen(engine, "handle_error", _leave_a_standby)
     return engine
+
+
+def _replace_if_closed(connection: Any, *_: object) -> None:
+    """An idle connection has something to read only if the database has closed it.
+
+    Unlike a ping, looking costs no round trip.
+    """
+    poller = select.poll()
+    poller.register(connection.fileno(), select.POLLIN)
+    if poller.poll(0):
+        raise exc.DisconnectionError
+
+
+def _leave_a_standby(context: ExceptionContext) -> None:
+    """After a failover, drop every connection to the database that no longer takes writes."""
+    if getattr(context.original_exception, "sqlstate", None) == _READ_ONLY_TRANSACTION:
+        context.is_disconnect = True
 
 
 def _forbid_writing(connection: Any, _: object) -> None:
