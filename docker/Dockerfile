@@ -27,7 +27,8 @@ ENV PATH=/opt/whyphi/bin:$PATH \
     WHYPHI_KERNEL_CACHE=/var/cache/whyphi
 USER 10001
 WORKDIR /home/whyphi
-RUN python -c "from whyphi.explain.warmup import compile_kernels; compile_kernels()"
+RUN python -c "from whyphi.explain.warmup import compile_kernels; compile_kernels()" \
+    && python -c "from whyphi.recourse.search import compile_search; compile_search()"
 
 COPY docker/healthcheck.py /opt/healthcheck.py
 VOLUME /data

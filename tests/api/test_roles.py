@@ -21,6 +21,8 @@ ALLOWED = {
     "GET /readyz": None,
     "POST /explain": EXPLAINING,
     "POST /explain/batch": EXPLAINING,
+    "POST /recourse": EXPLAINING,
+    "GET /recourse": ROLES,
     "GET /batches/{id}": ROLES,
     "GET /explanations": ROLES,
     "GET /explanations/{id}": ROLES,

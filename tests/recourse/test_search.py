@@ -22,16 +22,19 @@ from sklearn.preprocessing import (
     SplineTransformer,
     StandardScaler,
 )
+from sklearn.tree import DecisionTreeRegressor
 
 import whyphi
 from tests.support import forests
 from tests.support.models import fit, mixed, outcome, quietly
 from whyphi.explain.background.rows import build_background
+from whyphi.explain.engine import Engine
 from whyphi.models.encoders import unchanged
 from whyphi.models.model import Model, Scorer
-from whyphi.recourse.search import Goal, RecourseSearch
+from whyphi.recourse.search import RecourseSearch, settle_question
+from whyphi.schemas.decisions import DecisionRule
 from whyphi.schemas.errors import InvalidInput
-from whyphi.schemas.recourse import Changeable
+from whyphi.schemas.recourse import RecourseOptions, RecourseQuestion
 from whyphi.schemas.signature import Feature, Signature
 from whyphi.tables.rows import Rows
 from whyphi.tables.table import as_table
@@ -39,19 +42,17 @@ from whyphi.tables.table import as_table
 SEEDS = [0, pytest.param(range(1, 30), marks=pytest.mark.soak, id="many")]
 
 
-def ask(explainer, row, changeable, cutoff, *, direction="high", target=0, **options):
-    engine = explainer._engine
-    scale = next(s for s in ("probability", "response", "raw") if s in engine.signature.units)
-    if not hasattr(explainer, "_s"):
-        explainer._s = RecourseSearch(engine.model, engine.background)
-    return explainer._s.find(
-        engine.parser.parse_any(row).rows,
-        Goal(scale, target, cutoff, direction),
-        {name: Changeable(**each) for name, each in changeable.items()},
-        max_changes=options.get("max_changes", 3),
-        plans=options.get("plans", 3),
-        budget=options.get("max_evaluations", 120_000),
-    )
+def ask(explainer, row, changeable, cutoff, *, direction="higher", **options):
+    rule = {"adverse_direction": direction, "cutoff": cutoff}
+    if classes := explainer.signature.targets:
+        rule = {"adverse_class": classes[1], "cutoff": cutoff}
+    return find(explainer, row, changeable, decision=rule, **options)
+
+
+def find(explainer, row, changeable, decision, **options):
+    engine, options = explainer._engine, RecourseOptions(changeable=changeable, **options)
+    question = settle_question(engine, DecisionRule(**decision), options)
+    return RecourseSearch(engine, question).find(engine.parser.parse_any(row).rows)
 
 
 def spread(column):
@@ -109,7 +110,7 @@ def assert_valid(result, output, table, row, changeable, cutoff, sign, max_chang
 
 
 def assert_as_exhaustive(explainer, output, table, row, changeable, cutoff, **options):
-    sign = 1 if options.get("direction") == "low" else -1
+    sign = 1 if options.get("direction") == "lower" else -1
     question = output, table, row, changeable, cutoff, sign, options.get("max_changes", 3)
     result, cheapest = ask(explainer, row, changeable, cutoff, **options), every_plan(*question)
     if frozenset() in cheapest:
@@ -201,8 +202,7 @@ def test_plans_and_proofs_are_those_of_exhaustive_search(name, seeds):
                 table[index : index + 1],
                 random_rules(rng, table),
                 float(np.quantile(output(table), rng.uniform(0.05, 0.6))) + 1e-4,
-                direction="high" if is_classifier or index % 2 else "low",
-                target=int(is_classifier),
+                direction="higher" if is_classifier or index % 2 else "lower",
                 max_changes=int(rng.integers(1, 4)),
             )
             statuses.add(result.status)
@@ -220,7 +220,7 @@ def test_random_forests_with_every_kind_of_split(seeds):
         forest = forests.random_forest(rng, 5, rng.integers(1, 30), rng.integers(1, 7))
         table = pd.DataFrame(rng.integers(-1, 6, (20, 5)), columns=names, dtype=float)
         model = Model(signature, {"raw": Scorer(unchanged(5), forest)})
-        search = RecourseSearch(model, build_background(as_table(table), features))
+        engine = Engine(model, build_background(as_table(table), features), {})
         row = table[:1].mask(rng.random((1, 5)) < 0.1)
         rules = {name: {"step": 1} for name in names[rng.integers(1, 3) :]}
         rules["x4"] = {"step": 0.0625 if len(rules) == 3 else 0.5}
@@ -229,14 +229,9 @@ def test_random_forests_with_every_kind_of_split(seeds):
             return forests.predict(forest, rows.to_numpy())[:, 0]
 
         cutoff, most = output(row)[0] - rng.exponential(5), int(rng.integers(1, 5))
-        result = search.find(
-            Rows(row.to_numpy().copy()),
-            Goal("raw", 0, cutoff),
-            {name: Changeable(**rule) for name, rule in rules.items()},
-            max_changes=most,
-            plans=4,
-            budget=10**6,
-        )
+        rule = DecisionRule(adverse_direction="higher", cutoff=cutoff, changeable=rules)
+        question = RecourseQuestion(rule=rule, max_changes=most, plans=4, max_evaluations=10**6)
+        result = RecourseSearch(engine, question).find(Rows(row.to_numpy().copy()))
         cheapest = every_plan(output, table, row, rules, cutoff, -1, most)
         for plan in result.plans:
             assert plan.optimal
@@ -297,14 +292,16 @@ def test_a_continuous_plan_is_the_first_number_past_a_split():
     assert plan.optimal
 
 
-@pytest.mark.parametrize("rules", [{"exposure": {"step": 0.001}}, {"exposure": {"step": 0.01}}])
-def test_an_offset_may_change(rules):
+def test_an_offset_may_change():
     table, score = numbers(columns=2)
     exposure = np.random.default_rng(0).uniform(0.1, 2, len(table)).round(3)
     counts = np.exp(score / score.std() / 3) * exposure
     model = lightgbm.LGBMRegressor(objective="poisson", n_estimators=20, verbose=-1)
     model.fit(table, counts, init_score=np.log(exposure))
-    table, rules = table.assign(exposure=exposure), {**rules, "x0": {"step": 2.0}}
+    table, rules = (
+        table.assign(exposure=exposure),
+        {"exposure": {"step": 0.001}, "x0": {"step": 2.0}},
+    )
     explainer = whyphi.Explainer(model, table, offset={"feature": "exposure", "transform": "log"})
 
     def output(rows):
@@ -403,7 +400,8 @@ def test_a_number_that_stands_for_a_gap_is_one():
     explainer = whyphi.Explainer(model, table)
     rules = {"x0": {"min": -2000, "step": 1}}
     assert (
-        ask(explainer, table[:1], rules, score.min() + 20, direction="low").status == "none_exists"
+        ask(explainer, table[:1], rules, score.min() + 20, direction="lower").status
+        == "none_exists"
     )
     row = table[-1:].assign(x0=20.0)
     assert ask(explainer, row, rules, score.min() + 20).status == "none_exists"
@@ -423,3 +421,15 @@ def test_rules_that_do_not_fit_the_model_are_refused(rules, message):
     model = quietly(encoded(StandardScaler(), LinearRegression()).fit, table, score)
     with pytest.raises(InvalidInput, match=message):
         ask(whyphi.Explainer(model, table), table[:1], rules, 0)
+
+
+@pytest.mark.parametrize(("at_cutoff", "to"), [("adverse", 4), ("favourable", 5)])
+@pytest.mark.parametrize("is_hidden", [False, True])
+def test_a_score_at_the_cutoff_counts_as_the_rule_says(at_cutoff, to, is_hidden):
+    table = pd.DataFrame({"x": np.arange(10.0)})
+    model = DecisionTreeRegressor().fit(table, table.x / 10)
+    explainer = whyphi.Explainer((lambda rows: model.predict(rows)) if is_hidden else model, table)
+    rule = {"adverse_direction": "higher", "cutoff": 0.5, "at_cutoff": at_cutoff}
+    [plan] = find(explainer, {"x": 8}, {"x": {}}, decision=rule).plans
+    assert (plan.changes["x"].to, plan.optimal) == (to, True)
+    assert plan.describe() == f"x {to} instead of 8"

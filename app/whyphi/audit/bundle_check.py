@@ -11,7 +11,7 @@ from zipfile import BadZipFile, ZipFile
 import orjson
 
 from whyphi.audit.bundles import BUNDLE_FORMAT, SIGNED_PREFIX
-from whyphi.audit.replay import Evidence, replay, unavailable
+from whyphi.audit.replay import REPLAYABLE_KINDS, Evidence, replay, unavailable
 from whyphi.audit.seals import Seal, is_signed
 from whyphi.audit.verification import MAX_FINDINGS
 from whyphi.explain.engine import DEFAULT_MEMORY_BUDGET
@@ -150,7 +150,7 @@ def _replays(archive: ZipFile, policy: ModelPolicy) -> Iterator[tuple[str, Repla
         if row["kind"] == "request"
     }
     for row in _lines(archive, "records.jsonl"):
-        if row["kind"] == "explanation":
+        if row["kind"] in REPLAYABLE_KINDS:
             record = as_record(row["kind"], row["payload"])
             if background := inline.get(request_id_of(row["id"])):
                 record["request"]["background"] = background

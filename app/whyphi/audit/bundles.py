@@ -26,6 +26,7 @@ from whyphi.registry.resolve import find_version
 from whyphi.schemas.audit import ExportRequest
 from whyphi.schemas.errors import NotFound, TooLarge
 from whyphi.schemas.keys import Caller
+from whyphi.schemas.recourse import CAUTION, RecourseRecord
 from whyphi.schemas.registry import VersionFacts
 from whyphi.store.blobs import get_blob
 from whyphi.store.database import Database
@@ -49,7 +50,7 @@ class BundleWriter:
         self._catalogues: dict[tuple[str, int], set[int]] = {}
         self._rules: defaultdict[tuple[str, int], set[int]] = defaultdict(set)
         self._backgrounds: set[str] = set()
-        self._shown: list[dict[str, Any]] = []
+        self._shown: list[dict[str, Any] | RecourseRecord] = []
         self._count = 0
 
     def write(self, file: BinaryIO, request: ExportRequest, caller: Caller) -> list[int]:
@@ -71,7 +72,9 @@ class BundleWriter:
                 "public_keys": [key.hex() for key in self._sealer.public_keys],
             }
             pages = Environment(loader=PackageLoader("whyphi.audit"), autoescape=True)
-            index = pages.get_template("bundle.html").render(manifest, shown=self._shown)
+            index = pages.get_template("bundle.html").render(
+                manifest, shown=self._shown, caution=CAUTION
+            )
             self._add(archive, "index.html", [index.encode()])
             signed = orjson.dumps({**manifest, "members": self._hashes}, option=orjson.OPT_INDENT_2)
             archive.writestr("manifest.json", signed)
@@ -119,14 +122,14 @@ class BundleWriter:
             return
         record = as_record(row.kind, row.payload)
         revisions = self._catalogues.setdefault((row.model, row.version), set())
-        if record["catalogue_revision"] is not None:
+        if record.get("catalogue_revision") is not None:
             revisions.add(record["catalogue_revision"])
         if revision := record.get("decision_revision"):
             self._rules[row.model, row.version].add(revision)
         if record["background"]["name"] is not None:
             self._backgrounds.add(record["background"]["sha256"])
         if len(self._shown) < _INDEXED_RECORDS:
-            self._shown.append(record)
+            self._shown.append(RecourseRecord(**record) if row.kind == "recourse" else record)
 
     def _seal_lines(self, positions: list[int]) -> Iterator[bytes]:
         covered = 0

@@ -1,4 +1,4 @@
-"""Recomputes a recorded explanation from the stored model and background."""
+"""Recomputes a recorded explanation or search for plans from the stored model and background."""
 
 import math
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ from whyphi.explain.engine import Engine
 from whyphi.explain.methods import RECIPES
 from whyphi.explain.plan import Plan
 from whyphi.explain.result import Explanations
+from whyphi.recourse.search import RecourseSearch
 from whyphi.registry.cache import EngineCache
 from whyphi.registry.changing import content_hash
 from whyphi.registry.resolve import load_plan
@@ -16,22 +17,32 @@ from whyphi.schemas.decisions import DecisionRule
 from whyphi.schemas.errors import Unavailable, WhyphiError
 from whyphi.schemas.explanations import InlineBackground, Options
 from whyphi.schemas.records import Replay
+from whyphi.schemas.recourse import RecourseQuestion, RecourseResult
 from whyphi.schemas.registry import VersionFacts
 from whyphi.schemas.specs import ReasonCatalogue
+from whyphi.tables.rows import ParsedRows
 
 # How far apart two estimates of one value may be, in errors of their difference. A record can hold
 # thousands of values, and none should pass this by chance.
 _MOST_ERRORS_APART = 5
 
+REPLAYABLE_KINDS = ("explanation", "recourse")
+
 
 class Evidence(NamedTuple):
     """A record, from the store or from a bundle, with what it refers to."""
 
-    record: dict[str, Any]  # an `ExplanationRecord`
+    record: dict[str, Any]  # an `ExplanationRecord` or a `RecourseRecord`
     method: str  # from its envelope
     version: VersionFacts
     catalogue: ReasonCatalogue | None
     rule: DecisionRule | None = None
+
+    @property
+    def question(self) -> RecourseQuestion | None:
+        """What was searched for, if the record is of plans."""
+        is_search = self.record["kind"] == "recourse"
+        return RecourseQuestion(**self.record["question"]) if is_search else None
 
 
 def unavailable(cause: str) -> Replay:
@@ -42,9 +53,32 @@ def replay(evidence: Evidence, cache: EngineCache) -> Replay:
     try:
         engine, plan = restate(evidence, cache)
         parsed = engine.parser.parse([evidence.record["values"]])
-        return compare(evidence, engine.explain(plan, parsed), engine)
+        return rerun(evidence, engine, plan, parsed)
     except WhyphiError as error:
         return unavailable(error.detail)
+
+
+def rerun(evidence: Evidence, engine: Engine, plan: Plan, parsed: ParsedRows) -> Replay:
+    """Judge a record by answering its row again, with what `restate` gave."""
+    if (question := evidence.question) is None:
+        return compare(evidence, engine.explain(plan, parsed), engine)
+    then, now = (
+        RecourseResult(**evidence.record),
+        RecourseSearch(engine, question).find(parsed.rows),
+    )
+    before, after = (
+        (each.status, [(plan.changes, plan.optimal) for plan in each.plans]) for each in (then, now)
+    )
+    if before != after:
+        return Replay(outcome="mismatch", max_difference=None, cause="The plans differ.")
+    old, new = (
+        np.array([each.prediction, *(plan.prediction for plan in each.plans)])
+        for each in (then, now)
+    )
+    difference = float(np.abs(old - new).max())
+    magnitude = max(engine.prepared(plan.scale).magnitude, np.abs(old).max())
+    cause = "The values differ." if difference > engine.signature.tolerance * magnitude else None
+    return Replay(outcome="mismatch" if cause else "match", max_difference=difference, cause=cause)
 
 
 def restate(evidence: Evidence, cache: EngineCache) -> tuple[Engine, Plan]:
@@ -63,6 +97,8 @@ def restate(evidence: Evidence, cache: EngineCache) -> tuple[Engine, Plan]:
             "The registry no longer holds the model, catalogue or rule that was used."
         )
 
+    if record["kind"] == "recourse":
+        return load_plan(cache, version, record["background"]["sha256"], Options(), None)
     request, output = record["request"], record["output"]
     background: str | InlineBackground = record["background"]["sha256"]
     if record["background"]["name"] is None:

@@ -1,19 +1,24 @@
 """A decision rule, checked against a model and applied to its scores."""
 
+import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from scipy.special import expit
 
 from whyphi.models.model import Model
-from whyphi.schemas.base import Scale
-from whyphi.schemas.decisions import DecisionRule
+from whyphi.schemas.base import Label, Scale
+from whyphi.schemas.decisions import Changeable, DecisionRule
 from whyphi.schemas.errors import did_you_mean, invalid_field
-from whyphi.schemas.signature import Signature
+from whyphi.schemas.signature import Feature, Signature
 from whyphi.schemas.specs import ReasonCatalogue
 from whyphi.shapley.arrays import Flags, Floats
+from whyphi.tables.fields import Fault, FieldReader, Reading
+from whyphi.tables.spelling import quote
 
 # 35 votes of 100 trees are a tie with 0.35, in whatever order they were added up.
-_TIE = 1e-12
+TIE = 1e-12
 # Beyond this many log-odds, a probability has too few digits left to stand for a cutoff.
 _LARGEST_LOG_ODDS = 10
 
@@ -28,7 +33,7 @@ class Boundary(NamedTuple):
     adverse_at_cutoff: bool
 
     def is_adverse(self, scores: Floats) -> Flags:
-        tie = _TIE * abs(self.cutoff)
+        tie = TIE * abs(self.cutoff)
         edge = self.cutoff + self.sign * (-tie if self.adverse_at_cutoff else tie)
         if self.adverse_at_cutoff:
             return scores >= edge if self.sign > 0 else scores <= edge
@@ -77,10 +82,41 @@ def check_rule(rule: DecisionRule, signature: Signature) -> None:
     scale = signature.find_scale(rule.scale or _default_scale(signature), "decision.scale")
     if scale == "probability" and not 0 <= rule.cutoff <= 1:
         raise invalid_field("decision.cutoff", "It is a probability, so it is from 0 to 1.")
-    names = [feature.name for feature in signature.features]
-    for name in (rule.changeable or {}).keys() - names:
-        message = f"There is no such feature.{did_you_mean(name, names)}"
-        raise invalid_field(f"decision.changeable.{name}", message)
+    check_changeable(rule.changeable or {}, signature.features, "decision.changeable")
+
+
+def check_changeable(
+    changeable: Mapping[str, Changeable | None], features: Sequence[Feature], key: str
+) -> None:
+    """Raise unless every entry names a feature and suits its type."""
+    by_name = {feature.name: feature for feature in features}
+    for name, allowed in changeable.items():
+        field = f"{key}.{name[:200]}"
+        if (feature := by_name.get(name)) is None:
+            message = f"The model has no such feature.{did_you_mean(name, by_name)}"
+            raise invalid_field(field, message, code="unknown_feature")
+        if allowed is None:
+            continue
+        is_ranged = (allowed.min, allowed.max, allowed.step) != (None, None, None)
+        if feature.type != "number" and (is_ranged or allowed.direction in ("up", "down")):
+            message = "It is a label, so it has no direction, range or step. List its `categories`."
+            raise invalid_field(field, message)
+        listed_codes(feature, allowed.categories or (), Reading({}))
+
+
+def listed_codes(feature: Feature, labels: Sequence[Label], reading: Reading) -> Floats:
+    """The `categories` of a changeable feature, as `Rows` would hold them, ascending."""
+    # A misspelt category would be an unknown one to the model, and might well score better.
+    reader = FieldReader(feature.model_copy(update={"accepts_unknown": feature.type == "text"}))
+    codes = []
+    for label in labels:
+        code, field = reader.read(label, reading), f"changeable.{feature.name}.categories"
+        if isinstance(code, Fault):
+            raise invalid_field(field, code.message, code=code.code)
+        if math.isnan(code):
+            raise invalid_field(field, f"{quote(label)} is a missing value, which no plan sets.")
+        codes.append(code)
+    return np.unique(np.array(codes, float))
 
 
 def agree(rule: DecisionRule, catalogue: ReasonCatalogue, signature: Signature) -> bool:

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from hashlib import blake2b
+from typing import Any
 
 import numpy as np
 
@@ -68,6 +69,8 @@ class Engine:
         self.runs_in = {each.runs_in for each in traits.values()}
         # What a lone row last took, for callers that decide where to run the next one.
         self.row_seconds: dict[Hashable, float] = {}
+        # What searches for plans have worked out, which only saves later ones time.
+        self.recourse_cache: dict[str, dict[int, Any]] = {}
         self._find_warnings = RowWarnings(background, model.signature.features)
         self._groups, self._memory_budget = groups, memory_budget
         self._scales: dict[Scale, PreparedScale] = {}

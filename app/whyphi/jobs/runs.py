@@ -230,7 +230,7 @@ class JobRun:
                     store, job_store.parts_of(job.id, "rows") & (job_parts.c.first_row < rows_done)
                 )
             if rows_done == job.rows:
-                is_good = job.kind == "batch" or records[0].kind == "explanation"
+                is_good = job.kind == "batch" or records[0].kind == job.kind
                 job_store.end(store, job.id, "succeeded" if is_good else "failed")
         self._recorder.count_committed(records)
         self._sums = {}

@@ -17,26 +17,34 @@ from whyphi.registry.cache import EngineCache
 from whyphi.registry.resolve import ResolvedRequest, load_plan
 from whyphi.schemas.decisions import DecisionRule
 from whyphi.schemas.explanations import CommonRequest, InlineBackground
+from whyphi.schemas.recourse import RecourseQuestion
 from whyphi.schemas.registry import VersionFacts
 from whyphi.schemas.specs import ReasonCatalogue
 from whyphi.store.ids import MAX_ROWS
 
 
 class ExplainSpec(BaseModel):
-    """The stored form of a `ResolvedRequest`."""
+    """The stored form of a `ResolvedRequest`. With a `question`, it is a search for plans."""
 
-    kind: Literal["explanation", "batch"]
+    kind: Literal["explanation", "batch", "recourse"]
     version: VersionFacts
     catalogue: ReasonCatalogue | None
     heading: dict[str, Any]  # a `RequestMetadata`
     inline_background: dict[str, Any] | None
     rule: DecisionRule | None = None
+    question: RecourseQuestion | None = None
 
     @classmethod
-    def of(cls, resolved: ResolvedRequest, metadata: RequestMetadata) -> Self:
+    def of(
+        cls,
+        resolved: ResolvedRequest,
+        metadata: RequestMetadata,
+        question: RecourseQuestion | None = None,
+    ) -> Self:
         inline = resolved.inline_background
         return cls(
-            kind="batch" if metadata.is_batch else "explanation",
+            kind="recourse" if question else "batch" if metadata.is_batch else "explanation",
+            question=question,
             version=resolved.version,
             catalogue=resolved.plan.catalogue,
             rule=resolved.plan.rule,
@@ -65,6 +73,10 @@ class ReplaySpec(BaseModel):
     record: dict[str, Any]
     method: str
     rule: DecisionRule | None = None
+
+    @property
+    def question(self) -> RecourseQuestion | None:
+        return self.evidence.question
 
     @property
     def evidence(self) -> Evidence:

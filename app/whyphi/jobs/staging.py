@@ -31,7 +31,7 @@ from whyphi.tables.rows import ParsedRows
 _SECONDS_PER_PIECE = 120
 # All in the rough seconds of one core that `explain.cost` works out.
 _WHOLE_ROW_SECONDS = 0.2  # a row that takes longer is split, if it is enumerated
-_UNSPLIT_ROW_SECONDS = 100
+UNSPLIT_ROW_SECONDS = 100
 _GRAIN_SECONDS = 0.025
 
 
@@ -66,7 +66,7 @@ class JobCost:
         return splits
 
     def _check_unsplit(self, evaluations: int) -> None:
-        most = _UNSPLIT_ROW_SECONDS * self._per_second
+        most = UNSPLIT_ROW_SECONDS * self._per_second
         if evaluations > most:
             raise TooLarge(
                 f"A row takes up to {evaluations:,} model evaluations, and only 'exact' can be "
@@ -182,6 +182,7 @@ class Staging:
     def _accepted(self, spec: JobSpec) -> dict[str, Any]:
         cost = self._cost
         evaluations = cost.split_evaluations or (0 if spec.kind == "batch" else cost.evaluations)
+        evaluations = spec.question.max_evaluations if spec.question else evaluations
         return {
             "status": "queued",
             "lease_until": 0,

@@ -96,7 +96,7 @@ def check_ended(job: StoredRow) -> None:
 
 
 def _result(database: Database, job: StoredRow) -> dict[str, Any]:
-    if job.kind == "explanation":
+    if job.kind in ("explanation", "recourse"):
         return dict(read_answer(database, job.id))
     if job.kind == "replay":
         return dict(orjson.loads(job.replay))

@@ -11,7 +11,7 @@ import orjson
 from cachetools import TTLCache
 
 from whyphi import __version__
-from whyphi.audit.replay import compare, unavailable
+from whyphi.audit.replay import compare, rerun, unavailable
 from whyphi.explain.engine import Engine
 from whyphi.explain.plan import Plan
 from whyphi.explain.result import Explanations
@@ -20,9 +20,11 @@ from whyphi.jobs.spec import JobSpec, read_spec
 from whyphi.models.policy import ModelPolicy
 from whyphi.records.issuing import Chunk, issue
 from whyphi.records.record import IdHasher, Record
+from whyphi.records.recourse import issue_recourse
 from whyphi.registry.cache import EngineCache
 from whyphi.schemas.errors import InvalidInput, Problem, Unavailable, WhyphiError
 from whyphi.schemas.records import Replay
+from whyphi.schemas.recourse import RecourseQuestion
 from whyphi.shapley.arrays import Floats
 from whyphi.shapley.enumeration import solve_block
 from whyphi.shapley.game import Solution
@@ -145,6 +147,8 @@ def run_block(task: Task) -> Outcome:
         start = time.perf_counter()
         if isinstance(task.work, HybridRange):
             outcome = _enumerate(engine, plan, task.chunk, task.work)
+        elif question := spec.question:
+            outcome = _search(spec, engine, plan, question, task)
         else:
             chunk, known = task.chunk, _enumerated(plan, task.work)
             result = engine.explain(plan, chunk.parsed, expected=chunk.expected(), enumerated=known)
@@ -167,6 +171,15 @@ FAULT = WhyphiError("This is a fault in whyphi. The server's log says where.").p
 def trace_of(error: BaseException) -> str:
     """Without its message, which may quote a row."""
     return "".join([*traceback.format_tb(error.__traceback__), type(error).__name__])
+
+
+def _search(
+    spec: JobSpec, engine: Engine, plan: Plan, question: RecourseQuestion, task: Task
+) -> Outcome:
+    if spec.kind == "replay":
+        return Outcome(replay=rerun(spec.evidence, engine, plan, task.chunk.parsed))
+    record = issue_recourse(spec.metadata, task.config.hasher, task.chunk, engine, question)
+    return Outcome(records=[record])
 
 
 def _enumerate(engine: Engine, plan: Plan, chunk: Chunk, hybrids: HybridRange) -> Outcome:

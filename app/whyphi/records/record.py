@@ -1,6 +1,7 @@
 """A record is an envelope, which never changes, and a payload, which can be erased."""
 
 import os
+import re
 from collections.abc import Sequence
 from hashlib import blake2b, sha256
 from itertools import chain
@@ -13,6 +14,7 @@ Kind = Literal[
     "explanation",
     "mismatch",  # the caller expected another prediction
     "failure",  # a batch's row that could not be explained
+    "recourse",  # the plans that were found for a row
     "request",  # what a request's rows share: a batch's labels, an inline background
     "act",  # something that an administrator or an auditor did
 ]
@@ -24,6 +26,8 @@ ERASABLE = (
 )
 
 _ROWS_PER_STATEMENT = 250
+# A feature may be named like either key, but no object of features is followed by "request".
+_END_OF_ANSWER = re.compile(rb'"derived_from":(?:null|"[^"]*")}(?=,"request":{)')
 
 
 class Record(NamedTuple):
@@ -86,8 +90,10 @@ def salted(content: dict[str, Any]) -> tuple[bytes, bytes, bytes]:
 
 def answer_text(payload: bytes) -> bytes:
     """The JSON of a row's answer, which is the first key of its payload and under half of it."""
-    # No feature's value is an object, and a quote inside a string is escaped.
-    return payload[len(b'{"answer":') : payload.index(b',"request":{')]
+    end = _END_OF_ANSWER.search(payload)
+    if end is None:
+        raise ValueError("the payload is not a row's")
+    return payload[len(b'{"answer":') : end.end()]
 
 
 def hash_payload(salt: bytes, payload: bytes) -> bytes:

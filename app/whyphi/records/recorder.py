@@ -214,4 +214,6 @@ class Recorder:
 
 
 def _explainer_of(record: Record) -> str | None:
+    if record.kind != "explanation":
+        return None
     return record.method and record.method.partition("/")[0]

@@ -13,7 +13,9 @@ from whyphi.schemas.records import ContentFilter, RecordFilter, RecordSearch
 from whyphi.store.ids import first_id_at, request_id_of
 from whyphi.store.tables import has_hash, records
 
-ROW_KINDS = ("explanation", "mismatch", "failure")
+EXPLAIN_KINDS = ("explanation", "mismatch", "failure")
+ROW_KINDS = (*EXPLAIN_KINDS, "recourse")
+"""The records that are about one row, and so about a person."""
 
 MOST_RECORDS_READ = 10_000
 """For one page of a search by content."""
@@ -55,14 +57,20 @@ def search(
     caller: Caller,
     hasher: IdHasher,
     content: ContentFilter | None = None,
+    which: ColumnElement[bool] | None = None,
 ) -> dict[str, Any]:
-    """A `RecordPage`. It ends early, with a cursor, if finding `content` takes much reading."""
+    """A `RecordPage`. It ends early, with a cursor, if finding `content` takes much reading.
+
+    `which` selects other records than explanations and their refusals.
+    """
+    which = records.c.kind.in_(EXPLAIN_KINDS) if which is None else which
     texts, protected = needles(content) if content else [], caller.can("audit")
     size = max(wanted.limit + 1, _RECORDS_PER_READ if texts else 0)
     items: list[dict[str, Any]] = []
     cursor, count, read_bytes = wanted.cursor, 0, 0
     while True:
-        rows = connection.execute(_page(wanted, caller, hasher, cursor).limit(size)).all()
+        query = _page(wanted, caller, hasher, cursor).where(which)
+        rows = connection.execute(query.limit(size)).all()
         for record_id, kind, payload in rows:
             if all(text in payload for text in texts):
                 record = as_record(kind, payload, protected=protected)
@@ -82,7 +90,7 @@ def _page(
     wanted: RecordSearch, caller: Caller, hasher: IdHasher, cursor: str | None
 ) -> Select[*tuple[Any, ...]]:
     query = select(*records.c["id", "kind", "payload"])
-    query = query.where(records.c.kind.in_(ROW_KINDS), *matching(wanted, caller, hasher))
+    query = query.where(*matching(wanted, caller, hasher))
     if wanted.decision_id is not None:
         # In the order of their commits. Ids follow the clock, which can step back.
         position = records.c.position + 0

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import logit
 
+from whyphi.explain.decision import Boundary
 from whyphi.models.encoders import Steps
 from whyphi.models.links import Link
 from whyphi.models.model import OffsetForest, Scorer, forest_of
@@ -20,7 +21,7 @@ from whyphi.models.trees import build_forest
 from whyphi.recourse.branch_and_bound import Candidates, Columns, cheapest, restate
 from whyphi.recourse.moves import Move
 from whyphi.recourse.pieces import Trace, piece_starts
-from whyphi.recourse.problem import Goal, Problem
+from whyphi.recourse.problem import Problem
 from whyphi.schemas.errors import InvalidInput
 from whyphi.shapley.arrays import Flags, Floats, Integers
 from whyphi.shapley.forms import Linear
@@ -71,7 +72,7 @@ def solve(problem: Problem, pieces: Pieces) -> bool:
     return False
 
 
-def _threshold(link: Link, goal: Goal, n_scores: int) -> tuple[Floats, float] | None:
+def _threshold(link: Link, goal: Boundary, n_scores: int) -> tuple[Floats, float] | None:
     """Weights and a level such that the goal is `scores @ weights > level`, if there are any."""
     weights = np.zeros(n_scores)
     score, factor = link.score_of(goal.target)
@@ -87,7 +88,7 @@ def _threshold(link: Link, goal: Goal, n_scores: int) -> tuple[Floats, float] | 
             weights[1 - score], level = -factor, logit(goal.cutoff)
         else:
             return None
-    return (goal.sign * weights, goal.sign * float(level)) if np.isfinite(level) else None
+    return (-goal.sign * weights, -goal.sign * float(level)) if np.isfinite(level) else None
 
 
 def _has_linear_term(scorer: Scorer, move: Move) -> bool:

@@ -1,37 +1,19 @@
 """One search's question, the budget that it has left, and the plans that it has found."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from whyphi.explain.decision import Boundary
 from whyphi.models.model import Scorer
 from whyphi.recourse.moves import Move
-from whyphi.schemas.base import Scale
 from whyphi.schemas.errors import InvalidInput
 from whyphi.shapley.arrays import Flags, Floats
 from whyphi.tables.rows import Rows
 
 _CELLS_PER_CALL = 1 << 20
 _LEAST_CHARGE = 16  # evaluations for one call, so that a budget also bounds the calls
-
-
-class Goal(NamedTuple):
-    """The outcome is adverse where one output is at the cutoff, or beyond it in one direction."""
-
-    scale: Scale
-    target: int  # the output's index
-    cutoff: float
-    adverse_direction: Literal["high", "low"] = "high"
-
-    @property
-    def sign(self) -> float:
-        """Of a change in the output that helps."""
-        return -1.0 if self.adverse_direction == "high" else 1.0
-
-    def margins(self, outputs: Floats) -> Floats:
-        """How far past the cutoff each line of outputs is. Above 0 is favourable."""
-        return self.sign * (outputs[:, self.target] - self.cutoff)
 
 
 class Found(NamedTuple):
@@ -46,7 +28,7 @@ class Problem:
     def __init__(
         self,
         scorer: Scorer,
-        goal: Goal,
+        goal: Boundary,
         row: Rows,
         moves: Sequence[Move],
         *,
@@ -79,7 +61,7 @@ class Problem:
         return np.column_stack([m.cost(v) for m, v in zip(self.moves, points.T, strict=True)])
 
     def evaluate(self, points: Floats) -> Floats:
-        """Ask the model for each point's margin, and keep the favourable ones.
+        """Ask the model how far past the cutoff each point is, and keep those that are past it.
 
         The margin is -inf where the model has no answer or the budget has ended.
         """
@@ -94,8 +76,8 @@ class Problem:
                 break
             self.spent += min(max(stop - start, _LEAST_CHARGE), self.left)
             try:
-                outputs = self.scorer.predict(self.rows(points[start:stop]))
-                margins[start:stop] = self.goal.margins(outputs)
+                outputs = self.scorer.predict(self.rows(points[start:stop]))[:, self.goal.target]
+                margins[start:stop] = self.goal.sign * (self.goal.cutoff - outputs)
             except InvalidInput:  # halve the batch, to find the points that the model refuses
                 if (middle := (start + stop) // 2) > start:
                     spans += [(middle, stop), (start, middle)]

@@ -1,12 +1,11 @@
 """The rule that turns a score into an outcome, and what a caller says about a decision."""
 
 from datetime import UTC, datetime
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
+from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, model_validator
 
 from whyphi.schemas.base import AS_TEXT, Label, Request, Response, Scale
-from whyphi.schemas.recourse import Changeable
 
 MAX_TAGS = 20
 
@@ -37,6 +36,36 @@ def _in_utc(moment: datetime) -> datetime:
 
 Moment = Annotated[datetime, BeforeValidator(_read_moment), AfterValidator(_in_utc)]
 """A time in ISO 8601. It is in UTC unless it says."""
+
+
+class Changeable(Request):
+    """How one feature may change. `{}` lets it take any value that the defaults allow."""
+
+    direction: Literal["up", "down", "any"] | None = Field(
+        default=None, description="Which way a number may move. By default, either."
+    )
+    min: float | None = Field(default=None, description="By default, the background's least.")
+    max: float | None = Field(default=None, description="By default, the background's greatest.")
+    step: float | None = Field(
+        default=None,
+        ge=0,
+        description="A number moves in whole steps from its present value. By default, the "
+        "background's last decimal. 0 is continuous.",
+    )
+    categories: list[Label] | None = Field(
+        default=None,
+        min_length=1,
+        max_length=10_000,
+        description="The only values that it may take. By default, a category may take any.",
+    )
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError("min is greater than max")
+        if self.categories and (self.min, self.max, self.step) != (None, None, None):
+            raise ValueError("give either categories, or min, max and step")
+        return self
 
 
 class DecisionRule(Request):

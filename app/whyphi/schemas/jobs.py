@@ -9,6 +9,7 @@ from whyphi.schemas.base import Name, Response
 from whyphi.schemas.errors import Problem
 from whyphi.schemas.explanations import BatchExplanation, Explanation, ModelLabel
 from whyphi.schemas.records import Paging, Replay
+from whyphi.schemas.recourse import Recourse
 
 JobStatus = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
@@ -22,12 +23,12 @@ class Progress(Response):
 
 class Job(Response):
     id: str
-    kind: Literal["explanation", "batch", "replay"]
+    kind: Literal["explanation", "batch", "replay", "recourse"]
     created_at: datetime
     model: ModelLabel
     status: JobStatus
     progress: Progress
-    result: Explanation | BatchExplanation | Replay | None = Field(
+    result: Explanation | BatchExplanation | Replay | Recourse | None = Field(
         description="What the request would have got inline. `null` in a list, and for a large "
         "batch: `GET /jobs/{id}/result` always has it."
     )

@@ -6,6 +6,7 @@ from importlib.resources import files
 
 from starlette.responses import HTMLResponse, Response
 
+from whyphi.schemas.errors import NotFound
 from whyphi.schemas.keys import Caller
 from whyphi.schemas.records import ExplanationRecord
 from whyphi.service import charts
@@ -25,8 +26,14 @@ _POLICY = (
 )
 
 
-async def report_response(service: Service, caller: Caller, record_id: str) -> Response:
+async def report_response(
+    service: Service, caller: Caller, record_id: str, recourse_id: str | None = None
+) -> Response:
+    """`recourse_id` names plans to include, which must have been found for this record."""
     view = await view_record(service, caller, record_id, for_others=True)
+    found = (await view_record(service, caller, recourse_id)).record if recourse_id else None
+    if found and (found.kind, found.derived_from) != ("recourse", record_id):
+        raise NotFound(f"{recourse_id} does not hold plans for {record_id}.")
     wide = narrow = None
     if isinstance(view.record, ExplanationRecord):
         wide = b64encode(await charts.waterfall(service, view)).decode()
@@ -34,6 +41,7 @@ async def report_response(service: Service, caller: Caller, record_id: str) -> R
     html = await service.pools["light"].run(
         templates.get_template("report.html").render,
         view=view,
+        found=found,
         wide=wide,
         narrow=narrow,
         style=_STYLE,

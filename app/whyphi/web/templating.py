@@ -6,6 +6,7 @@ from urllib.parse import urlencode
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from whyphi.plots import wording
+from whyphi.schemas.recourse import CAUTION
 from whyphi.tables.spelling import spell
 
 
@@ -34,7 +35,7 @@ templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-templates.globals.update(wording=wording, link=link)
+templates.globals.update(wording=wording, link=link, caution=CAUTION)
 templates.filters.update(
     moment=_moment,
     duration=_duration,

@@ -1,12 +1,13 @@
 from functools import partial
+from typing import Annotated
 
-from fastapi import Request, Response
+from fastapi import Query, Request, Response
 
 from whyphi.api.openapi import json_request
 from whyphi.api.routes.jobs import ACCEPTED, PREFER, TABLES, accepted
 from whyphi.http.bodies import batch_body, file_body, json_body, prefers_job
 from whyphi.http.guard import allow, context, new_router
-from whyphi.http.responses import MEDIA_TYPES, accepted_format, body_response
+from whyphi.http.responses import MEDIA_TYPES, accepted_format, body_response, json_response
 from whyphi.schemas.errors import invalid_field
 from whyphi.schemas.explanations import (
     BatchExplanation,
@@ -16,7 +17,9 @@ from whyphi.schemas.explanations import (
     FileBatchQuery,
 )
 from whyphi.schemas.jobs import Job
+from whyphi.schemas.recourse import Recourse, RecourseFilter, RecoursePage, RecourseRequest
 from whyphi.schemas.validation import validate
+from whyphi.service import recourse
 from whyphi.service.explain import pipeline
 from whyphi.service.explain.rows import FileBatch
 from whyphi.service.idempotency import IdempotencyKey
@@ -103,6 +106,37 @@ async def get_batch(request: Request, id: str) -> Response:
     """A batch's answer again, in the format that `Accept` picks."""
     media_type, format = accepted_format(request)
     return body_response(await pipeline.get_batch(*context(request), id, format), media_type)
+
+
+@router.post(
+    "/recourse",
+    response_model=Recourse,
+    responses=ACCEPTED,
+    openapi_extra=allow(
+        "explain", requestBody=json_request(RecourseRequest), parameters=[_IDEMPOTENCY_KEY, PREFER]
+    ),
+)
+async def find_recourse(request: Request) -> Response:
+    """Find the least changes with which the model would give a row a favourable outcome.
+
+    A plan is about this model, and is neither advice nor a promise. The answer is recorded first,
+    and is read and replayed under `/explanations/{id}`.
+    """
+    if request.scope["query_string"]:
+        raise invalid_field("query", "Options go in the JSON body.")
+    body, canonical = await json_body(request, RecourseRequest)
+    key = await idempotency_key(request, canonical)
+    prefer_job = prefers_job(request)
+    answer = await recourse.find_recourse(*context(request), body, key, prefer_job=prefer_job)
+    if isinstance(answer, Job):
+        return accepted(answer)
+    return Response(answer, media_type="application/json")
+
+
+@router.get("/recourse", response_model=RecoursePage, openapi_extra=allow("read"))
+async def search_recourse(request: Request, wanted: Annotated[RecourseFilter, Query()]) -> Response:
+    """Search the recorded plans. An `explainer` key finds only its own."""
+    return json_response(await recourse.search_recourse(*context(request), wanted))
 
 
 async def idempotency_key(request: Request, content: bytes) -> IdempotencyKey | None:

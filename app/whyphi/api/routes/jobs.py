@@ -8,6 +8,7 @@ from whyphi.http.responses import accepted_format, body_response, json_response
 from whyphi.schemas.explanations import BatchExplanation, Explanation
 from whyphi.schemas.jobs import Job, JobPage, JobSearch
 from whyphi.schemas.records import Replay
+from whyphi.schemas.recourse import Recourse
 from whyphi.service.explain import jobs, pipeline
 
 router = new_router("Jobs")
@@ -64,7 +65,7 @@ async def cancel_job(request: Request, id: str) -> Job:
 
 @router.get(
     "/jobs/{id}/result",
-    response_model=Explanation | BatchExplanation | Replay,
+    response_model=Explanation | BatchExplanation | Replay | Recourse,
     responses={200: {"content": TABLES}},
     openapi_extra=allow("read"),
 )

@@ -14,6 +14,7 @@ from whyphi.schemas.records import (
     RefusalRecord,
     Replay,
 )
+from whyphi.schemas.recourse import RecourseRecord
 from whyphi.service.records import reading
 
 router = new_router("Records")
@@ -45,7 +46,7 @@ async def search_records(request: Request, wanted: Annotated[RecordSearch, Query
 
 @router.get(
     "/explanations/{id}",
-    response_model=ExplanationRecord | RefusalRecord,
+    response_model=ExplanationRecord | RefusalRecord | RecourseRecord,
     openapi_extra=allow("read"),
 )
 async def get_record(request: Request, id: str) -> Response:

@@ -3,6 +3,7 @@ from typing import Annotated
 from fastapi import Query, Request, Response
 
 from whyphi.http.guard import allow, context, new_router
+from whyphi.schemas.explanations import RecordId
 from whyphi.schemas.importance import ImportanceQuery, ModelImportance
 from whyphi.schemas.sessions import SignInLink
 from whyphi.service import charts
@@ -23,9 +24,12 @@ _TEXT = {"schema": {"type": "string"}}
     responses={200: {"content": {"text/html": _TEXT}}},
     openapi_extra=allow("read"),
 )
-async def get_report(request: Request, id: str) -> Response:
-    """One self-contained page that prints well, for a regulator or a customer."""
-    return await report_response(*context(request), id)
+async def get_report(request: Request, id: str, recourse: RecordId | None = None) -> Response:
+    """One self-contained page that prints well, for a regulator or a customer.
+
+    `recourse` is the id of plans that were found for this explanation, to include them.
+    """
+    return await report_response(*context(request), id, recourse)
 
 
 @router.get(

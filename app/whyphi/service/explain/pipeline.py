@@ -5,7 +5,7 @@ resolve the request -> place the work -> explain -> record -> respond
 
 import asyncio
 import time
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import nullcontext
 from functools import partial
@@ -97,18 +97,32 @@ async def explain(
     request = body.query if isinstance(body, FileBatch) else body
     caller.require("explain")
     caller.require_model(request.model)
+    answer = partial(_explain, service, caller, request, body, key, format, prefer_job)
+    return await answer_once(service, caller, key, answer, _count_rows(body), format)
+
+
+async def answer_once(
+    service: Service,
+    caller: Caller,
+    key: IdempotencyKey | None,
+    answer: Callable[[], Awaitable[Body | Job]],
+    rows: int = 1,
+    format: BatchFormat = "json",
+) -> Body | Job:
+    """Await `answer`. If it raises `AlreadyRecorded`, return the first answer to `key` instead."""
     async with service.in_flight.setdefault(key.key_hash, asyncio.Lock()) if key else nullcontext():
         try:
-            return await _explain(service, caller, request, body, key, format, prefer_job)
+            return await answer()
         except (AlreadyRecorded, InvalidInput) as error:
             # A retry gets its first answer even if it would fail now, as after an alias has moved.
-            first = await _first_record(service, key)
+            first = await first_record(service, key)
             if not first and isinstance(error, InvalidInput):
                 raise
     if not first:
         raise Conflict("The first answer to this request has just been erased.")
-    pool = _reading_pool(_count_rows(body))
-    return await service.pools[pool].run(_first_answer, service, caller, first, format)
+    return await service.pools[_reading_pool(rows)].run(
+        _first_answer, service, caller, first, format
+    )
 
 
 async def _explain(
@@ -125,9 +139,9 @@ async def _explain(
     resolved = resolve_from_memory(service.cache, model, request) if model else None
     is_instant = resolved and not (is_batch or prefer_job) and _fits_on_loop(resolved)
     # Such a row takes less than looking for a retry would, so its commit is left to find one.
-    if not is_instant and await _first_record(service, key):
+    if not is_instant and await first_record(service, key):
         raise AlreadyRecorded
-    resolved = resolved or await _resolve(service, caller, request, rows)
+    resolved = resolved or await resolve_request(service, caller, request, rows)
 
     pool = service.pools[_reading_pool(rows)]
     if prefer_job:
@@ -199,7 +213,7 @@ def get_batch(service: Service, caller: Caller, batch_id: str, format: BatchForm
     return _read_back(service, caller, row, format)
 
 
-async def _resolve(
+async def resolve_request(
     service: Service, caller: Caller, request: CommonRequest, rows: int
 ) -> ResolvedRequest:
     """Read the model afresh, and load it if it is not in the cache."""
@@ -298,7 +312,7 @@ def _submit_job(
     return jobs.submit(service, caller, spec, resolved.engine, resolved.plan, chunks(), accepted)
 
 
-async def _first_record(service: Service, key: IdempotencyKey | None) -> search.StoredRow | None:
+async def first_record(service: Service, key: IdempotencyKey | None) -> search.StoredRow | None:
     if key is None:
         return None
     return await service.pools["light"].run(key.first_record, service.database)

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from whyphi.audit.replay import Evidence, compare, restate, unavailable
+from whyphi.audit.replay import REPLAYABLE_KINDS, Evidence, rerun, restate, unavailable
 from whyphi.explain.cost import estimate_cost
 from whyphi.jobs.spec import ReplaySpec
 from whyphi.records import search
 from whyphi.records.exports import render_records
 from whyphi.records.issuing import Chunk
+from whyphi.recourse.search import search_cost
 from whyphi.registry.reading import list_models, read_catalogue, read_model, read_rule
 from whyphi.registry.resolve import find_version
 from whyphi.schemas.errors import WhyphiError, invalid_field
@@ -26,7 +27,7 @@ _RECORDS_PER_CHUNK = 500
 
 @use_case("read")
 def get_record(service: Service, caller: Caller, record_id: str) -> dict[str, Any]:
-    """An `ExplanationRecord` or a `RefusalRecord`."""
+    """An `ExplanationRecord`, a `RefusalRecord` or a `RecourseRecord`."""
     with service.database.read() as connection:
         row = search.find(connection, record_id, caller)
         return search.read_record(connection, row, protected=caller.can("audit"))
@@ -99,11 +100,11 @@ def replay_record(
         row = search.find(connection, record_id, caller)
         if row.payload is None:
             return unavailable("The record's payload was erased.")
-        if row.kind != "explanation":
+        if row.kind not in REPLAYABLE_KINDS:
             return unavailable("The request was refused, so there is no explanation to replay.")
         record = search.read_record(connection, row)
         version = find_version(read_model(connection, row.model), str(row.version))
-        revision = record["catalogue_revision"]
+        revision = record.get("catalogue_revision")
         catalogue = revision and read_catalogue(connection, row.model, row.version, revision)
         revision = record.get("decision_revision")
         rule = read_rule(connection, row.model, row.version, revision).rule if revision else None
@@ -113,8 +114,10 @@ def replay_record(
     try:
         engine, plan = restate(evidence, service.cache)
         parsed = engine.parser.parse([record["values"]])
-        if not prefer_job and fits_inline(estimate_cost(engine, plan, parsed)):
-            return compare(evidence, engine.explain(plan, parsed), engine)
+        question = evidence.question
+        cost = search_cost(engine, question) if question else estimate_cost(engine, plan, parsed)
+        if not prefer_job and fits_inline(cost):
+            return rerun(evidence, engine, plan, parsed)
     except WhyphiError as error:
         return unavailable(error.detail)
     # As if derived from the record, so that erasing the record reaches the job.

@@ -10,6 +10,7 @@ from whyphi.schemas.errors import Conflict, NotFound, Unavailable
 from whyphi.schemas.explanations import RECORD_ID_PATTERN, InlineBackground
 from whyphi.schemas.keys import Caller
 from whyphi.schemas.records import ExplanationRecord, RecordSearch, RefusalRecord
+from whyphi.schemas.recourse import RecourseRecord
 from whyphi.schemas.registry import ModelVersion, RegisteredModel
 from whyphi.schemas.validation import validate
 from whyphi.service.core import Service, use_case
@@ -17,7 +18,7 @@ from whyphi.service.models.registry import Typical, read_model, registered_typic
 
 
 class RecordView(NamedTuple):
-    record: ExplanationRecord | RefusalRecord
+    record: ExplanationRecord | RefusalRecord | RecourseRecord
     model: RegisteredModel
     version: ModelVersion
     payload_sha256: str
@@ -28,6 +29,10 @@ class RecordView(NamedTuple):
             raise Conflict(
                 f"The request behind {self.record.id} was refused, so it has no explanation.",
                 code="not_explained",
+            )
+        if isinstance(self.record, RecourseRecord):
+            raise Conflict(
+                f"{self.record.id} holds plans, not an explanation.", code="not_explained"
             )
         return self.record
 
@@ -49,7 +54,8 @@ def view_record(
     model = read_model(service, caller, row.model)
     version = find_version(model, str(row.version))
     if row.kind != "explanation":
-        return RecordView(RefusalRecord(**stored), model, version, row.payload_hash.hex(), {})
+        other = RecourseRecord(**stored) if row.kind == "recourse" else RefusalRecord(**stored)
+        return RecordView(other, model, version, row.payload_hash.hex(), {})
     record = ExplanationRecord(**stored)
     typical = _typical(service, version, record)
     sees_rows = caller.can("investigate") and not for_others

@@ -9,23 +9,30 @@ from starlette.background import BackgroundTask
 from whyphi.explain.methods import EXACT_METHODS
 from whyphi.plots.wording import pair_up
 from whyphi.registry.resolve import find_live_version
+from whyphi.schemas.base import Request
 from whyphi.schemas.errors import NotFound, WhyphiError
-from whyphi.schemas.explanations import CommonRequest, ExplainRequest
+from whyphi.schemas.explanations import CommonRequest, ExplainRequest, RecordId
 from whyphi.schemas.jobs import Job
 from whyphi.schemas.records import RecordSearch, RefusalRecord, Replay
+from whyphi.schemas.recourse import RecourseFilter, RecourseRecord
 from whyphi.schemas.validation import validate
 from whyphi.service import charts
 from whyphi.service.explain import pipeline
 from whyphi.service.models import registry
 from whyphi.service.records import reading
 from whyphi.service.records.views import RecordView, look_up, view_record
+from whyphi.service.recourse import search_recourse
 from whyphi.web.report import report_response
 from whyphi.web.visits import Pages, Response, Visit, chart_response, origin_of, redirect
 
 pages = Pages()
 
-_RECORD = "/console/explanations/{id}"
+RECORD = "/console/explanations/{id}"
 _EFFORT_KEYS = ("explainer", "max_evaluations", "tolerance", "seed")
+
+
+class _ReportQuery(Request):
+    recourse: RecordId | None = None
 
 
 @pages.get("/", "read")
@@ -53,23 +60,25 @@ async def list_records(visit: Visit) -> Response:
     )
 
 
-@pages.get(_RECORD, "read")
+@pages.get(RECORD, "read")
 async def show_record(visit: Visit) -> Response:
     return await _record_page(visit)
 
 
-@pages.get(f"{_RECORD}/waterfall.svg", "read")
+@pages.get(f"{RECORD}/waterfall.svg", "read")
 async def show_waterfall(visit: Visit) -> Response:
     view = await _view(visit)
     return chart_response(await charts.waterfall(visit.service, view, narrow=visit.is_narrow))
 
 
-@pages.get(f"{_RECORD}/report", "read")
+@pages.get(f"{RECORD}/report", "read")
 async def show_report(visit: Visit) -> Response:
-    return await report_response(*visit.context, visit.part("id"))
+    return await report_response(
+        *visit.context, visit.part("id"), visit.filled(_ReportQuery).recourse
+    )
 
 
-@pages.post(f"{_RECORD}/replay", "investigate")
+@pages.post(f"{RECORD}/replay", "investigate")
 async def replay(visit: Visit) -> Response:
     outcome = await reading.replay_record(*visit.context, visit.part("id"))
     if isinstance(outcome, Job):
@@ -77,25 +86,30 @@ async def replay(visit: Visit) -> Response:
     return await _record_page(visit, outcome)
 
 
-@pages.post(f"{_RECORD}/exactly", "explain")
+@pages.post(f"{RECORD}/exactly", "explain")
 async def compute_exactly(visit: Visit) -> Response:
     return await explain(visit, _exact_request(await _view(visit)), prefer_job=True)
 
 
-@pages.post(f"{_RECORD}/against", "explain")
+@pages.post(f"{RECORD}/against", "explain")
 async def explain_against(visit: Visit) -> Response:
     version, _, background = visit.fields.get("against", "").partition("/")
     return await explain(visit, _request_against(await _view(visit), version, background))
 
 
-async def explain(visit: Visit, body: dict[str, Any], *, prefer_job: bool = False) -> Response:
-    """Leads to the new record, or to the job that will make it."""
+async def explain(
+    visit: Visit, body: dict[str, Any], *, prefer_job: bool = False, beside: str | None = None
+) -> Response:
+    """Leads to the new record, alone or `beside` another, or to the job that will make it."""
     request = validate(ExplainRequest, body)
     answer = await pipeline.explain(*visit.context, request, prefer_job=prefer_job)
     if isinstance(answer, Job):
         return redirect(f"/console/jobs/{answer.id}")
     assert isinstance(answer, bytes)
-    return redirect(f"/console/explanations/{json.loads(answer)['id']}")
+    new = json.loads(answer)["id"]
+    if beside is not None:
+        return redirect("/console/compare", a=beside, b=new)
+    return redirect(f"/console/explanations/{new}")
 
 
 async def _view(visit: Visit) -> RecordView:
@@ -104,6 +118,8 @@ async def _view(visit: Visit) -> RecordView:
 
 async def _record_page(visit: Visit, replayed: Replay | None = None) -> Response:
     view = await _view(visit)
+    if isinstance(view.record, RecourseRecord):
+        return await visit.page("recourse.html", view=view, replayed=replayed)
     history: dict[str, Any] = {"items": [], "next_cursor": None}
     if (decision_id := view.record.decision_id) is not None:
         wanted = RecordSearch(decision_id=decision_id, limit=10)
@@ -112,8 +128,16 @@ async def _record_page(visit: Visit, replayed: Replay | None = None) -> Response
         return await visit.page("refusal.html", view=view, history=history)
     # An inline background can make the command megabytes long.
     curl = await visit.service.pools["light"].run(_curl, visit, view)
+    latest = await search_recourse(
+        *visit.context, RecourseFilter(explanation=view.record.id, limit=1)
+    )
     return await visit.page(
-        "explanation.html", view=view, history=history, replayed=replayed, curl=curl
+        "explanation.html",
+        view=view,
+        history=history,
+        replayed=replayed,
+        curl=curl,
+        found=RecourseRecord(**latest["items"][0]) if latest["items"] else None,
     )
 
 
@@ -126,7 +150,7 @@ def _curl(visit: Visit, view: RecordView) -> str:
     return (
         f"curl {shlex.quote(f'{origin}/explain')} {key} \\\n"
         "  -H 'Content-Type: application/json' --data-binary @- <<'JSON'\n"
-        f"{json.dumps(_same_request(view))}\nJSON"
+        f"{json.dumps(same_request(view))}\nJSON"
     )
 
 
@@ -159,7 +183,7 @@ async def _side(visit: Visit, name: str) -> RecordView:
     return await view_record(*visit.context, found.record_id)
 
 
-def _same_request(view: RecordView) -> dict[str, Any]:
+def same_request(view: RecordView) -> dict[str, Any]:
     """The body of a request that runs a record again, with its aliases and defaults pinned."""
     record = view.explanation()
     asked = {
@@ -192,4 +216,4 @@ def _request_against(view: RecordView, version: str, background: str) -> dict[st
 
 
 def _with_default_effort(view: RecordView) -> dict[str, Any]:
-    return {key: value for key, value in _same_request(view).items() if key not in _EFFORT_KEYS}
+    return {key: value for key, value in same_request(view).items() if key not in _EFFORT_KEYS}

@@ -3,6 +3,7 @@
 from whyphi.http.responses import body_response
 from whyphi.schemas.explanations import Explanation
 from whyphi.schemas.jobs import JobSearch
+from whyphi.schemas.recourse import Recourse
 from whyphi.service.explain import jobs, pipeline
 from whyphi.web.visits import Pages, Response, Visit, redirect
 
@@ -18,7 +19,7 @@ async def list_jobs(visit: Visit) -> Response:
 @pages.get("/console/jobs/{id}", "read")
 async def show_job(visit: Visit) -> Response:
     job = await jobs.get_job(*visit.context, visit.part("id"))
-    if isinstance(job.result, Explanation):
+    if isinstance(job.result, Explanation | Recourse):
         return redirect(f"/console/explanations/{job.result.id}")
     return await visit.page("job.html", job=job)
 

@@ -44,7 +44,7 @@ async def explain_row(visit: Visit) -> Response:
         "version": version.version,
         "reasons": _REASONS,
         "row": {
-            feature.name: _cell(feature, visit.fields.get(f"value-{place}"))
+            feature.name: cell_of(feature, visit.fields.get(f"value-{place}"))
             for place, feature in enumerate(version.features)
         },
     }
@@ -113,7 +113,7 @@ async def _page(visit: Visit, refusal: WhyphiError | None = None) -> Response:
     )
 
 
-def _cell(feature: Feature, text: str | None) -> Cell:
+def cell_of(feature: Feature, text: str | None) -> Cell:
     """An empty field is a missing value. The row parser says what is wrong with any other text."""
     if text is not None and feature.type == "number" and _JSON_NUMBER.fullmatch(text.strip()):
         with suppress(ValueError):  # thousands of digits
