@@ -28,8 +28,9 @@ from whyphi.shapley.forms import Linear
 
 _WORK_PER_EVALUATION = 100  # the kernel's steps that take as long as one row through a forest
 _EVALUATIONS_PER_ROUND = 200  # what setting up one run of the kernel is charged
+_EVALUATIONS_PER_MOVE = 5  # and what laying out one move's cells anew is
 _FEW_VALUES = 64  # so few are not worth grouping
-_MAX_LISTED_VALUES = 100_000
+_MAX_LISTED_VALUES, _MAX_LISTED_CELLS = 100_000, 10_000_000  # each is encoded in a whole row
 _PARTS, _NEIGHBOURS = 16, 4  # a cell is divided into so many, along with its neighbours
 # With a continuous linear term the least cost is only approached, and this is near enough.
 _TOLERANCE = 1e-7
@@ -105,7 +106,7 @@ def _first_cells(problem: Problem, move: Move, pieces: Pieces) -> _Cells | None:
             pieces[move.column] = piece_starts(encoder, forest, row, move.column)
         starts = pieces[move.column]
     if starts is None:
-        if move.count > _MAX_LISTED_VALUES:
+        if move.count > min(_MAX_LISTED_VALUES, _MAX_LISTED_CELLS // problem.row.values.size):
             return None
         return _cells(problem, move, move.values(), move.values())
     if _has_linear_term(problem.scorer, move):
@@ -215,6 +216,7 @@ class _Search:
         while waiting and self.problem.spent < until:
             if (cells := waiting.popleft()) is not self.cells:
                 self._lay_out(cells)
+                self.problem.spent += min(_EVALUATIONS_PER_MOVE * len(cells), self.problem.left)
             bound, cost, is_complete = self._run(self.hopeful, taken, limit - tolerance, until)
             is_proved &= is_complete
             if bound is not None and self.is_exact[bound].all():

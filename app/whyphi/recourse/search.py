@@ -34,6 +34,8 @@ from whyphi.tables.table import as_table
 VERSION = 1
 """Raise it whenever the same question may get other plans."""
 
+_MAX_CHANGEABLE = 1000  # a search's memory grows with the square of their number
+
 
 def settle_question(
     engine: Engine, rule: DecisionRule, options: RecourseOptions
@@ -45,6 +47,8 @@ def settle_question(
     if not changeable:
         message = "No feature may change. Name some here, or in the version's decision rule."
         raise invalid_field("changeable", message, code="nothing_changeable")
+    if len(changeable) > _MAX_CHANGEABLE:
+        raise invalid_field("changeable", f"At most {_MAX_CHANGEABLE:,} features may change.")
     scale = boundary_of(rule, engine.signature).scale
     return RecourseQuestion(
         rule=rule.model_copy(update={"changeable": changeable}),
