@@ -9,6 +9,7 @@ from whyphi.explain.engine import Engine
 from whyphi.explain.plan import Plan
 from whyphi.explain.result import Explanations
 from whyphi.schemas.errors import InvalidInput, TooLarge
+from whyphi.schemas.explanations import Options
 from whyphi.shapley.arrays import Floats, Integers
 from whyphi.tables.rows import ParsedRows, Rows
 
@@ -16,6 +17,8 @@ _MOST_ROWS = 1000
 _MOST_CELLS = 2_000_000
 _MOST_BUDGETS = 50  # default budgets, each about 100 ms of work
 _SMALLEST_SAMPLE = 10
+_MOST_PAIRS, _ROWS_AT_ONCE = 20_000, 50  # a row's smaller pairs count as 0
+_PLAYERS_IN_MATRIX = 14
 
 
 class GlobalImportance(NamedTuple):
@@ -27,10 +30,19 @@ class GlobalImportance(NamedTuple):
     is_whole: bool  # whether they are all of the background
     importance: Floats  # (players,) weighted mean |phi|
     standard_error: Floats | None  # (players,), unless neither rows nor values were sampled
+    shares: Floats  # (rows,), each one's weight in the mean
 
     @property
     def nbytes(self) -> int:
         return self.rows.values.nbytes + 2 * self.explanations.phi.nbytes
+
+
+class GlobalPairs(NamedTuple):
+    """The mean absolute interaction index of pairs, over the rows of a `GlobalImportance`."""
+
+    players: list[str]  # those in the strongest pairs, the strongest first
+    strengths: Floats  # (those players, those players)
+    partners: dict[str, str]  # for each player that interacts, the one with which it does so most
 
 
 def measure_importance(engine: Engine, plan: Plan) -> GlobalImportance:
@@ -48,10 +60,7 @@ def measure_importance(engine: Engine, plan: Plan) -> GlobalImportance:
     # Equal rows get equal samples, so their errors add up rather than average out.
     firsts, kinds = _distinct(background.rows.values[draws])
     rows = Rows(background.rows.values[draws[firsts]], background.rows.unseen)
-    result = engine.explain(plan, ParsedRows(rows, {}))
-    if result.errors:
-        code = next(iter(result.errors.values())).code  # its detail might quote the row
-        raise InvalidInput(f"Some background rows can't be explained ({code}).", code=code)
+    result = _explain(engine, plan, rows)
 
     # The variance of two-stage sampling (Cochran, Sampling Techniques, chapter 10).
     sizes, errors = np.abs(result.phi)[kinds], result.sampling_error
@@ -60,7 +69,51 @@ def measure_importance(engine: Engine, plan: Plan) -> GlobalImportance:
     if errors is not None:
         variance += covered * np.bincount(kinds, shares) ** 2 @ errors**2
     error = None if is_whole and errors is None else np.sqrt(variance)
-    return GlobalImportance(rows, result, count, is_whole, shares @ sizes, error)
+    return GlobalImportance(
+        rows, result, count, is_whole, shares @ sizes, error, np.bincount(kinds, shares)
+    )
+
+
+def plan_pairs(engine: Engine, measured: GlobalImportance) -> Plan:
+    """The plan that found `measured`, with as many pairs as are worth adding up."""
+    result = measured.explanations
+    options = Options(scale=result.scale).model_copy(update={"interactions": _MOST_PAIRS})
+    return engine.plan(options)._replace(target=int(result.target_index[0]))
+
+
+def measure_pairs(engine: Engine, plan: Plan, measured: GlobalImportance) -> GlobalPairs:
+    """Explain the same rows again, a few at a time. `plan` is from `plan_pairs`."""
+    rows, names = measured.rows, engine.players.names
+    codes, means = np.empty(0, np.int64), np.empty(0)
+    for start in range(0, len(rows.values), _ROWS_AT_ONCE):
+        some = slice(start, start + _ROWS_AT_ONCE)
+        found = _explain(engine, plan, rows._replace(values=rows.values[some])).pair_values
+        assert found is not None
+        codes, places = np.unique(np.append(codes, found.codes), return_inverse=True)
+        means = np.bincount(
+            places, np.append(means, measured.shares[some, None] * abs(found.values))
+        )
+    # Where a model is additive, enumeration still leaves rounding errors.
+    noise = engine.signature.tolerance * measured.importance.max()
+    order = np.argsort(-means, kind="stable")[: np.count_nonzero(means > noise)]
+    partners: dict[str, str] = {}
+    strengths: dict[tuple[str, str], float] = {}
+    for code, mean in zip(codes[order].tolist(), means[order].tolist(), strict=True):
+        first, second = (names[player] for player in divmod(code, len(names)))
+        partners.setdefault(first, second)
+        partners.setdefault(second, first)
+        strengths[first, second] = mean
+    players = list(partners)[:_PLAYERS_IN_MATRIX]
+    half = np.array([[strengths.get((one, other), 0.0) for other in players] for one in players])
+    return GlobalPairs(players, half + half.T, partners)
+
+
+def _explain(engine: Engine, plan: Plan, rows: Rows) -> Explanations:
+    result = engine.explain(plan, ParsedRows(rows, {}))
+    if result.errors:
+        code = next(iter(result.errors.values())).code  # its detail might quote the row
+        raise InvalidInput(f"Some background rows can't be explained ({code}).", code=code)
+    return result
 
 
 def _affordable_rows(engine: Engine, plan: Plan) -> int:

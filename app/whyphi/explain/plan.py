@@ -10,6 +10,7 @@ from whyphi.schemas.decisions import DecisionRule
 from whyphi.schemas.errors import invalid_field
 from whyphi.schemas.explanations import Options
 from whyphi.schemas.specs import ReasonCatalogue
+from whyphi.shapley.pairs import MAX_DENSE_PLAYERS
 from whyphi.shapley.sampling import best_estimator
 
 
@@ -73,6 +74,20 @@ def choose(
     if recipe.kind == "estimate" and cap is not None:  # it enumerates if it can afford to
         cost = min(cost, RECIPES["exact"].cost(context))
     return Choice(method, budget, cost, why)
+
+
+def check_pairs(context: SolverContext, method: Method) -> None:
+    """Raise unless the method can find this model's pairs."""
+    recipe, n_players = RECIPES[method], context.references.n_players
+    if recipe.cost_with_pairs is None:
+        message = f"{method!r} gives no pairs. Use the explainer 'auto'."
+        raise invalid_field("interactions", message, code="explainer_does_not_fit")
+    if n_players > MAX_DENSE_PLAYERS and not (recipe.is_bulk and context.mixed_reads is None):
+        message = (
+            f"For this model and explainer, pairs are found among up to {MAX_DENSE_PLAYERS:,} "
+            f"features or groups, and there are {n_players:,}. Put some features in groups."
+        )
+        raise invalid_field("interactions", message, code="too_costly")
 
 
 def fitting_methods(context: SolverContext) -> list[Method]:

@@ -14,6 +14,7 @@ from whyphi.schemas.decisions import Outcome
 from whyphi.schemas.errors import WhyphiError
 from whyphi.schemas.signature import Feature, Signature
 from whyphi.shapley.arrays import Flags, Floats, Integers
+from whyphi.shapley.pairs import Pairs, count_pairs
 from whyphi.tables import long_integers
 from whyphi.tables.rows import Rows, to_cells
 
@@ -100,6 +101,14 @@ class ReasonJSON(TypedDict):
     certain: bool
 
 
+class PairJSON(TypedDict):
+    """One pair, with the keys of `schemas.explanations.Pair`."""
+
+    players: list[str]
+    value: float
+    sampling_error: float | None
+
+
 class SolverStats(NamedTuple):
     """How one row's values were reached."""
 
@@ -144,7 +153,9 @@ class Explanations:
     errors: dict[int, WhyphiError]  # the rows that have no answer; their numbers mean nothing
     find_warnings: RowWarnings = field(repr=False)
     reasons: list[list[ReasonJSON]] | None = None  # if they were asked for
+    pair_values: Pairs | None = field(default=None, repr=False)  # likewise
     outcomes: Outcomes | None = None  # if there is a decision rule
+    _matrices: Floats | None = field(default=None, init=False, repr=False)
 
     def __len__(self) -> int:
         return len(self.phi)
@@ -190,6 +201,43 @@ class Explanations:
         return np.array([none if error is None else error for error in errors])
 
     @property
+    def pairs(self) -> list[list[PairJSON]] | None:
+        """Each row's pairs with their whole interaction index, the largest first."""
+        if self.pair_values is None:
+            return None
+        codes, values, errors = self.pair_values.ranked()
+        names = np.array(self.players, object)[np.stack(np.divmod(codes, len(self.players)), -1)]
+        stated = np.where(np.isnan(errors), np.array(None), errors)
+        return [
+            [
+                {"players": players, "value": value, "sampling_error": error}
+                for players, value, error in zip(*row, strict=True)
+            ]
+            for row in zip(names.tolist(), values.tolist(), stated.tolist(), strict=True)
+        ]
+
+    @property
+    def interactions(self) -> Floats | None:
+        """(n, players, players) in shap's layout, or None unless every pair was asked for.
+
+        Each side has half of a pair's index, and the diagonal makes each line sum to phi.
+        """
+        found = self.pair_values
+        if found is None or found.codes.shape[1] < count_pairs(len(self.players)):
+            return None
+        if self._matrices is None:
+            self._matrices = found.matrices(self.phi)
+        return self._matrices
+
+    @property
+    def interactions_error(self) -> Floats | None:
+        """The standard errors of `interactions` off its diagonal, if anything was sampled."""
+        found = self.pair_values
+        if found is None or np.isnan(found.errors).all() or self.interactions is None:
+            return None
+        return found.halves(np.nan_to_num(found.errors), len(self.players))
+
+    @property
     def exact(self) -> Flags:
         return np.array([each.exact for each in self.stats])
 
@@ -213,6 +261,8 @@ class Explanations:
             self.stats += each.stats
         parts = [self, *later]
         self.rows = self.rows._replace(values=np.concatenate([each.rows.values for each in parts]))
+        if self.pair_values:
+            self.pair_values = Pairs.join([each.pair_values for each in parts if each.pair_values])
         for name in ("target_index", "prediction", "probability", "base_value", "phi"):
             if getattr(self, name) is not None:
                 setattr(self, name, np.concatenate([getattr(each, name) for each in parts]))

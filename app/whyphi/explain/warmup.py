@@ -6,6 +6,7 @@ import numpy as np
 
 from whyphi.explain.background.rows import build_background
 from whyphi.explain.engine import Engine
+from whyphi.explain.methods import RECIPES
 from whyphi.explain.plan import fitting_methods
 from whyphi.models.cuts import Intake
 from whyphi.models.encoders import unchanged
@@ -43,7 +44,10 @@ def compile_kernels() -> None:
         row = engine.parser.parse_any(rng.normal(size=_COLUMNS))
         for scale in signature.units:
             for method in fitting_methods(engine.prepared(scale).context(1)):
-                engine.explain(engine.plan(Options(explainer=method, scale=scale)), row)
+                pairs = 1 if RECIPES[method].cost_with_pairs else None
+                engine.explain(
+                    engine.plan(Options(explainer=method, scale=scale, interactions=pairs)), row
+                )
     warm_up_trees()
 
 

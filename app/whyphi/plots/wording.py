@@ -10,6 +10,7 @@ from whyphi.schemas.explanations import (
     BackgroundLabel,
     ExplainerLabel,
     Explanation,
+    Interactions,
     ModelLabel,
     OutputLabel,
 )
@@ -81,6 +82,15 @@ def counted(count: int, noun: str) -> str:
 
 def by_size(phi: Mapping[str, float]) -> list[str]:
     return sorted(phi, key=lambda player: -abs(phi[player]))
+
+
+def pairs(interactions: Interactions) -> list[tuple[str, str]]:
+    """The players and the index of each pair that isn't 0."""
+    return [
+        (" and ".join(pair.players), with_error(signed(pair.value), pair.sampling_error))
+        for pair in interactions.pairs
+        if pair.value
+    ]
 
 
 def player_value(

@@ -17,6 +17,7 @@ from whyphi.records.recorder import RECORDS_PER_COMMIT
 from whyphi.schemas.base import Label
 from whyphi.schemas.explanations import Attribution
 from whyphi.schemas.flat import flatten
+from whyphi.shapley.pairs import count_pairs
 from whyphi.store.database import Database
 from whyphi.store.ids import created_at, row_id
 from whyphi.store.tables import records
@@ -70,14 +71,16 @@ def _as_table(
 ) -> Iterator[bytes]:
     labels, players = summary.labels(), summary.metadata.players
     numbers = dict.fromkeys(players, 0.0)
-    specimen = {**SPECIMEN_ROW, "phi": numbers, "sampling_error": numbers}
+    n_pairs = min(summary.metadata.request.get("interactions") or 0, count_pairs(len(players)))
+    pairs = {"pairs": [{"players": ("", ""), "value": 0.0, "sampling_error": 0.0}] * n_pairs}
+    specimen = {**SPECIMEN_ROW, "phi": numbers, "sampling_error": numbers, "interactions": pairs}
 
     def chunks() -> Iterator[dict[str, list[Any]]]:
         for piece in pieces:
-            yield flatten(labels, list(map(as_result, piece)), players)
+            yield flatten(labels, list(map(as_result, piece)), players, n_pairs)
             labels["skipped_lines"] = None  # only the first row has them
 
-    columns = flatten(labels, [specimen], players) | {"target": list(targets)}
+    columns = flatten(labels, [specimen], players, n_pairs) | {"target": list(targets)}
     return write_chunks(format, columns, chunks())
 
 

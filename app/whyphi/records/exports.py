@@ -31,6 +31,7 @@ def render_records(
         # Models differ in the types of their classes, and in their features.
         cells["target"] = None if cells["target"] is None else spell(cells["target"])
         cells["values"] = orjson.dumps(record["values"]).decode() if "values" in record else None
+        cells["interactions"] = as_json_text(record.get("interactions"))
         if protected:
             cells["protected"] = as_json_text(record.get("protected"))
         return cells

@@ -11,7 +11,7 @@ import orjson
 
 from whyphi import __version__
 from whyphi.explain.methods import RECIPES
-from whyphi.explain.result import Explanations, ReasonJSON
+from whyphi.explain.result import Explanations, PairJSON, ReasonJSON
 from whyphi.records.record import IdHasher, Kind, Record, salted
 from whyphi.registry.resolve import ResolvedRequest
 from whyphi.schemas.base import Cell, Label, Method, Notice, Scale, Structure
@@ -54,6 +54,11 @@ class ExplainerJSON(TypedDict):
     structure: NotRequired[Structure]
 
 
+class InteractionsJSON(TypedDict):
+    index: str
+    pairs: list[PairJSON]
+
+
 class _OpeningKeys(TypedDict):
     id: str
     created_at: str
@@ -82,6 +87,7 @@ class ExplanationJSON(_OpeningKeys, _ClosingKeys):
     additivity_error: float
     reasons: list[ReasonJSON] | None
     warnings: list[dict[str, str]]
+    interactions: InteractionsJSON | None
     outcome: Outcome | None
     cutoff: float | None
     decision_score: float | None
@@ -246,6 +252,7 @@ def _answers(
     probabilities = None if result.probability is None else result.probability.tolist()
     targets, warnings, unit = result.target, result.warnings, result.unit
     moment, ruled = created_at(metadata.id), result.outcomes
+    pairs = result.pairs
     measured: OutputJSON | None = None
     if ruled:
         measure = result.signature.units[ruled.scale]
@@ -294,6 +301,7 @@ def _answers(
             "additivity_error": gaps[index],
             "reasons": None if result.reasons is None else result.reasons[index],
             "warnings": notices,
+            "interactions": None if pairs is None else {"index": "SII", "pairs": pairs[index]},
             "outcome": outcome,
             "cutoff": ruled.cutoff if ruled else None,
             "decision_score": ruled.scores[index] if ruled else None,

@@ -78,6 +78,9 @@ class Options(Request):
     )
     seed: int | None = Field(default=None, ge=0, lt=2**53)
     reasons: int | None = Field(default=None, ge=1, le=1000, description="How many to return.")
+    interactions: int | None = Field(
+        default=None, ge=1, le=1000, description="How many of the largest pairs to return."
+    )
 
 
 class CommonRequest(Options, ModelChoice):
@@ -167,8 +170,8 @@ class FileBatchQuery(DecisionColumns, CommonRequest):
     subject_id_column: Text | None = None
 
     def canonical(self) -> bytes:
-        """What identifies a retry. Stored hashes were made without the unused columns."""
-        unused = DecisionColumns.model_fields.keys() - self.model_fields_set
+        """What identifies a retry. Stored hashes were made without the newer keys."""
+        unused = {*DecisionColumns.model_fields, "interactions"} - self.model_fields_set
         return self.model_dump_json(exclude=unused).encode()
 
 
@@ -218,6 +221,17 @@ class Reason(Response):
     certain: bool = Field(description="False if sampling error could drop it from the list.")
 
 
+class Pair(Response):
+    players: list[str] = Field(min_length=2, max_length=2, description="In the order of `phi`.")
+    value: float = Field(description="The pair's whole index: what the two add only together.")
+    sampling_error: float | None = Field(description="One standard error, if it was estimated.")
+
+
+class Interactions(Response):
+    index: Literal["SII"] = Field(description="The Shapley interaction index.")
+    pairs: list[Pair] = Field(description="By absolute value, the largest first.")
+
+
 class Attribution(Response):
     """The numbers for one row."""
 
@@ -230,6 +244,7 @@ class Attribution(Response):
     additivity_error: float
     reasons: list[Reason] | None
     warnings: list[Notice]
+    interactions: Interactions | None = Field(default=None, description="If it was asked for.")
     outcome: Outcome | None = Field(
         default=None, description="As stated, or else by the version's rule; `null` with neither."
     )

@@ -14,10 +14,14 @@ _RESULT_KEYS = (
 _DECISION_KEYS = (
     *("outcome", "cutoff", "decision_score", "decision_revision", "decided_at", "repeat_of"),
 )
+_NO_PAIR = {"players": (None, None), "value": None, "sampling_error": None}
 
 
 def flatten(
-    labels: Mapping[str, Any], results: Sequence[Mapping[str, Any]], players: Sequence[str]
+    labels: Mapping[str, Any],
+    results: Sequence[Mapping[str, Any]],
+    players: Sequence[str],
+    n_pairs: int = 0,
 ) -> dict[str, list[Any]]:
     """`labels` and `results` are `BatchLabels` and its results, as JSON data."""
     columns = {key: [result.get(key) for result in results] for key in _RESULT_KEYS}
@@ -56,6 +60,13 @@ def flatten(
         columns["skipped_lines"][0] = SkippedLines(**skipped).describe()
     columns |= {key: [result.get(key) for result in results] for key in _DECISION_KEYS}
     columns["tags"] = [as_json_text(result.get("tags")) for result in results]
+    ranked = [(result.get("interactions") or {}).get("pairs") for result in results if n_pairs]
+    for rank in range(n_pairs):
+        pairs, prefix = [each[rank] if each else _NO_PAIR for each in ranked], f"pair_{rank + 1}"
+        for place, key in enumerate(("first", "second")):
+            columns[f"{prefix}_{key}"] = [pair["players"][place] for pair in pairs]
+        for key in ("value", "sampling_error"):
+            columns[f"{prefix}_{key}"] = [pair[key] for pair in pairs]
     return columns
 
 

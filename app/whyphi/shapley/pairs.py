@@ -5,6 +5,7 @@ other players with Shapley's weights (Grabisch and Roubens, 1999). The pair i < 
 i * players + j.
 """
 
+from collections.abc import Sequence
 from math import comb
 from typing import NamedTuple
 
@@ -37,6 +38,13 @@ class Pairs(NamedTuple):
         codes = np.tile(_first_codes(count, n_players), (n_rows, 1))
         return Pairs(codes, np.zeros(codes.shape), np.full(codes.shape, np.nan))
 
+    @staticmethod
+    def join(parts: "Sequence[Pairs]") -> "Pairs":
+        """The rows of several, one after another."""
+        return (
+            parts[0] if len(parts) == 1 else Pairs(*map(np.concatenate, zip(*parts, strict=True)))
+        )
+
     def put(self, rows: Integers | slice | int, found: "Pairs") -> None:
         for own, theirs in zip(self, found, strict=True):
             own[rows] = theirs
@@ -44,17 +52,20 @@ class Pairs(NamedTuple):
     def ranked(self) -> "Pairs":
         """Each row's pairs by falling absolute value, and equal ones in the players' order."""
         order = np.lexsort((self.codes, -np.abs(self.values)))
-        return Pairs(*(np.take_along_axis(array, order, axis=1) for array in self))
+        return Pairs._make(np.take_along_axis(array, order, axis=1) for array in self)
 
     def matrices(self, phi: Floats) -> Floats:
         """(n, players, players): half of each index on each side, and lines that sum to phi."""
-        n_rows, n_players = phi.shape
-        upper = np.zeros((n_rows, n_players, n_players))
-        np.put_along_axis(upper.reshape(n_rows, n_players**2), self.codes, self.values / 2, axis=1)
-        both: Floats = upper + upper.transpose(0, 2, 1)
-        diagonal = np.arange(n_players)
-        both[:, diagonal, diagonal] = phi - both.sum(axis=2)
-        return both
+        halves, diagonal = self.halves(self.values, phi.shape[1]), np.arange(phi.shape[1])
+        halves[:, diagonal, diagonal] = phi - halves.sum(axis=2)
+        return halves
+
+    def halves(self, numbers: Floats, n_players: int) -> Floats:
+        """(n, players, players), with half of each pair's number on each side of zeros."""
+        halves = np.zeros((len(numbers), n_players, n_players))
+        rows, (first, second) = np.arange(len(numbers))[:, None], np.divmod(self.codes, n_players)
+        halves[rows, first, second] = halves[rows, second, first] = numbers / 2
+        return halves
 
 
 def largest(

@@ -1,5 +1,6 @@
 """The methods that are exact without evaluating the model: `linear`, `tree` and `quadrature`."""
 
+import threading
 from typing import cast
 
 import numpy as np
@@ -19,9 +20,11 @@ from whyphi.shapley.arrays import Floats
 from whyphi.shapley.forest import Forest
 from whyphi.shapley.forms import Linear, RbfMachine
 from whyphi.shapley.game import Budget, Solution
-from whyphi.shapley.mixtures.table import Mixtures, linear_values
+from whyphi.shapley.mixtures.table import Mixtures, linear_pairs, linear_values
 from whyphi.shapley.mixtures.walk import forest_values
+from whyphi.shapley.pairs import Pairs
 from whyphi.shapley.tree import PreparedForest
+from whyphi.shapley.tree.pairs import PreparedPairs
 from whyphi.tables.rows import Rows
 
 # For each reference row, an estimator evaluates about this many hybrids in the same time.
@@ -49,8 +52,14 @@ class _LinearSolver(BulkSolver):
     def solve(self, rows: Floats, threads: int) -> Floats:
         return linear.shapley_values(self._prepared, rows)
 
+    def solve_pairs(self, rows: Floats, count: int, threads: int) -> Pairs:
+        return Pairs.zeros(len(rows), count, self._prepared.n_players)
+
     def solve_mixed(self, mixtures: Mixtures, prediction: float, budget: Budget) -> Solution:
-        return Solution(linear_values(mixtures, self._prepared.coefficients, self._weights))
+        terms = mixtures, self._prepared.coefficients, self._weights
+        return Solution(
+            linear_values(*terms), pairs=linear_pairs(*terms) if budget.with_pairs else None
+        )
 
 
 def _tree_objection(context: SolverContext) -> str | None:
@@ -72,6 +81,8 @@ class _TreeSolver(BulkSolver):
                 forest, score, factor, context.references, context.memory_budget
             )
             self.nbytes = self._prepared.nbytes
+            self.is_ready_for_pairs = False
+        self._context, self._lock = context, threading.Lock()
         self._offset = None
         if isinstance(context.scorer.head, OffsetForest):
             # Shapley values are additive, so the offset's are those of a linear model.
@@ -83,14 +94,36 @@ class _TreeSolver(BulkSolver):
         phi = self._prepared.shapley_values(rows, threads)
         return phi if self._offset is None else phi + linear.shapley_values(self._offset, rows)
 
+    def prepare_pairs(self) -> None:
+        with self._lock:
+            if not self.is_ready_for_pairs:
+                references, left = (
+                    self._context.references,
+                    self._context.memory_budget - self.nbytes,
+                )
+                self._pairs = PreparedPairs(
+                    self._forest, self._score, self._factor, references, left
+                )
+                self.nbytes += self._pairs.nbytes
+                self.is_ready_for_pairs = True
+
+    def solve_pairs(self, rows: Floats, count: int, threads: int) -> Pairs:
+        self.prepare_pairs()
+        return self._pairs.largest(rows, count, threads)  # an offset is added, so it has none
+
     def solve_mixed(self, mixtures: Mixtures, prediction: float, budget: Budget) -> Solution:
-        phi = forest_values(self._forest, self._score, mixtures, self._weights)
+        pairs = np.zeros((self._context.references.n_players,) * 2) if budget.with_pairs else None
+        phi = forest_values(self._forest, self._score, mixtures, self._weights, pairs)
         if phi is None:
             raise OutOfReach("A path through a tree depends on too many features.")
         phi = phi * self._factor + 0.0  # adding 0 mends the -0.0 that a negative factor makes
         if self._offset is not None:
             phi += linear_values(mixtures, self._offset.coefficients, self._weights)
-        return Solution(phi)
+        if pairs is not None:
+            pairs = pairs * self._factor + 0.0
+            if self._offset is not None:
+                pairs += linear_pairs(mixtures, self._offset.coefficients, self._weights)
+        return Solution(phi, pairs=pairs)
 
 
 def _quadrature_objection(context: SolverContext) -> str | None:
@@ -116,8 +149,9 @@ class _MachineSolver(RowSolver):
         self._references = context.references
 
     def solve(self, row: Rows, prediction: float, budget: Budget) -> Solution:
-        own = row.values[0].copy()
-        return Solution(quadrature.machine_values(self._machine, self._references, own))
+        game = self._machine, self._references, row.values[0].copy()
+        pairs = quadrature.machine_pairs(*game) if budget.with_pairs else None
+        return Solution(quadrature.machine_values(*game), pairs=pairs)
 
 
 class _SigmoidSolver(RowSolver):
@@ -138,7 +172,9 @@ class _SigmoidSolver(RowSolver):
             raise OutOfReach(f"Its hybrids reach log-odds of {reach:.3g}, past {_LARGEST_REACH:g}.")
         if quadrature.sigmoid_error(reach) > _RELATIVE_ERROR * max(prediction, self._base_value):
             raise OutOfReach("Its probability and the background's are too close to 0.")
-        return Solution(quadrature.sigmoid_values(self._origins, shifts, weights))
+        game = self._origins, shifts, weights
+        pairs = quadrature.sigmoid_pairs(*game) if budget.with_pairs else None
+        return Solution(quadrature.sigmoid_values(*game), pairs=pairs)
 
 
 def _quadrature_solver(context: SolverContext) -> RowSolver:
@@ -171,4 +207,5 @@ QUADRATURE = Recipe(
     _quadrature_cost,
     _quadrature_solver,
     why="The model is a sum of products, so the values are integrated exactly.",
+    cost_with_pairs=8,
 )

@@ -68,6 +68,7 @@ DEEP = Recipe(
     _objection,
     lambda context: len(context.references.rows),
     lambda context: _NetworkSolver(context, _deep),
+    cost_with_pairs=None,
 )
 GRADIENT = Recipe(
     "approximate",
@@ -75,4 +76,5 @@ GRADIENT = Recipe(
     _objection,
     lambda context: gradients.FEWEST_ROUNDS,
     lambda context: _NetworkSolver(context, gradients.expected_gradients),
+    cost_with_pairs=None,
 )

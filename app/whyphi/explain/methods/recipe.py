@@ -8,6 +8,7 @@ from whyphi.models.model import Scorer
 from whyphi.shapley.arrays import Flags, Floats
 from whyphi.shapley.game import Budget, EncodedBackground, Solution
 from whyphi.shapley.mixtures.table import Mixtures
+from whyphi.shapley.pairs import Pairs
 from whyphi.tables.rows import Rows
 
 MIXES = "the steps before the model mix its features"
@@ -29,6 +30,10 @@ class Solver(ABC):  # noqa: B024
     """A method, prepared for one context. Safe to call from several threads."""
 
     nbytes: int = 0
+    is_ready_for_pairs = True
+
+    def prepare_pairs(self) -> None:  # noqa: B027
+        """Build what only pairs need, and count it in `nbytes`."""
 
     def solve_mixed(self, mixtures: Mixtures, prediction: float, budget: Budget) -> Solution:
         """One row, for which some column depends on several players."""
@@ -41,6 +46,10 @@ class BulkSolver(Solver):
     @abstractmethod
     def solve(self, rows: Floats, threads: int) -> Floats:
         """Take encoded rows (n, columns), and return their Shapley values (n, players)."""
+
+    @abstractmethod
+    def solve_pairs(self, rows: Floats, count: int, threads: int) -> Pairs:
+        """The `count` largest pairs of each of the same rows."""
 
 
 class RowSolver(Solver):
@@ -70,3 +79,5 @@ class Recipe(NamedTuple):
     prepare: Callable[[SolverContext], BulkSolver | RowSolver]
     is_bulk: bool = False  # whether that is a `BulkSolver`, whose rows take a steady time
     why: str = ""  # why `auto` picks it, for a method that evaluates no hybrids
+    # What a row costs with pairs, as a multiple of `cost`. None if the method gives no pairs.
+    cost_with_pairs: int | None = 1

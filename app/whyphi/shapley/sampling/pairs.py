@@ -62,7 +62,7 @@ class _Surrogate(NamedTuple):
         indices = np.outer(effects, effects) * (2 * twos + 2 / 3 * fours * _two_of_others(effects))
         indices[self.first, self.second] += 2 * self.coefficients[:-2]
         indices[self.second, self.first] += 2 * self.coefficients[:-2]
-        return indices
+        return np.asarray(indices)
 
 
 def _two_of_others(effects: Floats) -> Floats:

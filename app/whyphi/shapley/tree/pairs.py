@@ -51,10 +51,7 @@ class PreparedPairs:
         step = max(_CELLS_PER_BLOCK // max(len(self._codes), 1), 1)
         blocks = (rows[start : start + step] for start in range(0, len(rows), step))
         values = (self._forest.shapley_values(block, threads) for block in blocks)
-        found = [largest(self._codes, each, count, self._n_players) for each in values]
-        if len(found) == 1:
-            return found[0]
-        return Pairs(*(np.concatenate(arrays) for arrays in zip(*found, strict=True)))
+        return Pairs.join([largest(self._codes, each, count, self._n_players) for each in values])
 
 
 def _number_pairs(forest: Forest, references: EncodedBackground) -> tuple[Integers, PairNumbers]:

@@ -6,11 +6,12 @@ from whyphi.shapley.forest import LEAF, Forest
 from whyphi.shapley.game import EncodedBackground
 from whyphi.shapley.tree import PreparedForest
 from whyphi.shapley.tree.leaf import MAX_SLOTS
+from whyphi.shapley.tree.pairs import PreparedPairs
 
 
 def warm_up() -> None:
-    """A stump gets a table. A long chain gets patterns, and the walk for its last leaves."""
-    for length in (1, MAX_SLOTS + 1):
+    """A short chain gets a table. A long one gets patterns, and the walk for its last leaves."""
+    for length in (2, MAX_SLOTS + 1):
         node = np.arange(2 * length + 1, dtype=np.int32)
         is_inner = (node % 2 == 0) & (node < 2 * length)
         forest = Forest(
@@ -33,3 +34,4 @@ def warm_up() -> None:
         prepared = PreparedForest(forest, 0, 1.0, references, 2**20)
         prepared.shapley_values(rows[:1])
         prepared.shapley_values(rows)
+        PreparedPairs(forest, 0, 1.0, references, 2**20).largest(rows, 1)
