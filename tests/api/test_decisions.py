@@ -2,8 +2,10 @@
 
 import io
 import json
+import os
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from hashlib import sha256
 
 import numpy as np
@@ -21,19 +23,24 @@ import whyphi
 from tests.support.console import Session, fresh
 from tests.support.examples import APPLICANT, CATALOGUE, credit
 from tests.support.oracle import brute_force
-from tests.support.server import ADMIN_KEY, Server, ok, problem
+from tests.support.server import ADMIN_KEY, Server, new_store, ok, problem
 from whyphi.audit.bundle_check import verify_bundle
 from whyphi.explain.background.rows import build_background
 from whyphi.explain.decision import check_rule, with_model_threshold
 from whyphi.explain.engine import Engine
 from whyphi.models.building import build_model
 from whyphi.models.policy import ModelPolicy
+from whyphi.records.record import Record, insert_records
+from whyphi.records.repeats import insert_marking_repeats
 from whyphi.records.search import MOST_RECORDS_READ
 from whyphi.registry.changing import content_hash
 from whyphi.schemas.decisions import DecisionRule
 from whyphi.schemas.errors import Conflict, InvalidInput
 from whyphi.schemas.explanations import Options
 from whyphi.schemas.specs import ReasonCatalogue
+from whyphi.store.database import Database
+from whyphi.store.ids import new_id
+from whyphi.store.upgrade import upgrade
 from whyphi.tables.table import as_table
 
 RULE = {"adverse_class": "bad", "cutoff": 0.35}
@@ -326,6 +333,25 @@ def test_exactly_one_record_is_the_first_across_replicas(server, ruled):
             )
     [first] = [each["id"] for each in answers if each["repeat_of"] is None]
     assert {each["repeat_of"] for each in answers} == {None, first}
+
+
+def test_postgresql_finds_repeats_without_reading_other_records(tmp_path):
+    def lookup():
+        return [
+            Record(new_id(), "explanation", "c", "m", 1, None, b"", b"", b"", os.urandom(16))
+            for _ in range(16)
+        ]
+
+    rows_read = "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 'records'"
+    with new_store("postgresql") as url, closing(Database(tmp_path, url)) as database:
+        upgrade(database)
+        with database.write() as connection:
+            for _ in range(15):  # the statement is now prepared, with a plan for a tiny table
+                insert_marking_repeats(connection, lookup())
+            insert_records(connection, [each for _ in range(200) for each in lookup()])
+            before = connection.exec_driver_sql(rows_read).scalar()
+            insert_marking_repeats(connection, lookup())
+            assert connection.exec_driver_sql(rows_read).scalar() == before
 
 
 def test_search_by_content_in_every_format(server, ruled, tmp_path):

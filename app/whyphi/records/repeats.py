@@ -11,10 +11,10 @@ from itertools import chain
 from typing import Any
 
 import orjson
-from sqlalchemy import Connection
+from sqlalchemy import Connection, select
 
 from whyphi.records.record import Record, answer_text, hash_payload, insert_records
-from whyphi.store.tables import INDEXED_BYTES
+from whyphi.store import tables
 
 Repeats = dict[str, Any]
 """The answers that were marked, as they are now recorded, by their ids."""
@@ -24,23 +24,18 @@ _Decision = tuple[bytes, str | None]  # the hash of its id, and the model
 _SAME_SCORE = 1e-6
 _SCORE_DIFFERS = {
     "code": "repeat_score_differs",
-    "message": "This decision_id was explained before, with another score. The first record is "
-    "the decision as issued. Use `derived_from` to re-examine it, or a new id for a new decision.",
+    "message": "This decision was explained before, with another score.",
 }
 
-# Adding nothing to a column keeps the planner from preferring that column's own index.
-_FIRST_RECORDS = """
-WITH wanted (hash, model) AS (VALUES {values})
-SELECT decision_hash, model, id, payload FROM records WHERE position IN (
-    SELECT (
-        SELECT position FROM records
-        WHERE substr(decision_hash, 1, {prefix}) = substr(wanted.hash, 1, {prefix})
-        AND decision_hash = wanted.hash AND records.model || '' = wanted.model
-        AND kind = 'explanation' AND derived_from IS NULL
-        ORDER BY {order} LIMIT 1
-    ) FROM wanted
-)
-"""
+# Adding nothing to a column keeps the planner from preferring that column's own index. A join
+# would be planned without statistics, and PostgreSQL then walks the whole table.
+_FIRST_POSITION = """(
+    SELECT position FROM records
+    WHERE substr(decision_hash, 1, {prefix}) = substr(wanted.hash, 1, {prefix})
+    AND decision_hash = wanted.hash AND records.model || '' = wanted.model
+    AND kind = 'explanation' AND derived_from IS NULL
+    ORDER BY {order} LIMIT 1
+)"""
 
 
 def insert_marking_repeats(connection: Connection, records: Sequence[Record]) -> Repeats:
@@ -76,12 +71,18 @@ def _first_records(
 ) -> dict[_Decision, tuple[str, bytes]]:
     """The id and the payload of each decision's first explanation, where it has one."""
     is_sqlite = connection.dialect.name == "sqlite"
-    statement = _FIRST_RECORDS.format(
-        values=",".join(["(?,?)" if is_sqlite else "(%s,%s)"] * len(decisions)),
-        prefix=INDEXED_BYTES["decision_hash"],
+    first = _FIRST_POSITION.format(
+        prefix=tables.INDEXED_BYTES["decision_hash"],
         order="position" if is_sqlite else "position + 0",  # SQLite's index is in that order
     )
-    rows = connection.exec_driver_sql(statement, tuple(chain.from_iterable(decisions)))
+    values = ",".join(["(?,?)" if is_sqlite else "(%s,%s)"] * len(decisions))
+    statement = f"WITH wanted (hash, model) AS (VALUES {values}) SELECT {first} FROM wanted"
+    found = connection.exec_driver_sql(statement, tuple(chain.from_iterable(decisions)))
+    if not (positions := [position for (position,) in found if position is not None]):
+        return {}
+    columns = tables.records.c
+    query = select(*columns["decision_hash", "model", "id", "payload"])
+    rows = connection.execute(query.where(columns.position.in_(positions)))
     return {(row.decision_hash, row.model): (row.id, row.payload) for row in rows}
 
 
