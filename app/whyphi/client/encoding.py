@@ -11,9 +11,21 @@ import numpy as np
 from pydantic_core import PydanticSerializationError, to_json
 
 from whyphi.schemas.errors import InvalidInput, invalid_field
+from whyphi.schemas.signature import Feature
 from whyphi.tables.columns import Coded, Column, Unusable, from_values, plain_value
+from whyphi.tables.containers import as_pandas, is_arrow, is_sparse
 from whyphi.tables.spelling import spell
-from whyphi.tables.table import Numbered, Table, as_records, as_table, by_label, is_pandas
+from whyphi.tables.table import (
+    Numbered,
+    Table,
+    as_plain_rows,
+    as_records,
+    as_table,
+    by_label,
+    column_name,
+    is_documents,
+    is_pandas,
+)
 
 JsonRow = dict[str, Any] | list[Any]
 
@@ -42,8 +54,14 @@ def _cell(value: Any) -> Any:
     return [plain.kind] if isinstance(plain, Unusable) else plain
 
 
-def needs_names(rows: Any) -> bool:
-    """Whether the rows have labels 0, 1, 2 or an index, which the model may take by name."""
+def needs_features(rows: Any) -> bool:
+    """Whether only the model's features can tell what these rows mean.
+
+    That goes for absent entries, texts that may be one row or one column, and for labels 0, 1, 2 or
+    an index, which the model may take by name.
+    """
+    if is_sparse(rows) or is_documents(rows := as_pandas(rows)):
+        return True
     if is_pandas(rows, "DataFrame"):
         return bool(as_table(rows[:0]).aside)
     if rows is None or isinstance(rows, np.ndarray):
@@ -51,8 +69,9 @@ def needs_names(rows: Any) -> bool:
     return any(isinstance(row, Numbered) for row in as_records(rows))
 
 
-def json_rows(rows: Any, names: Sequence[str] = ()) -> list[JsonRow]:
-    """From a row, a list of rows, an array or a DataFrame. NaN becomes a missing value."""
+def json_rows(rows: Any, features: Sequence[Feature] = ()) -> list[JsonRow]:
+    """From a row, a list of rows, a matrix or a frame. NaN becomes a missing value."""
+    rows, names = as_plain_rows(rows, features), [feature.name for feature in features]
     if is_pandas(rows, "DataFrame") or (isinstance(rows, np.ndarray) and rows.ndim == 2):
         table = as_table(rows)
         taken = [name for name in names if name in table.aside]
@@ -62,8 +81,8 @@ def json_rows(rows: Any, names: Sequence[str] = ()) -> list[JsonRow]:
     return [_json_row(by_label(row, names) if names else row) for row in as_records(rows)]
 
 
-def json_row(row: Any, names: Sequence[str] = ()) -> JsonRow:
-    rows = json_rows(row, names)
+def json_row(row: Any, features: Sequence[Feature] = ()) -> JsonRow:
+    rows = json_rows(row, features)
     if len(rows) != 1:
         raise invalid_field("row", f"Expected one row, not {len(rows):,}. See `explain_batch`.")
     return rows[0]
@@ -71,7 +90,7 @@ def json_row(row: Any, names: Sequence[str] = ()) -> JsonRow:
 
 def _json_row(row: Any) -> JsonRow:
     if isinstance(row, Mapping):
-        return {str(name): _cell(value) for name, value in row.items()}
+        return {column_name(name): _cell(value) for name, value in row.items()}
     return [_cell(value) for value in row]
 
 
@@ -100,7 +119,8 @@ def table_file(rows: Any) -> bytes:
     """A path's content, or any other table as a file."""
     if isinstance(rows, str | os.PathLike):
         return Path(rows).read_bytes()
-    if is_pandas(rows, "DataFrame") or (isinstance(rows, np.ndarray) and rows.ndim == 2):
+    is_matrix = is_sparse(rows) or (isinstance(rows, np.ndarray) and rows.ndim == 2)
+    if is_matrix or is_arrow(rows) or is_pandas(rows, "DataFrame") or isinstance(rows, Table):
         return parquet_bytes(as_table(rows), {})
     records = [
         dict(enumerate(row)) if isinstance(row, Numbered) else row for row in as_records(rows)
@@ -128,7 +148,8 @@ def parquet_bytes(table: Table, ids: Mapping[str, Sequence[Any]]) -> bytes:
     aside |= {name: from_values(values) for name, values in ids.items()}
     arrow = pa.table(
         {name: _arrow(column) for name, column in (own | aside).items()},
-        metadata={"pandas": json.dumps({"index_columns": list(aside)})},
+        metadata={"pandas": json.dumps({"index_columns": list(aside)})}
+        | ({"whyphi.container": "sparse"} if table.container == "sparse" else {}),
     )
     sink = pa.BufferOutputStream()
     pq.write_table(arrow, sink, write_statistics=False)

@@ -15,7 +15,7 @@ from whyphi.client.encoding import (
     json_bytes,
     json_row,
     json_rows,
-    needs_names,
+    needs_features,
     parquet_bytes,
     table_rows,
 )
@@ -37,8 +37,9 @@ from whyphi.schemas.explanations import DecisionColumns, RowFacts
 from whyphi.schemas.jobs import Job, JobPage
 from whyphi.schemas.records import Replay
 from whyphi.schemas.registry import ModelVersion
+from whyphi.schemas.signature import Feature
 from whyphi.tables.columns import plain_value
-from whyphi.tables.table import Table, as_table, is_pandas
+from whyphi.tables.table import Table, as_plain_rows, as_table, is_pandas
 
 _IDS = ("decision_id", "subject_id")
 _MEDIA_TYPES = {
@@ -52,7 +53,7 @@ class Explaining(Session):
     @operation
     def explain(self, model: str, row: Any, **options: Unpack[RowOptions]) -> Steps[Explanation]:
         """Explain one row: a dict, a list, an array, a Series or a DataFrame. NaN is missing."""
-        row = json_row(row, (yield from self._names_for(row, model, options)))
+        row = json_row(row, (yield from self._features_for(row, model, options)))
         asked = yield from self._with_background_rows(model, options)
         return (yield from self._ask(_row_call(model, row, asked), Explanation))
 
@@ -60,28 +61,35 @@ class Explaining(Session):
     def explain_batch(
         self, model: str, rows: Any, **options: Unpack[BatchOptions]
     ) -> Steps[BatchExplanation]:
-        """Explain a DataFrame, a 2-D array, a list of rows or a file. A bad row costs itself."""
+        """Explain a frame, a matrix, a list of rows or a file. A bad row costs itself."""
         if isinstance(rows, str | os.PathLike):
             call = _path_call(model, rows, options)
             return (yield from self._ask(call, BatchExplanation))
         asked = yield from self._with_background_rows(model, options)
+        features = (
+            []
+            if is_pandas(rows, "DataFrame")
+            else (yield from self._features_for(rows, model, options))
+        )
+        rows = yield from work(lambda: as_plain_rows(rows, features))
         if is_pandas(rows, "DataFrame"):
             call = yield from self._frame_call(model, rows, asked)
         else:
-            names = yield from self._names_for(rows, model, options)
-            rows = yield from work(lambda: json_rows(rows, names))
+            rows = yield from work(lambda: json_rows(rows, features))
             call = yield from work(lambda: _rows_call(model, rows, asked))
         batch = yield from self._ask(call, BatchExplanation)
         batch.remember(rows)
         return batch
 
-    def _names(self, model: str, options: Mapping[str, Any]) -> Steps[list[str]]:
+    def _features(self, model: str, options: Mapping[str, Any]) -> Steps[list[Feature]]:
         path = route("models", model, "versions", options.get("version") or "default")
-        return [each.name for each in (yield from self._get(ModelVersion, path)).features]
+        return (yield from self._get(ModelVersion, path)).features
 
-    def _names_for(self, rows: Any, model: str, options: Mapping[str, Any]) -> Steps[list[str]]:
+    def _features_for(
+        self, rows: Any, model: str, options: Mapping[str, Any]
+    ) -> Steps[list[Feature]]:
         """The model's features, fetched only if these rows can't be sent without them."""
-        return (yield from self._names(model, options)) if needs_names(rows) else []
+        return (yield from self._features(model, options)) if needs_features(rows) else []
 
     def _with_background_rows(
         self, model: str, options: Mapping[str, Any]
@@ -90,17 +98,17 @@ class Explaining(Session):
         background = options.get("background")
         if not isinstance(background, Mapping) or "rows" not in background:
             return options
-        names = yield from self._names_for(background["rows"], model, options)
+        features = yield from self._features_for(background["rows"], model, options)
         return {
             **options,
-            "background": {**background, "rows": json_rows(background["rows"], names)},
+            "background": {**background, "rows": json_rows(background["rows"], features)},
         }
 
     def _frame_call(self, model: str, frame: Any, options: Mapping[str, Any]) -> Steps[Call]:
         table = yield from work(lambda: as_table(frame))
         if fits_parquet(table) and not _needs_json(options):
             return (yield from work(lambda: _parquet_call(model, table, options)))
-        names = yield from self._names(model, options)
+        names = [each.name for each in (yield from self._features(model, options))]
         return (yield from work(lambda: _table_as_json_call(model, table, names, options)))
 
     @operation

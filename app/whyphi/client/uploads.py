@@ -18,7 +18,8 @@ from whyphi.models.formats import NO_LIMIT_MB, format_of, is_pickle, is_torch_ar
 from whyphi.schemas.errors import ModelRefused, invalid_field
 from whyphi.schemas.specs import ModelSpec
 from whyphi.schemas.validation import validate
-from whyphi.tables.table import as_table
+from whyphi.tables.containers import as_pandas
+from whyphi.tables.table import as_table, is_documents
 
 _MLFLOW_FLAVORS = ("sklearn", "xgboost", "lightgbm", "catboost", "statsmodels", "pytorch")
 
@@ -30,6 +31,10 @@ def registration_parts(
     spec = _spec(name, description, given(options))
     if (model is None) == (spec.remote is None):
         raise invalid_field("model", "Give either a model or `remote`.")
+    if is_documents(as_pandas(background)):
+        from whyphi.models.containers import background_table
+
+        background = background_table(model, background)
     parts = {"spec": json_bytes(spec), "background": table_file(background)}
     if isinstance(model, str | os.PathLike):
         parts["model"] = _from_file(Path(model), background, spec)

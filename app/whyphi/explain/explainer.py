@@ -12,13 +12,13 @@ from whyphi.explain.cost import evaluations_by_row
 from whyphi.explain.engine import DEFAULT_MEMORY_BUDGET, Engine
 from whyphi.explain.result import Explanations
 from whyphi.models.building import build_model
+from whyphi.models.containers import background_table
 from whyphi.schemas.base import Label, Method, Scale
 from whyphi.schemas.errors import invalid_field
 from whyphi.schemas.explanations import Options
 from whyphi.schemas.signature import Offset
 from whyphi.schemas.specs import ModelFacts, Summary
 from whyphi.schemas.validation import validate
-from whyphi.tables.table import as_table
 
 _METHODS = get_args(Method)
 # Days of work for the cheapest model.
@@ -41,7 +41,8 @@ class Explainer:
         A fitted scikit-learn, XGBoost, LightGBM, CatBoost or ONNX model, or a callable that maps
         n rows to n outputs, or to (n, k).
     background
-        A DataFrame, an array, a list of rows or the path of a file. It is used whole.
+        A pandas, Polars or Arrow table, an array, a sparse matrix, a list of rows, a Series of
+        documents or the path of a file. It is used whole.
     groups
         Features that are explained together, by the name of each group.
     weights
@@ -80,7 +81,7 @@ class Explainer:
         threads: int | None = None,
         memory_budget: int = DEFAULT_MEMORY_BUDGET,
     ) -> None:
-        table = as_table(background)
+        table = background_table(model, background)
         given = {
             "features": features,
             "categories": categories,

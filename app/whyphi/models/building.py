@@ -9,12 +9,14 @@ import numpy as np
 
 from whyphi.models import offsets
 from whyphi.models.adapters import function, library_of, source_for
+from whyphi.models.containers import with_container
 from whyphi.models.encoders import unchanged
 from whyphi.models.fitted_dtypes import evident_dtypes, with_text_codes
 from whyphi.models.fronts import scorers_with_front
 from whyphi.models.model import BlackBox, Model, Scorer
 from whyphi.models.source import Hints, NoFastPath, Source, quietly
 from whyphi.models.verify.comparison import discrepancy, probes_for
+from whyphi.models.verify.infinity import taking_infinity, with_checked_infinity
 from whyphi.models.verify.input_checks import Predict, as_accepted
 from whyphi.models.verify.probes import Prober, sample_size
 from whyphi.schemas.base import Scale
@@ -66,6 +68,7 @@ def build_model(
         signature = narrowed_signature(truth, signature, rows)
         model = Model(signature, verified_scorers(source, fitted, signature, rows, may_cut))
         source.check(fitted, model, hints, rows)
+        model = with_checked_infinity(model, partial(source.predict, fitted, signature), rows)
         # Thresholds behind a front say nothing about the raw columns' dtypes.
         whole = {scale: scorer.without_front() for scale, scorer in model.scorers.items()}
         dtypes = evident_dtypes(fitted, Model(signature, whole), hints, rows)
@@ -85,7 +88,8 @@ def _has_own_steps(fitted: Any) -> bool:
 
 def _read_signature(source: Source, fitted: Any, hints: Hints) -> Signature:
     with refusing(f"This {type(fitted).__name__} is not a fitted model that can be read"):
-        return source.signature(fitted, hints)
+        # Until the model has been tried, every number may be infinite.
+        return taking_infinity(with_container(source.signature(fitted, hints), fitted, hints))
 
 
 def _build_with_offset(fitted: Any, background: Table, facts: ModelFacts, offset: Offset) -> Model:

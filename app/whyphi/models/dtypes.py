@@ -13,6 +13,7 @@ from whyphi.schemas.errors import invalid_field
 from whyphi.schemas.signature import DTYPES, Feature
 from whyphi.shapley.arrays import Flags, Floats
 from whyphi.tables.dtypes import CATEGORICALS, NARROW_FLOATS, is_whole
+from whyphi.tables.times import is_temporal
 
 EVERY_NUMBER = "*"
 """In the spec's `dtypes`, this stands for each column of numbers that is not named."""
@@ -49,14 +50,16 @@ def with_dtypes(features: Sequence[Feature], hints: Hints) -> list[Feature]:
             if is_stated or hints.background is None:
                 message = f"The dtype {dtype!r} needs the labels, in the order of their codes."
                 raise invalid_field(f"categories.{feature.name}", message)
-            own = hints.background.as_given([places[column]], 0).dtypes.iloc[0].categories
+            own = hints.background.original_column(places[column]).dtype.categories
             found |= {"type": "category", "categories": tuple(map(as_label, own.tolist()))}
-        elif dtype.startswith(("datetime64", "str")):
+        elif is_temporal(dtype) or dtype.startswith("str"):
             found |= {} if feature.categories else {"type": "text"}
         elif dtype not in CATEGORICALS and feature.type != "number":
             if is_stated:
                 raise invalid_field(f"dtypes.{feature.name}", "This feature is not a number.")
             found = {}
+        if feature.type == "number" and not is_stated:
+            found["may_be"] = hints.may_be.get(places.get(column, -1), ())
         typed.append(feature.model_copy(update=found))
     return typed
 

@@ -1,14 +1,14 @@
 """Works out the dtypes that a model was fitted on, which a CSV or JSON background doesn't say.
 
-`with_text_codes` decides whether digits such as 02139 are numbers or text. Given the wrong one, an
-encoder fails or matches nothing, so the model is called with both.
+`with_text_codes` decides whether digits such as 02139 are numbers or text, and 2027-01-31 text or
+a date. Given the wrong one, a model fails or matches nothing, so it is called with both.
 
 `evident_dtypes` decides between float16, float32 and float64. The model's thresholds, or the digits
 in the file, may rule some out. If those that are left differ in a prediction, the spec must say.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache, partial
 from itertools import combinations, compress
 from typing import Any, NamedTuple
@@ -27,13 +27,15 @@ from whyphi.schemas.errors import InvalidInput, RemoteTimeout, invalid_field
 from whyphi.schemas.signature import Feature, Signature
 from whyphi.shapley.arrays import Flags, Floats
 from whyphi.shapley.forest import LEAF, Forest
-from whyphi.tables.columns import Written
+from whyphi.tables import long_integers
+from whyphi.tables.columns import Column, Written, as_coded
 from whyphi.tables.dtypes import is_whole
 from whyphi.tables.parser import RowParser
 from whyphi.tables.rows import Rows
+from whyphi.tables.spelling import CODE, is_gap
+from whyphi.tables.times import kind_spelt
 
-# Spellings that a number would lose: 02139, +1, 1E5, and more digits than a float holds.
-_CODE = r"^ *([+-]?0\d[\d.]*|\+\d+|\d+[eE]\d+|\d{16,}) *$"
+_UNTELLING = ("int64", "object")  # the dtypes that files show for codes and for dates
 _ROWS = 256
 _MOST_MIXED = 4  # up to this many columns of codes, every mix of text and numbers is tried
 _MOST_PLAIN = 32
@@ -58,51 +60,82 @@ def with_text_codes(
     signature_for: Callable[[Hints], Signature],
     predict: Callable[[Signature, Rows], Floats],
 ) -> Hints:
-    """The hints, in which each column of digits that the model reads as text counts as text."""
+    """The hints, with the types that the model shows for columns whose file has none.
+
+    Those are dates, durations, digits that it reads as text, and ids that have gaps.
+    """
     table = hints.background
-    if table is None or not any(isinstance(column, Written) for column in table.data):
+    if table is None or table.original is not None:
         return hints
     features = signature_for(hints).features
-    places = background_places([feature.name for feature in features], hints)
-    written = {
-        column: cells
-        for column, place in places.items()
-        if features[column].type == "number"
-        and features[column].name not in hints.facts.dtypes
-        and isinstance(cells := table.data[place], Written)
+    names = [feature.name for feature in features]
+    places = {
+        column: place
+        for column, place in background_places(names, hints).items()
+        if names[column] not in hints.facts.dtypes and hints.dtypes[place] in (None, *_UNTELLING)
     }
-    codes = [column for column, cells in written.items() if _has_codes(cells)]
-    plain = [c for c in written if c not in codes and hints.dtypes[places[c]] == "int64"]
+    numbers = {c: table.data[place] for c, place in places.items() if features[c].type == "number"}
+    gapped = [c for c in numbers if not hints.dtypes[places[c]] and _may_be_ids(numbers[c])]
+    long = [column for column in gapped if _has_long_integers(numbers[column])]
+    hints = _typed(hints, {places[column]: "int64" for column in long})
+    may_be = {places[column]: ["integer"] for column in gapped if column not in long}
 
-    def as_text(columns: frozenset[int]) -> Hints:
-        own = {places[column] for column in columns}
-        dtypes = [None if place in own else dtype for place, dtype in enumerate(hints.dtypes)]
-        return hints._replace(text_columns=hints.text_columns | own, dtypes=dtypes)
-
-    def attempt(texts: frozenset[int], watched: list[int]) -> _Trial | None:
+    def outputs_with(
+        hints: Hints, change: Callable[[Rows], Rows] = lambda rows: rows
+    ) -> Floats | None:
         try:
-            signature = signature_for(as_text(texts))
+            signature = signature_for(hints)
             values, unseen = RowParser(signature.features).parse_whole(table)
-            values = values[:: -(-len(values) // _ROWS)].copy()
-            outputs = predict(signature, Rows(values, unseen))
-            noticed = set()
-            for column in watched:
-                moved = values.copy()
-                moved[:, column] = np.random.default_rng(0).permutation(values[:, column])
-                if not _agree(predict(signature, Rows(moved, unseen)), outputs):
-                    noticed.add(column)
+            outputs = predict(signature, change(Rows(values[:: -(-len(values) // _ROWS)], unseen)))
         except (MemoryError, RemoteTimeout):
             raise
         except Exception:  # each model refuses the wrong type in its own way
             return None
-        return _Trial(texts, outputs, frozenset(noticed)) if np.isfinite(outputs).all() else None
+        return outputs if np.isfinite(outputs).all() else None
 
+    def as_text(columns: frozenset[int]) -> Hints:
+        own = {places[column] for column in columns}
+        return _typed(hints, dict.fromkeys(own))._replace(text_columns=hints.text_columns | own)
+
+    def attempt(texts: frozenset[int], watched: list[int]) -> _Trial | None:
+        if (outputs := outputs_with(as_text(texts))) is None:
+            return None
+        moved = {c: outputs_with(as_text(texts), partial(_shuffled, c)) for c in watched}
+        noticed = [c for c, other in moved.items() if other is None or not _agree(other, outputs)]
+        return _Trial(texts, outputs, frozenset(noticed))
+
+    def may_read_spelling(column: int, texts: frozenset[int]) -> bool:
+        """A model that converts the text to a number fails on a letter, and ignores a zero."""
+        guess = as_text(texts | {column})
+        if (outputs := outputs_with(guess)) is None:
+            return False
+        padded = outputs_with(guess, partial(_respelt, column, "0{}"))
+        if padded is None or not _agree(padded, outputs):
+            return True
+        return outputs_with(guess, partial(_respelt, column, "{}x")) is not None
+
+    written = {column: cells for column, cells in numbers.items() if isinstance(cells, Written)}
+    codes = [column for column, cells in written.items() if _has_codes(cells)]
+    whole = [c for c in written if c in gapped or hints.dtypes[places[c]] == "int64"]
+    plain = [column for column in whole if column not in codes]
+    spelt = {
+        place: kind
+        for column, place in places.items()
+        if features[column].type == "text" and (kind := kind_spelt(_texts(table.data[place])))
+    }
+    if spelt:
+        typings = (frozenset(), frozenset(codes)) if codes else (frozenset[int](),)
+
+        def answer(dtypes: Mapping[int, str]) -> Floats | None:
+            found = (outputs_with(_typed(as_text(texts), dtypes)) for texts in typings)
+            return next((outputs for outputs in found if outputs is not None), None)
+
+        named = {place: names[column] for column, place in places.items()}
+        hints = _typed(hints, _time_dtypes(spelt, named, answer))
     texts: frozenset[int] = frozenset()
     if codes:
-        sizes = range(len(codes) + 1) if len(codes) <= _MOST_MIXED else (0, len(codes))
-        mixes = [frozenset(mix) for size in sizes for mix in combinations(codes, size)]
-        trials = [trial for mix in mixes if (trial := attempt(mix, codes))]
-        texts = _best(trials, [each.name for each in features]) if trials else frozenset(codes)
+        trials = [trial for mix in _mixes(codes) if (trial := attempt(mix, codes))]
+        texts = _best(trials, names) if trials else frozenset(codes)
     # Codes such as 10001 look like any number, and show only by how the model takes them.
     for column in plain[:_MOST_PLAIN]:
         number = attempt(texts, [column])
@@ -110,11 +143,88 @@ def with_text_codes(
             text = attempt(texts | {column}, [column])
             if text and (text.noticed or number is None):
                 texts = text.texts
-    return as_text(texts)
+    for rank, column in enumerate(plain):
+        if column not in texts and (rank >= _MOST_PLAIN or may_read_spelling(column, texts)):
+            may_be.setdefault(places[column], []).append("text")
+    return as_text(texts)._replace(may_be={place: tuple(each) for place, each in may_be.items()})
+
+
+def _typed(hints: Hints, dtypes: Mapping[int, str | None]) -> Hints:
+    return hints._replace(dtypes=[dtypes.get(at, own) for at, own in enumerate(hints.dtypes)])
+
+
+def _mixes(columns: Collection[int]) -> list[frozenset[int]]:
+    """Every subset, the smallest first. Of many columns, only none and all."""
+    sizes = range(len(columns) + 1) if len(columns) <= _MOST_MIXED else (0, len(columns))
+    return [frozenset(mix) for size in sizes for mix in combinations(columns, size)]
+
+
+def _time_dtypes(
+    kinds: Mapping[int, str],
+    names: Mapping[int, str],
+    answer: Callable[[Mapping[int, str]], Floats | None],
+) -> dict[int, str]:
+    """The dtypes of the fewest columns that must be dates or durations for the model to answer."""
+
+    def dtypes(places: Collection[int], unit: str, zone: str = "UTC") -> dict[int, str]:
+        zoned = f"datetime64[{unit}, {zone}]"
+        return {at: zoned if kinds[at] == "zoned" else f"{kinds[at]}[{unit}]" for at in places}
+
+    for mix in _mixes(kinds):
+        if (outputs := answer(chosen := dtypes(mix, "us"))) is None:
+            continue
+        for place in sorted(mix):
+            other = answer(chosen | dtypes([place], "ns"))
+            if kinds[place] == "zoned" or (other is not None and not _agree(other, outputs)):
+                raise invalid_field(
+                    f"dtypes.{names[place]}",
+                    f"The model reads {names[place]!r} as a time, and this background doesn't say "
+                    f"in which {'zone' if kinds[place] == 'zoned' else 'unit'}. State its dtype, "
+                    f'such as "{dtypes([place], "us", "Europe/Paris")[place]}".',
+                )
+        return chosen
+    return {}
+
+
+def _shuffled(column: int, rows: Rows) -> Rows:
+    values = rows.values.copy()
+    values[:, column] = np.random.default_rng(0).permutation(values[:, column])
+    return Rows(values, rows.unseen)
+
+
+def _respelt(column: int, spelling: str, rows: Rows) -> Rows:
+    """With each text in one column put into a format string."""
+    values = rows.values.copy()
+    values[:, column] -= len(rows.unseen)
+    return Rows(values, (*rows.unseen, *map(spelling.format, rows.unseen)))
+
+
+def _texts(column: Column) -> list[str]:
+    """The distinct texts of a column, without its gaps."""
+    distinct = as_coded(column).distinct
+    return [each for each in distinct if isinstance(each, str) and not _is_gap(each)]
+
+
+def _is_gap(text: str) -> bool:
+    return is_gap(text) or text == "NaT"
+
+
+def _may_be_ids(column: Column) -> bool:
+    """Whether it holds only whole numbers and gaps. A CSV cell with a decimal point is a float."""
+    if isinstance(column, np.ndarray):
+        return bool(np.isnan(column).any() and not (np.nan_to_num(column) % 1).any())
+    if isinstance(column, Written):
+        return all(re.fullmatch(r" *[+-]?\d+ *", text) for text in _texts(column))
+    return all(value is None or type(value) is int for value in column.distinct)
+
+
+def _has_long_integers(column: Column) -> bool:
+    values = map(int, _texts(column)) if isinstance(column, Written) else as_coded(column).distinct
+    return any(map(long_integers.is_long, values))
 
 
 def _has_codes(cells: Written) -> bool:
-    return any(re.match(_CODE, text) for text in cells.texts.unique().to_pylist())
+    return any(re.match(CODE, text) for text in cells.texts.unique().to_pylist())
 
 
 def _agree(one: Floats, other: Floats) -> bool:

@@ -10,13 +10,14 @@ from whyphi.models.source import Hints
 from whyphi.schemas.base import Label
 from whyphi.schemas.errors import ModelRefused, did_you_mean, invalid_field
 from whyphi.schemas.signature import Feature
-from whyphi.tables.table import Table
+from whyphi.tables.table import Table, column_name
 
 Fact = TypeVar("Fact")
 
 
 def feature_names(own: Sequence[str] | None, count: int, hints: Hints) -> tuple[str, ...]:
     """`own` is None for a model fitted without names, or with ones that its library made up."""
+    own = own and _without_levels(own, hints)
     names = hints.facts.features or own
     if names is None:
         if hints.n_columns not in (None, count):
@@ -31,6 +32,18 @@ def feature_names(own: Sequence[str] | None, count: int, hints: Hints) -> tuple[
         message = "One of the model's features has no name. List a name for each, in its order."
         raise invalid_field("features", message)
     return tuple(names)
+
+
+def _without_levels(names: Sequence[str], hints: Hints) -> Sequence[str]:
+    """Each library spells the labels of MultiIndex columns in its own way."""
+    columns = getattr(hints.background and hints.background.original, "columns", ())
+    ours = {
+        theirs: column_name(label)
+        for label in columns
+        if isinstance(label, tuple)
+        for theirs in (str(label), " ".join(map(str, label)))
+    }
+    return [ours.get(name, name) for name in names]
 
 
 def class_labels(own: Sequence[Label] | None, count: int, hints: Hints) -> tuple[Label, ...]:

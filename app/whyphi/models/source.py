@@ -1,7 +1,7 @@
 """The interface of a library's adapter, and how its warnings are kept from the user."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
@@ -26,6 +26,7 @@ class Hints(NamedTuple):
     text_columns: frozenset[int] = frozenset()  # the positions of those that hold text
     background: Table | None = None
     dtypes: Sequence[str | None] = ()  # of its columns, by position, where it shows them
+    may_be: Mapping[int, tuple[str, ...]] = {}  # by position, see `Feature.may_be`
 
 
 class NoFastPath(Exception):

@@ -34,13 +34,13 @@ def dependence(
     """`cells` has the feature's values, and `phi` the contributions of the player it is in."""
     title = f"Contribution of {player} to the {wording.quantity(importance.output)}"
     caption = overview_caption(importance)
-    if feature.type != "number" or all(cell is None for cell in cells):
+    if feature.type != "number" or not any(isinstance(cell, int | float) for cell in cells):
         return _by_category(title, caption, cells, phi, narrow)
 
     sheet = Sheet(_BOTTOM + 44, caption, narrow=narrow)
     sheet.text(MARGIN, 15, title, max_width=sheet.right - MARGIN, quiet=True)
     values = np.array(cells, dtype=float)
-    is_gap = np.isnan(values)
+    is_gap = ~np.isfinite(values)
     extent = _padded(np.append(phi, 0.0))
     levels = ticks(*extent)
     left = MARGIN + 10 + widest(levels)
@@ -63,7 +63,7 @@ def dependence(
         gaps = _panel(sheet, right + 8, sheet.right, extent, levels)
         _dots(gaps, _jitter(int(is_gap.sum())), phi[is_gap])
         gaps.set(xlim=(-2, 2), yticks=[])
-        gaps.set_xticks([0], ["missing"])
+        gaps.set_xticks([0], ["missing" if np.isnan(values[is_gap]).all() else "not finite"])
     return sheet.figure
 
 

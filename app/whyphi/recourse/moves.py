@@ -116,11 +116,12 @@ def check_changeable(changeable: Mapping[str, Changeable], features: Sequence[Fe
 def defaults_of(background: Background, column: int, gap: float | str | None) -> Defaults:
     """`gap` is a number that the model takes for a missing value, if there is one."""
     values, (low, high) = background.rows.values[:, column], background.bounds[:, column]
-    is_known = ~np.isnan(values) & (values != gap)
+    is_known = np.isfinite(values) & (values != gap)
     values, weights = values[is_known], background.weights[is_known]
     if not len(values):
         return Defaults(math.nan, math.nan, 0.0, 1.0)
-    low, high = values.min() if low == gap else low, values.max() if high == gap else high
+    low = values.min() if low in (gap, -math.inf) else low
+    high = values.max() if high in (gap, math.inf) else high
     decimals = _decimals(values)
     if background.source_rows > len(background.weights) and decimals is None:
         decimals = _decimals(np.array([low, high]))  # a summary's means have more than its data

@@ -11,7 +11,7 @@ MAX_FEATURES = 10_000
 
 DTYPES = (
     r"^(float(16|32|64)|Float(32|64)|(u?int|U?Int)(8|16|32|64)|bool|boolean|str|string"
-    r"|(ordered |interval )?category"
+    r"|(ordered |interval )?category|date|timedelta64\[[mun]?s\]"
     # A zone by its name only: pandas opens one that is given as a path.
     r"|datetime64\[[mun]?s(, [\w+:-]{1,30}(/[\w+-]{1,30}){0,2})?\])$"
 )
@@ -20,6 +20,10 @@ Dtype = Annotated[str, StringConstraints(pattern=DTYPES)]
 
 # Unlike `Text`, it keeps its outer spaces, as a model does.
 ColumnName = Annotated[str, StringConstraints(pattern=r"^[^\x00]+$", max_length=2000)]
+
+
+Container = Literal["polars", "arrow", "sparse", "series"]
+"""A kind of table, other than a pandas DataFrame or an array."""
 
 
 class Feature(Response):
@@ -37,6 +41,19 @@ class Feature(Response):
     )
     dtype: Dtype | None = Field(
         default=None, description="The dtype in which the model gets it, where that can matter."
+    )
+    accepts_infinity: bool = Field(
+        default=False, description='Whether it takes `"Infinity"` and `"-Infinity"`.'
+    )
+    absent: Literal["zero", "missing", "every_zero"] | None = Field(
+        default=None,
+        description="What an entry that a sparse matrix leaves out stands for. With `every_zero` "
+        "the model gets no zero in any other way. Without this, sparse rows are refused.",
+    )
+    may_be: tuple[Literal["text", "integer"], ...] = Field(
+        default=(),
+        description="Other types that the background left open. A value that would lose "
+        "something as this one, such as 02139, is refused.",
     )
 
 
@@ -75,6 +92,12 @@ class Signature(Response):
     offset: Offset | None = None
     offset_is_input: bool = Field(
         default=False, description="Whether the model also takes the offset's column as a feature."
+    )
+    container: Container | None = Field(
+        default=None, description="What the model gets its rows in, where that can matter."
+    )
+    column_labels: dict[str, tuple[Label, ...]] = Field(
+        default={}, description="Each feature's levels, if the model gets MultiIndex columns."
     )
     threshold: Threshold | None = None
 

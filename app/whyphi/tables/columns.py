@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Sequence
-from datetime import date, time
+from datetime import date, time, timedelta
 from decimal import Decimal
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -69,11 +69,24 @@ def plain_value(value: Any) -> Value:
         return None if math.isnan(value) else float(value)
     if isinstance(value, str):
         return str.__str__(value)
+    if isinstance(value, np.datetime64 | np.timedelta64 | timedelta):
+        return _spelt_time(value)
     if isinstance(value, date | time | UUID) or (
         pandas is not None and isinstance(value, pandas.Interval | pandas.Period)
     ):
         return str(value)
     return Unusable(type(value).__name__)
+
+
+def _spelt_time(value: Any) -> Value:
+    """As pandas prints it, so that one time has one spelling."""
+    import pandas as pd
+
+    try:
+        held = pd.Timestamp(value) if isinstance(value, np.datetime64) else pd.Timedelta(value)
+    except ValueError:  # in months or years, or out of range
+        return Unusable(type(value).__name__)
+    return None if pd.isna(held) else str(held)
 
 
 def _from_decimal(value: Decimal) -> int | float:
@@ -101,7 +114,9 @@ def _fit_floats(values: Sequence[Any]) -> bool:
 def from_array(array: NDArray[Any]) -> Column:
     if array.dtype.kind in "fiub":
         return array
-    if array.dtype.kind in "mM":
+    if array.dtype.kind == "m":
+        return from_values(list(array))
+    if array.dtype.kind == "M":
         array = np.where(np.isnat(array), None, array.astype(str))  # type: ignore[call-overload]
     return from_values(array.tolist())
 

@@ -14,6 +14,7 @@ from whyphi.shapley.arrays import Flags, Floats, Integers
 from whyphi.tables import long_integers
 from whyphi.tables.rows import Rows
 from whyphi.tables.spelling import plain_number
+from whyphi.tables.times import cast_times, is_temporal
 
 NARROW_FLOATS = ("float16", "float32")
 CATEGORICALS = ("category", "ordered category", "interval category")
@@ -23,8 +24,13 @@ _PLAIN_NUMBER = re.compile(r"(u?int|float)\d+|bool")
 _FEWEST_IN_A_BLOCK = 32
 
 
-def name_of(dtype: Any) -> str:
-    """A numpy or pandas dtype as `Feature.dtype` writes it."""
+def name_of(column: Any) -> str:
+    """The dtype of a Series, as `Feature.dtype` writes it."""
+    from pandas.api.types import infer_dtype
+
+    dtype = column.dtype
+    if dtype.name == "object" and infer_dtype(column) == "date":
+        return "date"
     if dtype.name != "category":
         return str(dtype)
     if dtype.categories.dtype.name == "interval":
@@ -48,14 +54,13 @@ def cast(column: Any, feature: Feature) -> Any:
     try:
         if dtype in CATEGORICALS:
             return _categorical(pd.Series(column, dtype=object), feature)
-        if dtype.startswith("datetime64"):
-            column = pd.to_datetime(pd.Series(column), format="ISO8601", utc="," in dtype)
+        if is_temporal(dtype):
+            return cast_times(column, feature)
         with np.errstate(over="ignore"):
             is_plain = isinstance(column, np.ndarray) and dtype in np.sctypeDict and dtype != "str"
             return (column if is_plain else pd.Series(column)).astype(dtype)
-    except (ValueError, TypeError, LookupError) as error:
-        form = ", written like 2027-01-31 or 2027-01-31T09:30" if dtype.startswith("date") else ""
-        message = f"The model takes only values of the dtype {dtype} here{form}."
+    except (ValueError, TypeError, LookupError, OverflowError) as error:
+        message = f"The model takes only values of the dtype {dtype} here."
         raise invalid_field(feature.name, message, code="invalid_value") from error
 
 

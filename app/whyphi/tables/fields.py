@@ -15,6 +15,8 @@ from whyphi.tables import long_integers
 from whyphi.tables.columns import ABSENT, Coded, Column, Unusable, Value, Written, as_coded
 from whyphi.tables.dtypes import is_whole
 from whyphi.tables.spelling import (
+    CODE,
+    INFINITIES,
     LARGEST_EXACT_INTEGER,
     MISSING_WORDS,
     AmbiguousNumber,
@@ -27,6 +29,7 @@ from whyphi.tables.spelling import (
     spell,
     trim,
 )
+from whyphi.tables.times import is_temporal, misspelling
 
 LARGEST = float(np.finfo(np.float32).max)
 """Most libraries predict in float32, where anything larger is infinite."""
@@ -78,8 +81,10 @@ class FieldReader:
         self.feature = feature
         self.is_number = feature.type == "number"
         self.keeps_integers = self.is_number and is_whole(feature.dtype)
+        self._is_temporal = feature.type == "text" and is_temporal(feature.dtype)
         # Below this, a number needs no closer look.
-        self.largest = LARGEST_EXACT_INTEGER - 1 if self.keeps_integers else LARGEST
+        minds_digits = self.keeps_integers or "integer" in feature.may_be
+        self.largest = LARGEST_EXACT_INTEGER - 1 if minds_digits else LARGEST
         labels = feature.categories
         self._takes_text = not labels or any(isinstance(label, str) for label in labels)
         self._takes_numbers = not all(isinstance(label, str) for label in labels)
@@ -102,8 +107,14 @@ class FieldReader:
                 return self._fault("missing_feature", f"The row lacks this feature.{self._null()}")
             return self._fault("invalid_value", f"Expected one value, not a {value.kind}.")
         if isinstance(value, str):
+            if self.is_number and value in INFINITIES:
+                return self.read(INFINITIES[value], reading)
             if self.is_number:
                 return self._fault("invalid_value", f"Expected a number, not text: {quote(value)}.")
+        elif abs(value) == math.inf:
+            if self.feature.accepts_infinity:
+                return value
+            return self._fault("invalid_value", "The model takes only a finite number here.")
         elif not abs(value) <= LARGEST:
             return self._fault(
                 "invalid_value", f"{quote(value)} is not a finite number within ±{LARGEST:.1e}."
@@ -113,6 +124,8 @@ class FieldReader:
                 message = f"{quote(value)} doesn't fit in 64 bits. Make such ids text."
                 return self._fault("invalid_value", message)
             return float(long_integers.stand_in(value, -1 - int(reading.code(value))))
+        elif "integer" in self.feature.may_be and long_integers.is_long(value):
+            return self._undecided(value, "would be rounded as a float", '"int64" or "float64"')
         elif self.is_number:
             return float(value)
         return self._label(value, reading)
@@ -123,9 +136,11 @@ class FieldReader:
         if not self.is_number or isinstance(column, Coded):
             return self._read_coded(as_coded(column), style, reading)
         if isinstance(column, Written):
-            from whyphi.tables.written import ordinary_numbers
+            from whyphi.tables.written import matching, ordinary_numbers
 
             values = ordinary_numbers(column)
+            if "text" in self.feature.may_be:
+                values[matching(column, CODE)] = np.nan
         else:
             values = column.astype(np.float64)
         doubtful = ~(np.abs(values) <= self.largest)
@@ -161,6 +176,9 @@ class FieldReader:
         return numbers[column.codes], found
 
     def _number_text(self, text: str, style: NumberStyle, reading: Reading) -> float | Fault:
+        is_code = "text" in self.feature.may_be and re.match(CODE, text)
+        if is_code and str(read_integer(text)) != text.strip():
+            return self._undecided(text, "loses its spelling as a number", '"str" or "int64"')
         try:
             number = read_number(text, style)
         except AmbiguousNumber:
@@ -185,15 +203,17 @@ class FieldReader:
         code = self.codes.get(text, self._trimmed.get(trimmed))
         if code is not None:
             return code
-        if self.feature.type == "text":
+        if self.feature.type == "text" and not self._is_temporal:
             return self._label(text, reading) if trimmed else self._missing()
-        if trimmed.lower() in MISSING_WORDS:
+        if trimmed.lower() in MISSING_WORDS or (self._is_temporal and trimmed == "NaT"):
             return self._missing()
         if not self._takes_text or (self._takes_numbers and is_number(text)):
             return self._number_text(text, style, reading)
         return self._label(trimmed, reading)
 
     def _label(self, label: Label, reading: Reading) -> float | Fault:
+        if self._is_temporal and (message := misspelling(label, self.feature.dtype or "")):
+            return self._fault("invalid_value", message)
         code = self.codes.get(label)
         if code is None and not isinstance(label, str):
             code = self.codes.get(spell(label))
@@ -221,6 +241,13 @@ class FieldReader:
             more = ", ..." if len(labels) > 10 else "."
             hint = f" It takes {', '.join(map(quote, labels[:10]))}{more}"
         return self._fault("unknown_category", f"The model has no category {quote(label)}.{hint}")
+
+    def _undecided(self, value: Label, loss: str, dtypes: str) -> Fault:
+        return self._fault(
+            "invalid_value",
+            f"{quote(value)} {loss}, and the background didn't show which type the model takes "
+            f"here. Register it again with this feature's dtype in `dtypes`: {dtypes}.",
+        )
 
     def _missing(self) -> float | Fault:
         if self.feature.accepts_missing:

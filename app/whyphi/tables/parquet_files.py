@@ -94,13 +94,19 @@ def _table(arrow: pa.Table, schema: pa.Schema) -> Table:
     flat = dict(zip(arrow.column_names, arrow.columns, strict=True))
     data = [_column(flat[name]) if name in flat else nested for name in schema.names]
     table = named_table(schema.names, data, len(arrow), _pandas_index(schema))
-    return replace(table, dtypes={name: _dtype(column) for name, column in flat.items()})
+    dtypes = {name: _dtype(column) for name, column in flat.items()}
+    was_sparse = (schema.metadata or {}).get(b"whyphi.container") == b"sparse"
+    return replace(table, dtypes=dtypes, container="sparse" if was_sparse else None)
 
 
 def _dtype(column: pa.ChunkedArray) -> str:
     kind = column.type
     if pa.types.is_timestamp(kind):
         return f"datetime64[{kind.unit}{f', {kind.tz}' if kind.tz else ''}]"
+    if pa.types.is_duration(kind):
+        return f"timedelta64[{kind.unit}]"
+    if pa.types.is_date(kind):
+        return "date"
     if pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind):
         return str(np.dtype(kind.to_pandas_dtype()).name)
     return "object"
@@ -121,8 +127,6 @@ def _column(column: pa.ChunkedArray) -> Column:
     is_whole = pa.types.is_integer(kind) or pa.types.is_boolean(kind)
     if pa.types.is_floating(kind) or (is_whole and not column.null_count):
         return np.asarray(column.to_numpy())
-    if pa.types.is_duration(kind):
-        return _unusable(len(column), "duration")
     if pa.types.is_null(kind):
         column = column.cast(pa.string())
     array = column.combine_chunks()

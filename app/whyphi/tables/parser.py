@@ -18,7 +18,15 @@ from whyphi.tables.columns import ABSENT, Column, plain_value
 from whyphi.tables.fields import LARGEST, Fault, Faults, FieldReader, Reading
 from whyphi.tables.rows import ParsedRows, Rows, to_cells
 from whyphi.tables.spelling import quote
-from whyphi.tables.table import Table, as_records, as_table, by_label, is_pandas
+from whyphi.tables.table import (
+    Table,
+    as_plain_rows,
+    as_records,
+    as_table,
+    by_label,
+    column_name,
+    is_pandas,
+)
 
 MAX_FAULTS = 200
 """The most bad fields that one error lists."""
@@ -78,6 +86,8 @@ class RowParser:
 
     def parse_any(self, obj: Any) -> ParsedRows:
         """Whatever `as_table` takes. NaN is a missing value here, as it is in numpy and pandas."""
+        if type(obj) is not np.ndarray or obj.dtype.kind not in "fiub":
+            obj = as_plain_rows(obj, self.features)
         if type(obj) is np.ndarray:
             parsed = self._parse_matrix(obj[None] if obj.ndim == 1 else obj)
         elif is_pandas(obj, "DataFrame"):
@@ -141,7 +151,7 @@ class RowParser:
         record = by_label(record, self._names)
         if isinstance(record, Mapping):
             if not reading.strict:  # a frame's labels may be integers, and a feature's name is text
-                record = {str(name): cell for name, cell in record.items()}
+                record = {column_name(name): cell for name, cell in record.items()}
             yield from self._unknown_names(record, reading)
             record = [record.get(name, ABSENT) for name in self._names]
         elif not isinstance(record, list | tuple):

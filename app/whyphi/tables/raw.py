@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from whyphi.schemas.errors import InvalidInput, TooLarge, did_you_mean, invalid_field
+from whyphi.schemas.signature import Container
 from whyphi.tables.columns import (
     ABSENT,
     Column,
@@ -18,7 +19,7 @@ from whyphi.tables.columns import (
     as_coded,
     from_values,
 )
-from whyphi.tables.spelling import fold_name, quote, spell
+from whyphi.tables.spelling import INFINITIES, fold_name, quote, spell
 
 MAX_COLUMNS = 20_000
 MAX_CELLS = 50_000_000
@@ -44,6 +45,8 @@ class Table:
     dtypes: Mapping[str, str] = field(default_factory=dict)
     original: Any = None  # the DataFrame or array that this was made from
     lines: Sequence[int] | None = None  # where each row starts in a text file, from 1
+    container: Container | None = None
+    native: Any = None  # the Polars, Arrow or sparse table that `original` was made from
 
     def __len__(self) -> int:
         return self.n_rows
@@ -65,12 +68,24 @@ class Table:
         return self.dtypes.get(self._name_at(place))
 
     def as_given(self, places: Sequence[int], n_rows: int) -> Any:
-        """A copy of these columns of the first rows of `original`."""
+        """A copy of these columns of the first rows, in the kind of table that was given."""
+        if self.container == "sparse":
+            return self.native.tocsr()[:n_rows][:, places]
         if isinstance(self.original, np.ndarray):
             return self.original[:n_rows, places]
-        own = {str(name): place for place, name in enumerate(self.original.columns)}
-        chosen = self.original.iloc[:n_rows, [own[self._name_at(place)] for place in places]]
-        return chosen.reset_index(drop=True).copy()
+        if self.native is not None:  # Polars and Arrow both have these
+            return self.native.select([self._name_at(place) for place in places]).slice(0, n_rows)
+        return (
+            self.original.iloc[:n_rows, self._original_places(places)].reset_index(drop=True).copy()
+        )
+
+    def original_column(self, place: int) -> Any:
+        """The Series of `original` that a column was made from."""
+        return self.original.iloc[:, self._original_places([place])[0]]
+
+    def _original_places(self, places: Sequence[int]) -> list[int]:
+        own = {name: place for place, name in enumerate(self.dtypes)}
+        return [own[self._name_at(place)] for place in places]
 
     def _name_at(self, place: int) -> str:
         return self.columns[place] if self.columns else str(place)
@@ -152,7 +167,7 @@ def _has_text(column: Column) -> bool:
         from whyphi.tables.written import has_text
 
         return has_text(column)
-    return any(isinstance(value, str) for value in column.distinct)
+    return any(isinstance(value, str) and value not in INFINITIES for value in column.distinct)
 
 
 def named_table(

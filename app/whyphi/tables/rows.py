@@ -1,5 +1,6 @@
 """Typed rows: the one form in which data moves through the engine."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from whyphi.schemas.errors import InvalidInput
 from whyphi.schemas.signature import Feature
 from whyphi.shapley.arrays import Floats
 from whyphi.tables import long_integers
-from whyphi.tables.spelling import LARGEST_EXACT_INTEGER, plain_number
+from whyphi.tables.spelling import INFINITIES, LARGEST_EXACT_INTEGER, plain_number
 
 # Up to this many cells, a Python loop beats numpy.
 _FEW_CELLS = 200
@@ -34,6 +35,8 @@ class Rows(NamedTuple):
         if value != value:
             return None
         if feature.type == "number":
+            if math.isinf(value):
+                return "Infinity" if value > 0 else "-Infinity"
             is_large = abs(value) >= LARGEST_EXACT_INTEGER
             exact = long_integers.restored(np.array([value]), self.unseen) if is_large else None
             return value if exact is None else exact[0]
@@ -78,6 +81,8 @@ def to_cells(rows: Rows, features: Sequence[Feature]) -> list[list[Cell]]:
     fractional = is_number & ~whole
     cells[whole] = values[whole].astype(np.int64)
     cells[fractional] = values[fractional]
+    for spelling, infinity in INFINITIES.items():
+        cells[values == infinity] = spelling
     index, places = long_integers.find(*rows)
     cells[index] = [int(rows.unseen[place]) for place in places.tolist()]
     for place, feature in enumerate(features):

@@ -12,8 +12,14 @@ LARGEST_EXACT_INTEGER = 2**53
 
 MISSING_WORDS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"})
 _MISSING_NUMBERS = MISSING_WORDS | {"-", "--", "\N{EN DASH}", "\N{EM DASH}", "?", ".", "n.a."}
+INFINITIES = {"Infinity": math.inf, "-Infinity": -math.inf}
+"""How requests, answers and records spell what JSON has no number for."""
+_INFINITE_WORDS = {
+    sign + word: float(f"{sign}inf") for sign in ("", "+", "-") for word in ("inf", "infinity", "∞")
+}
 _WORDS = (
     dict.fromkeys(_MISSING_NUMBERS, math.nan)
+    | _INFINITE_WORDS
     | dict.fromkeys(("true", "t", "yes", "y"), 1.0)
     | dict.fromkeys(("false", "f", "no", "n"), 0.0)
 )
@@ -31,6 +37,9 @@ _PLAIN_CHARACTERS = str.maketrans(
 # These two are also run by pyarrow, on whole columns.
 AMBIGUOUS = r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}"
 UNGROUPED = r"[+-]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][+-]?[0-9]+)?"
+
+CODE = r"^ *([+-]?0\d[\d.]*|\+\d+|\d+[eE]\d+|\d{16,}) *$"
+"""Spellings that a number would lose: 02139, +1, 1E5, and more digits than a float holds."""
 
 _AMBIGUOUS = re.compile(AMBIGUOUS)
 _UNGROUPED = re.compile(UNGROUPED)
@@ -84,6 +93,10 @@ def is_number(text: str) -> bool:
     """Whether the text is a number in digits, whatever its marks mean."""
     text = text.strip().translate(_PLAIN_CHARACTERS)
     return bool(_UNGROUPED.fullmatch(text) or _GROUPED.fullmatch(text))
+
+
+def is_infinite(text: str) -> bool:
+    return text.strip().lower().translate(_PLAIN_CHARACTERS) in _INFINITE_WORDS
 
 
 def is_gap(text: str) -> bool:

@@ -1,7 +1,6 @@
 """Whatever holds a user's rows becomes a `Table`: a DataFrame, an array, a list or a file."""
 
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +13,15 @@ from whyphi.schemas.signature import Feature
 from whyphi.tables.columns import (
     from_array,
     from_series,
+    plain_value,
+)
+from whyphi.tables.containers import (
+    as_pandas,
+    container_of,
+    densified,
+    is_arrow,
+    is_pandas,
+    is_sparse,
 )
 from whyphi.tables.dtypes import name_of
 from whyphi.tables.files import read_table
@@ -29,19 +37,59 @@ from whyphi.tables.raw import (
 )
 from whyphi.tables.spelling import quote
 
-__all__ = ["Numbered", "Table", "as_records", "as_table", "by_label", "is_pandas", "unmasked"]
+__all__ = [
+    "Numbered",
+    "Table",
+    "as_plain_rows",
+    "as_records",
+    "as_table",
+    "by_label",
+    "column_name",
+    "from_column",
+    "is_documents",
+    "is_pandas",
+    "unmasked",
+]
 
 
-def is_pandas(obj: object, kind: str) -> bool:
-    """Whether `obj` is of a pandas class, without importing pandas."""
-    found = getattr(sys.modules.get("pandas"), kind, None)
-    return found is not None and isinstance(obj, found)
+def column_name(label: object) -> str:
+    """A frame's label as a feature's name. The levels of a MultiIndex are joined by spaces."""
+    return " ".join(filter(None, map(str, label))) if isinstance(label, tuple) else str(label)
+
+
+def is_documents(obj: Any) -> bool:
+    """Whether it is a flat run of texts and gaps, which may be one row or one column."""
+    if not (is_list(obj) or is_pandas(obj, "Series")) or (len(obj) and _is_row(next(iter(obj)))):
+        return False
+    return {type(plain_value(cell)) for cell in obj} - {type(None)} == {str}
+
+
+def from_column(column: Any) -> Table:
+    """A Series, a list or a 1-D array as a table of one column."""
+    import pandas as pd
+
+    series = pd.Series(column)
+    name = series.name if isinstance(series.name, str) else 0
+    return replace(_from_frame(series.to_frame(name)), container="series")
+
+
+def as_plain_rows(obj: Any, features: Sequence[Feature]) -> Any:
+    """Rows from another library, or documents for a model of one text, as a frame or an array."""
+    if is_sparse(obj):
+        return densified(obj, features)
+    obj = as_pandas(obj)
+    if len(features) == 1 and features[0].type != "number" and is_documents(obj):
+        import pandas as pd
+
+        if features[0].name not in (series := pd.Series(obj)).index:
+            return series.to_frame(features[0].name)
+    return obj
 
 
 def as_table(
     obj: object, features: Sequence[Feature] | None = None, *, is_batch: bool = False
 ) -> Table:
-    """From a DataFrame, a 2-D array, a list of rows, a single row or the path of a file."""
+    """From a frame of any library, a matrix, a list of rows, a single row or a file's path."""
     if isinstance(obj, Table):
         return obj
     if isinstance(obj, str | os.PathLike):
@@ -52,6 +100,12 @@ def as_table(
                 f"The file {quote(os.fspath(obj))} can't be read ({error}).", code="invalid_file"
             ) from error
         return read_table(data, features, is_batch=is_batch)
+    if is_sparse(obj) or is_arrow(obj):
+        plain = densified(obj, features) if is_sparse(obj) else as_pandas(obj)
+        if is_pandas(plain, "Series"):
+            return from_column(plain)
+        container = container_of(obj)
+        return replace(as_table(plain), container=container, native=obj if container else None)
     if is_pandas(obj, "DataFrame"):
         return _from_frame(obj)
     if isinstance(obj, np.ndarray) and obj.ndim == 2:
@@ -96,8 +150,8 @@ def as_records(obj: Any) -> list[Any]:
         return [_as_record(obj)]
     shape = f" of shape {obj.shape}" if isinstance(obj, np.ndarray) else ""
     raise InvalidInput(
-        f"This {type(obj).__name__}{shape} is not a table. Pass a pandas DataFrame, a 2-D array, "
-        "a list of rows, one row or the path of a file."
+        f"This {type(obj).__name__}{shape} is not a table. Pass a DataFrame (a lazy one must "
+        "be collected), a matrix, a list of rows, one row or the path of a file."
     )
 
 
@@ -111,7 +165,7 @@ def _as_record(row: Any) -> Any:
     if isinstance(row, tuple) and hasattr(row, "_asdict"):
         return row._asdict()
     if is_pandas(row, "Series"):
-        names = [str(name) for name in row.index.tolist()]
+        names = [column_name(name) for name in row.index.tolist()]
         refuse_repeats(names)
         values = row.tolist()
         return (
@@ -121,13 +175,13 @@ def _as_record(row: Any) -> Any:
 
 
 def _from_frame(frame: Any) -> Table:
-    names = [str(name) for name in frame.columns]
-    data = [from_series(series) for _, series in frame.items()]
-    table = named_table(names, data, len(frame))
+    names = [column_name(name) for name in frame.columns]
+    columns = [series for _, series in frame.items()]
+    table = named_table(names, list(map(from_series, columns)), len(frame))
     index = {
         str(name): from_series(frame.index.get_level_values(level))
         for level, name in enumerate(frame.index.names)
         if name is not None
     }
-    dtypes = dict(zip(names, map(name_of, frame.dtypes), strict=True))
+    dtypes = dict(zip(names, map(name_of, columns), strict=True))
     return replace(table, aside={**index, **table.aside}, dtypes=dtypes, original=frame)

@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from whyphi.shapley.arrays import Floats
+from whyphi.shapley.arrays import Flags, Floats
 from whyphi.tables.columns import Written
-from whyphi.tables.spelling import AMBIGUOUS, UNGROUPED, is_gap, is_number
+from whyphi.tables.spelling import AMBIGUOUS, UNGROUPED, is_gap, is_infinite, is_number
 
 
 def ordinary_numbers(column: Written) -> Floats:
@@ -32,6 +32,10 @@ def _as_floats(texts: pa.Array) -> Floats:
     return np.array(texts.cast(pa.float64()).to_numpy(zero_copy_only=False))
 
 
+def matching(column: Written, pattern: str) -> Flags:
+    return np.asarray(pc.match_substring_regex(column.texts, pattern))
+
+
 def whole_dtype(column: Written) -> str | None:
     """The dtype that pandas reads the column as, if that is int64 or bool."""
     for dtype, pattern in (("int64", r"^ *[+-]?\d+ *$"), ("bool", r"(?i)^(true|false)$")):
@@ -45,6 +49,9 @@ def has_text(column: Written) -> bool:
     """Whether a cell is other than a number, a gap, true or false."""
     ordinary = ~np.isnan(ordinary_numbers(column))
     return not all(
-        is_number(text) or is_gap(text) or text.strip().lower() in ("true", "false")
+        is_number(text)
+        or is_gap(text)
+        or is_infinite(text)
+        or text.strip().lower() in ("true", "false")
         for text in column.texts.filter(~ordinary).unique().to_pylist()
     )

@@ -69,17 +69,24 @@ def _one_row(
 
 
 def _mean(column: Floats, weights: Floats) -> float:
+    """Of the finite numbers, unless most are infinite."""
+    finite = np.isfinite(column)
+    if not finite.all():
+        if weights[finite].sum() < 0.5:
+            return _most_frequent(column[~finite], weights[~finite])
+        column, weights = column[finite], weights[finite] / weights[finite].sum()
     # Rounding must not move the mean of equal values off that value, and across a tree's split.
     return float(np.clip((column * weights).sum(), column.min(), column.max()))
 
 
 def _median(column: Floats, weights: Floats) -> float:
     """As if each row were repeated in proportion to its weight."""
-    if weights.min() == weights.max():
+    if weights.min() == weights.max() and np.isfinite(column).all():
         return float(np.median(column))
     order = np.argsort(column)
     middle = np.searchsorted(np.cumsum(weights[order]), [0.5 - _TIE, 0.5 + _TIE])
-    return float(column[order[middle]].mean())
+    pair = column[order[middle]]
+    return float(pair.mean() if np.isfinite(pair).all() else pair[np.abs(pair).argmin()])
 
 
 def _most_frequent(codes: Floats, weights: Floats) -> float:
@@ -138,9 +145,9 @@ def _coordinates(values: Floats, weights: Floats, features: Sequence[Feature]) -
     """Rows as points (rows, columns), in which no feature dominates because of its unit."""
     columns = []
     for feature, column in zip(features, values.T, strict=True):
-        gaps = np.isnan(column)
-        if gaps.any():
-            columns.append(gaps.astype(np.float64))
+        gaps = ~np.isfinite(column)
+        kinds = np.isnan(column), column == np.inf, column == -np.inf
+        columns += [kind for kind in kinds if kind.any()]
         if gaps.all():
             continue
         if feature.type == "number":

@@ -19,6 +19,7 @@ from whyphi.schemas.base import Scale
 from whyphi.schemas.errors import ModelRefused, invalid_field
 from whyphi.schemas.signature import Feature, Signature
 from whyphi.shapley.arrays import Floats
+from whyphi.tables.containers import in_container
 from whyphi.tables.dtypes import NARROW_FLOATS, as_array, by_kind_of_row
 from whyphi.tables.frames import to_frame
 from whyphi.tables.rows import Rows
@@ -41,7 +42,10 @@ class Function:
         with self._lock:
             return self._call(argument)
 
-    def argument(self, rows: Rows, features: tuple[Feature, ...]) -> Any:
+    def argument(self, rows: Rows, signature: Signature) -> Any:
+        return in_container(self._frame_or_array(rows, signature.features), signature)
+
+    def _frame_or_array(self, rows: Rows, features: tuple[Feature, ...]) -> Any:
         if self._takes_frame:
             frame = to_frame(rows, features)
             return frame.rename(columns=self._names) if self._names else frame
@@ -105,7 +109,7 @@ def signature(fitted: Function, hints: Hints) -> Signature:
 
 def with_outputs(fitted: Function, signature: Signature, rows: Rows) -> Signature:
     """The signature, completed from what the function returns for some rows."""
-    answer = fitted(fitted.argument(rows, signature.features))
+    answer = fitted(fitted.argument(rows, signature))
     outputs = _as_matrix(answer, len(rows.values))
     dtypes = {outputs.dtype.name, *(feature.dtype for feature in signature.features)}
     learned: dict[str, Any] = {
@@ -129,14 +133,14 @@ def with_outputs(fitted: Function, signature: Signature, rows: Rows) -> Signatur
 
 def predict(fitted: Function, signature: Signature, rows: Rows, scale: Scale) -> Floats:
     def of_one_kind(rows: Rows) -> Floats:
-        return _predict_given(fitted, signature, fitted.argument(rows, signature.features))
+        return _predict_given(fitted, signature, fitted.argument(rows, signature))
 
     return by_kind_of_row(of_one_kind, rows, signature.features)
 
 
 def _predict_given(fitted: Function, signature: Signature, given: Any) -> Floats:
     """From a frame or an array, as the function's owner would pass it."""
-    n_rows = len(given)
+    n_rows = given.shape[0]
     outputs = _as_matrix(fitted(given), n_rows).astype(np.float64)
     if signature.task == "classification" and outputs.shape[1] == 1:
         return np.hstack([1 - outputs, outputs])

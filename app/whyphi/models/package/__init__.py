@@ -90,7 +90,7 @@ def pack(fitted: Any, background: Table, facts: ModelFacts = ModelFacts()) -> by
     except ModelRefused:
         if needs_no_file:
             raise
-    file, requirements = dump_code(fitted)
+    file, requirements = dump_code(fitted, model.signature)
     return _to_bytes(fitted, model.signature, contents._replace(origin=file), requirements)
 
 

@@ -18,11 +18,13 @@ from whyphi.schemas.signature import Signature
 _NO_REASON = "The model's own code computes this scale."
 
 
-def dump_code(fitted: Any) -> tuple[LibraryFile, Requirements]:
+def dump_code(fitted: Any, signature: Signature) -> tuple[LibraryFile, Requirements]:
     """The pickle holds a dict with no class of whyphi's in it. `worker.loading` reads its keys."""
     saved = fitted.parts() if isinstance(fitted, function.Function) else {"model": fitted}
     try:
-        data, requirements = pickling.dumps(saved)
+        # Code can use the methods of a Polars frame without importing Polars.
+        also = ["polars"] if signature.container == "polars" else []
+        data, requirements = pickling.dumps(saved, also)
     except Exception as error:  # an object's own hooks may raise anything
         raise ModelRefused(
             f"{_part_at_fault(fitted)} can't be pickled ({type(error).__name__}: {error}). Remove "

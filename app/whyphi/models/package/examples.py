@@ -19,7 +19,7 @@ from whyphi.tables.table import Table
 _ROWS = 64
 _OF_EACH_KIND = 16
 _COMMON = 5  # a label or word that this many cells share is no one's name or id
-_DIGITS = re.compile(r"[\d\-/.:+ TZ]+")
+_DIGITS = re.compile(r"([\d\-/.,:+ TZPWDHMS]|days?)+")
 _YEAR_OR_DIGIT = re.compile(r"(?P<year>\b(19|20)\d\d\b)|\d")
 
 
@@ -80,7 +80,9 @@ def _invented(prober: Prober, values: Floats) -> Floats:
     towards = prober.random.uniform(prober.low, high, values.shape)
     moved = values + prober.random.random(values.shape) * (towards - values)
     is_whole = ~(np.nan_to_num(prober.background) % 1).any(axis=0)
-    return np.where(prober.is_number, np.where(is_whole, np.rint(moved), moved), values)
+    return np.where(
+        prober.is_number & np.isfinite(values), np.where(is_whole, np.rint(moved), moved), values
+    )
 
 
 def _every_combination(prober: Prober) -> Floats:
@@ -101,7 +103,9 @@ def _without_rare_labels(signature: Signature, rows: Rows) -> Rows:
         words.update(dict.fromkeys(str(label).split(), count))
 
     def common_words(text: str) -> str:
-        if _DIGITS.fullmatch(text):  # a date stays one, of the same year
+        if _DIGITS.fullmatch(text) and _YEAR_OR_DIGIT.search(
+            text
+        ):  # a duration stays one, and a date keeps its year
             return _YEAR_OR_DIGIT.sub(lambda found: found["year"] or "1", text)
         return " ".join(sorted({word for word in text.split() if words[word] >= _COMMON}))
 
@@ -133,4 +137,4 @@ def _is_new(values: Floats, known: set[bytes]) -> Flags:
 
 def _keys(values: Floats) -> list[bytes]:
     """Equal for equal rows, whatever the bits of their gaps and the signs of their zeros."""
-    return [row.tobytes() for row in np.where(np.isnan(values), np.inf, values + 0.0)]
+    return [row.tobytes() for row in np.where(np.isnan(values), np.nan, values + 0.0)]

@@ -33,7 +33,7 @@ def answers(predict: Predict, rows: Rows, width: int) -> Floats:
     refusals = 0
     while blocks:
         block = blocks.popleft()
-        answer = _attempt(predict, Rows(rows.values[block], rows.unseen))
+        answer = attempt(predict, Rows(rows.values[block], rows.unseen))
         if answer is not None and answer.shape == (len(block), width):
             outputs[block] = answer
         elif len(block) > 1 and (refusals := refusals + 1) <= _MAX_REFUSALS:
@@ -67,6 +67,8 @@ def check_as_given(model: Model, hints: Hints, predict_given: Callable[[Any], Fl
     try:
         given = table.as_given(list(places.values()), _ROWS_AS_GIVEN)
         rows = RowParser(features).parse_whole(as_table(given))
+        if table.container == "series":
+            given = given.iloc[:, 0]
         expected = predict_given(given)
     except Exception:  # the table isn't in the form that the model takes, so it shows nothing
         return
@@ -74,8 +76,8 @@ def check_as_given(model: Model, hints: Hints, predict_given: Callable[[Any], Fl
     if not np.abs(actual - expected).max() <= 1e-5 * np.abs(actual).max():
         raise ModelRefused(
             "The model answers the background itself differently from the same values read back, "
-            "so it depends on something that a row doesn't carry, such as None for NaN or the "
-            "Python type of a cell. Give the background's columns plain dtypes."
+            "so it depends on something that a row doesn't carry, such as None for NaN, null for "
+            "NaN or the Python type of a cell. Give the background's columns plain dtypes."
         )
 
 
@@ -88,7 +90,7 @@ def _bases(predict: Predict, prober: Prober, is_category: Flags) -> Rows | None:
 
 
 def _takes(predict: Predict, rows: Rows) -> bool:
-    answer = _attempt(predict, rows)
+    answer = attempt(predict, rows)
     return answer is not None and bool(np.isfinite(answer).all())
 
 
@@ -110,7 +112,8 @@ def _refused(predict: Predict, bases: Rows, candidates: Flags, value: float) -> 
     return refused
 
 
-def _attempt(predict: Predict, rows: Rows) -> Floats | None:
+def attempt(predict: Predict, rows: Rows) -> Floats | None:
+    """The outputs, or None if the model raises."""
     try:
         return predict(rows)
     except (MemoryError, RemoteFailure):  # these say nothing about the rows

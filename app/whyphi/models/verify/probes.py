@@ -36,8 +36,9 @@ class Prober:
         self.random = np.random.default_rng(0)
         self.count = int(np.clip(_CELLS // len(features), 16, _ROWS))
         self.is_number = np.array([feature.type == "number" for feature in features])
-        self.low = np.nan_to_num(np.fmin.reduce(self.background))
-        self.high = np.nan_to_num(np.fmax.reduce(self.background))
+        finite = np.where(np.isinf(self.background), np.nan, self.background)
+        self.low = np.nan_to_num(np.fmin.reduce(finite))
+        self.high = np.nan_to_num(np.fmax.reduce(finite))
         spread = self.high - self.low
         self.span = np.where(spread > 0, spread, np.maximum(np.abs(self.high), 1.0))
 
@@ -64,18 +65,18 @@ class Prober:
 
     def missing(self, bases: Floats) -> Floats:
         accepts = np.array([feature.accepts_missing for feature in self.features])
-        return self._replaced(bases, accepts, np.nan)
+        return self.replaced(bases, accepts, np.nan)
 
     def unknown(self, bases: Floats) -> Floats:
         accepts = np.array([feature.accepts_unknown for feature in self.features])
-        return self._replaced(bases, accepts & ~self.is_number, self.unseen_code)
+        return self.replaced(bases, accepts & ~self.is_number, self.unseen_code)
 
     def unusual(self) -> Floats:
         """Values above and below the background's range, and zero, which can mean missing."""
         distance = self.span * self.random.uniform(0, 3, (self.count // 4, len(self.features)))
         return np.vstack(
             [
-                self._replaced(self.hybrids(len(distance)), self.is_number, replacement)
+                self.replaced(self.hybrids(len(distance)), self.is_number, replacement)
                 for replacement in (self.high + distance, 0.0, self.low - distance)
             ]
         )
@@ -110,7 +111,7 @@ class Prober:
         sides[:, np.arange(len(bases)), found.features] = found.values.T
         return np.vstack([scattered, *sides[:, is_usable]])
 
-    def _replaced(self, bases: Floats, eligible: Flags, replacement: Floats | float) -> Floats:
+    def replaced(self, bases: Floats, eligible: Flags, replacement: Floats | float) -> Floats:
         """Each row has one eligible feature replaced, by turns; every other row has several."""
         positions = self.random.permutation(np.flatnonzero(eligible))
         if not len(positions):
@@ -122,7 +123,7 @@ class Prober:
 
     def _grid(self, encoder: Encoder) -> Rows:
         """Rows in which every number rises, as far beyond the background as the encoder allows."""
-        ordered = np.sort(np.where(np.isnan(self.background), self.low, self.background), axis=0)
+        ordered = np.sort(np.where(np.isfinite(self.background), self.background, self.low), axis=0)
         inside = ordered[np.linspace(0, len(ordered) - 1, 64).astype(int)]
         reach = np.concatenate([_FAR, np.linspace(4, 0.1, 8)])[:, None] * self.span
         # An encoder such as the logarithm takes small positive numbers, but no negative ones.

@@ -47,7 +47,7 @@ _REASONS = {
 @quietly()
 def convert(fitted: Any, signature: Signature) -> dict[Scale, Scorer]:
     features = signature.features
-    part = _convert(fitted, _raw(features))
+    part = _convert(fitted, _raw(features)._replace(is_sparse=signature.container == "sparse"))
     encoder = _encoder(fitted, features, part)
     return {
         scale: Scorer(encoder, part.head, part.links[scale])

@@ -22,6 +22,7 @@ from whyphi.schemas.base import Label, Scale
 from whyphi.schemas.errors import InvalidInput, model_rejected
 from whyphi.schemas.signature import Feature, Signature
 from whyphi.shapley.arrays import Floats
+from whyphi.tables.containers import in_container
 from whyphi.tables.dtypes import NARROW_FLOATS, as_array, by_kind_of_row, cast, cast_numbers
 from whyphi.tables.rows import Rows
 
@@ -56,7 +57,7 @@ def feed(fitted: Any, signature: Signature, rows: Rows, call: Callable[[Any], Fl
 def _feed(fitted: Any, signature: Signature, rows: Rows, call: Callable[[Any], Floats]) -> Floats:
     failures = []
     uses, lock, has_pool = _prepared(fitted, signature)
-    for given in model_inputs(fitted, signature.features, uses, rows):
+    for given in model_inputs(fitted, signature, uses, rows):
         try:
             with lock, quietly(), parallel_config("sequential") if has_pool else nullcontext():
                 return call(given)
@@ -192,10 +193,17 @@ def missing_value(use: Use) -> Any:
     return None if any(marker is None for marker in use.markers) else np.nan
 
 
-def model_inputs(
+def model_inputs(fitted: Any, signature: Signature, uses: Sequence[Use], rows: Rows) -> list[Any]:
+    """The forms to offer, in turn. The background's kind of table comes first."""
+    forms = _frames_and_arrays(fitted, signature.features, uses, rows)
+    own = in_container(forms[0], signature)
+    return forms if own is forms[0] else [own, *forms]
+
+
+def _frames_and_arrays(
     fitted: Any, features: Sequence[Feature], uses: Sequence[Use], rows: Rows
 ) -> list[Any]:
-    """The forms to offer: one, unless the first step is a user's and doesn't say what it takes."""
+    """One form, unless the first step is a user's and doesn't say what it takes."""
     first = structure.stages(fitted)[0]
     names = own_names(fitted)
     is_numeric = all(feature.type == "number" for feature in features)

@@ -113,6 +113,11 @@ def signature(fitted: Any, hints: Hints) -> Signature:
     objective = _objective(fitted, document)
     described = objective.signature(features, document.n_scores, hints, precision="float32")
     own, stated = _missing(fitted), hints.facts.missing
+    if hints.background is not None and hints.background.container == "sparse":
+        if stated not in (None, 0) or not (np.isnan(own) or own == 0):
+            message = "XGBoost takes a sparse background's zeros for missing, so this must be 0."
+            raise invalid_field("missing", message)
+        stated = 0.0
     if stated is not None and not np.isnan(own) and float(stated) != own:
         raise invalid_field("missing", f"The model's own `missing` is {own}.")
     return described.model_copy(update={"missing": stated})

@@ -28,8 +28,8 @@ _NEVER_OWNERS = {*sys.stdlib_module_names, "whyphi", "__main__"}  # cloudpickle 
 _CACHED_FUNCTION = type(functools.cache(len))
 
 
-def dumps(value: Any) -> tuple[bytes, Requirements]:
-    """Raises whatever pickle does for a part that can't be saved."""
+def dumps(value: Any, also: Iterable[str] = ()) -> tuple[bytes, Requirements]:
+    """Raises whatever pickle does for a part that can't be saved. `also` are more requirements."""
     projects = _projects_by_module()
     own = {
         name: module
@@ -52,7 +52,7 @@ def dumps(value: Any) -> tuple[bytes, Requirements]:
             late |= {name: own[name] for name in sorted(found)}
             names |= pickler.names
     needed = {project for name in pickler.modules for project in _projects_of(name, projects)}
-    return buffer.getvalue(), requirements_of(needed)
+    return buffer.getvalue(), requirements_of({*needed, *also})
 
 
 def loads(data: bytes) -> Any:
