@@ -11,6 +11,7 @@ from hashlib import sha256
 import numpy as np
 import pandas as pd
 import pytest
+from lightgbm import LGBMClassifier
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression, PoissonRegressor
@@ -105,6 +106,7 @@ THRESHOLDS = {
     ),
     "margin": FixedThresholdClassifier(LinearSVC(), threshold=0.3),
     "auto": FixedThresholdClassifier(LinearSVC(), pos_label="bad"),
+    "booster": FixedThresholdClassifier(LGBMClassifier(n_estimators=5, verbose=-1), threshold=0.45),
     "ties": FixedThresholdClassifier(RandomForestClassifier(10, random_state=0), threshold=0.3),
     "tuned": make_pipeline(
         StandardScaler(), TunedThresholdClassifierCV(LogisticRegression(), cv=2, thresholds=9)
@@ -342,7 +344,10 @@ def test_postgresql_finds_repeats_without_reading_other_records(tmp_path):
             for _ in range(16)
         ]
 
-    rows_read = "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 'records'"
+    rows_read = (
+        "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables"
+        " WHERE relname = 'records'"
+    )
     with new_store("postgresql") as url, closing(Database(tmp_path, url)) as database:
         upgrade(database)
         with database.write() as connection:

@@ -18,8 +18,14 @@ from whyphi.tables.rows import Rows
 
 def signature(fitted: Any, hints: Hints) -> Signature:
     if (booster := _lone_booster(fitted)) is not None:
-        return source_for(booster).signature(booster, hints)
-    return signatures.signature(fitted, hints)
+        found = source_for(booster).signature(booster, hints)
+    else:
+        found = signatures.signature(fitted, hints)
+    threshold = signatures._threshold(fitted)
+    is_usable = threshold is not None and (
+        threshold.scale in found.units and (threshold.scale == "raw" or 0 <= threshold.value <= 1)
+    )
+    return found.model_copy(update={"threshold": threshold if is_usable else None})
 
 
 def predict(fitted: Any, signature: Signature, rows: Rows, scale: Scale) -> Floats:
