@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from whyphi.models.adapters import front_calls, objectives
+from whyphi.models.adapters import front_calls, function, objectives
 from whyphi.models.adapters.objectives import Objective, per_target
 from whyphi.models.cuts import Bound, Cut
-from whyphi.models.dtypes import with_dtypes
 from whyphi.models.encoders import unchanged
 from whyphi.models.model import Model, Scorer
-from whyphi.models.naming import as_label, feature_names, stated_categories, text_columns
+from whyphi.models.naming import as_label, feature_names
 from whyphi.models.source import Hints, NoFastPath, quietly
 from whyphi.schemas.base import Label, Scale
 from whyphi.schemas.errors import InvalidInput, ModelRefused, invalid_field, model_rejected
@@ -35,15 +34,10 @@ def signature(fitted: Any, hints: Hints) -> Signature:
         raise ModelRefused(f"This {type(fitted).__name__} is not fitted. Pass what `fit` returns.")
     own = _own_names(fitted.model, hints)
     names = feature_names(own, len(own or fitted.model.exog_names), hints)
-    labels = _levels(fitted.model, names) | stated_categories(names, hints)
-    texts = text_columns(names, hints)
-    features = [
-        Feature(name=name, type="category", categories=tuple(labels[column]))
-        if column in labels
-        else Feature(name=name, type="text" if column in texts else "number")
-        for column, name in enumerate(names)
-    ]
-    typed = tuple(with_dtypes(features, hints))
+    categories = _levels(fitted.model, names) | dict(hints.facts.categories)
+    facts = hints.facts.model_copy(update={"features": names, "categories": categories})
+    # A formula is its owner's code, so its columns are typed as a function's are.
+    typed = function.signature(fitted, hints._replace(facts=facts)).features
     if type(fitted.model).__name__ == "MNLogit":
         classes = [as_label(label) for label in fitted.model._ynames_map.values()]
         return objectives.SOFTMAX.signature(typed, len(classes), hints, classes=classes)
@@ -123,14 +117,14 @@ def _own_names(model: Any, hints: Hints) -> list[str] | None:
     return [name for name in names if _mentions(terms, name) or not _mentions(response, name)]
 
 
-def _levels(model: Any, names: tuple[str, ...]) -> dict[int, list[Label]]:
+def _levels(model: Any, names: tuple[str, ...]) -> dict[str, list[Label]]:
     """The training table's labels, in each column of labels that the formula reads."""
     frame = getattr(model.data, "frame", None)
     if not isinstance(frame, pd.DataFrame):
         return {}
     return {
-        column: [as_label(label) for label in pd.Categorical(frame[name]).categories]
-        for column, name in enumerate(names)
+        name: [as_label(label) for label in pd.Categorical(frame[name]).categories]
+        for name in names
         if name in frame and frame[name].dtype.kind == "O" and _mentions(str(model.formula), name)
     }
 
