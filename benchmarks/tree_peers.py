@@ -191,9 +191,7 @@ def measure(name, task, patience):
     """For each batch size, a `Timing` or the reason why there is none."""
     # Each process is forked from one that has imported the libraries but never run them.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["__main__", "shap", "shapiq", "woodelf", "whyphi.explain.explainer"]
-    )
+    context.set_forkserver_preload(["__main__", "shap", "shapiq", "woodelf", "whyphi.explainer"])
     ours, theirs = context.Pipe(duplex=False)
     process = context.Process(target=_measure, args=(name, task, theirs))
     process.start()

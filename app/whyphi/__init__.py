@@ -11,7 +11,7 @@ __all__ = ["AsyncClient", "Client", "Explainer", "Explanations", "WhyphiError"]
 _HOMES = {
     "AsyncClient": "whyphi.client",
     "Client": "whyphi.client",
-    "Explainer": "whyphi.explain.explainer",
+    "Explainer": "whyphi.explainer",
     "Explanations": "whyphi.explain.result",
     "WhyphiError": "whyphi.schemas.errors",
 }

@@ -1,6 +1,6 @@
 from whyphi.client import AsyncClient, Client
-from whyphi.explain.explainer import Explainer
 from whyphi.explain.result import Explanations
+from whyphi.explainer import Explainer
 from whyphi.schemas.errors import WhyphiError
 
 __version__: str

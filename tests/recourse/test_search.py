@@ -13,6 +13,7 @@ from scipy.optimize import linprog
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import GradientBoostingRegressor, RandomForestClassifier
 from sklearn.linear_model import LinearRegression, LogisticRegression, PoissonRegressor
+from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import (
@@ -31,10 +32,10 @@ from whyphi.explain.background.rows import build_background
 from whyphi.explain.engine import Engine
 from whyphi.models.encoders import unchanged
 from whyphi.models.model import Model, Scorer
-from whyphi.recourse.search import RecourseSearch, settle_question
+from whyphi.recourse.search import RecourseSearch
 from whyphi.schemas.decisions import DecisionRule
 from whyphi.schemas.errors import InvalidInput
-from whyphi.schemas.recourse import RecourseOptions, RecourseQuestion
+from whyphi.schemas.recourse import RecourseQuestion
 from whyphi.schemas.signature import Feature, Signature
 from whyphi.tables.rows import Rows
 from whyphi.tables.table import as_table
@@ -46,13 +47,7 @@ def ask(explainer, row, changeable, cutoff, *, direction="higher", **options):
     rule = {"adverse_direction": direction, "cutoff": cutoff}
     if classes := explainer.signature.targets:
         rule = {"adverse_class": classes[1], "cutoff": cutoff}
-    return find(explainer, row, changeable, decision=rule, **options)
-
-
-def find(explainer, row, changeable, decision, **options):
-    engine, options = explainer._engine, RecourseOptions(changeable=changeable, **options)
-    question = settle_question(engine, DecisionRule(**decision), options)
-    return RecourseSearch(engine, question).find(engine.parser.parse_any(row).rows)
+    return explainer.recourse(row, changeable, decision=rule, **options)
 
 
 def spread(column):
@@ -430,6 +425,18 @@ def test_a_score_at_the_cutoff_counts_as_the_rule_says(at_cutoff, to, is_hidden)
     model = DecisionTreeRegressor().fit(table, table.x / 10)
     explainer = whyphi.Explainer((lambda rows: model.predict(rows)) if is_hidden else model, table)
     rule = {"adverse_direction": "higher", "cutoff": 0.5, "at_cutoff": at_cutoff}
-    [plan] = find(explainer, {"x": 8}, {"x": {}}, decision=rule).plans
+    [plan] = explainer.recourse({"x": 8}, {"x": {}}, decision=rule).plans
     assert (plan.changes["x"].to, plan.optimal) == (to, True)
     assert plan.describe() == f"x {to} instead of 8"
+
+
+@pytest.mark.parametrize("summary", [{"method": "mean"}, {"method": "kmeans", "size": 5}])
+def test_whole_numbers_stay_whole_behind_a_summary_and_a_models_own_threshold(summary):
+    table = pd.DataFrame({"x": np.random.default_rng(0).integers(0, 100, 80).astype(float)})
+    model = FixedThresholdClassifier(LogisticRegression(C=0.01), threshold=0.35)
+    model.fit(table, table.x > 50)
+    explainer = whyphi.Explainer(model, table, summary=summary)
+    [plan] = explainer.recourse({"x": 90}, {"x": {}}, decision={"adverse_class": True}).plans
+    to = plan.changes["x"].to
+    assert type(to) is int
+    assert model.predict(pd.DataFrame({"x": [to, to + 1]})).tolist() == [False, True]

@@ -1,21 +1,19 @@
 """The values that each changeable feature of a row may take, and what each costs."""
 
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from whyphi.explain.background.rows import Background
-from whyphi.schemas.base import Label
-from whyphi.schemas.errors import did_you_mean, invalid_field
-from whyphi.schemas.recourse import Changeable
+from whyphi.explain.decision import listed_codes
+from whyphi.schemas.decisions import Changeable
+from whyphi.schemas.errors import invalid_field
 from whyphi.schemas.signature import Feature, Signature
 from whyphi.shapley.arrays import Floats
-from whyphi.tables.fields import LARGEST, Fault, FieldReader, Reading
+from whyphi.tables.fields import LARGEST, Reading
 from whyphi.tables.rows import Rows
-from whyphi.tables.spelling import quote
 
 _MAX_DECIMALS = 12  # numbers with more are taken for continuous
 _MAX_STEPS = 2.0**48  # finer steps than this share of the range are lost in a float's rounding
@@ -98,21 +96,6 @@ class Defaults(NamedTuple):
     spread: float
 
 
-def check_changeable(changeable: Mapping[str, Changeable], features: Sequence[Feature]) -> None:
-    """Raise unless every entry names a feature and suits its type."""
-    by_name = {feature.name: feature for feature in features}
-    for name, allowed in changeable.items():
-        field = f"changeable.{name[:200]}"
-        if (feature := by_name.get(name)) is None:
-            message = f"The model has no such feature.{did_you_mean(name, by_name)}"
-            raise invalid_field(field, message, code="unknown_feature")
-        is_ranged = (allowed.min, allowed.max, allowed.step) != (None, None, None)
-        if feature.type != "number" and (is_ranged or allowed.direction in ("up", "down")):
-            message = "It is a label, so it has no direction, range or step. List its `categories`."
-            raise invalid_field(field, message)
-        _codes(feature, allowed.categories or (), Reading({}))
-
-
 def defaults_of(background: Background, column: int, gap: float | str | None) -> Defaults:
     """`gap` is a number that the model takes for a missing value, if there is one."""
     values, (low, high) = background.rows.values[:, column], background.bounds[:, column]
@@ -123,8 +106,11 @@ def defaults_of(background: Background, column: int, gap: float | str | None) ->
     low = values.min() if low in (gap, -math.inf) else low
     high = values.max() if high in (gap, math.inf) else high
     decimals = _decimals(values)
-    if background.source_rows > len(background.weights) and decimals is None:
-        decimals = _decimals(np.array([low, high]))  # a summary's means have more than its data
+    if background.source_rows > len(background.weights):
+        # A summary's means have more decimals than its data. These three are from before it.
+        median = background.typical[column]
+        kept = _decimals(np.array([low, high, 2 * median if isinstance(median, float) else 0]))
+        decimals = kept if kept == 0 or decimals is None else decimals
     deviation = _median(np.abs(values - _median(values, weights)), weights)
     spread = deviation or _quartile_range(values, weights) or high - low or 1.0
     return Defaults(low, high, 0.0 if decimals is None else 1 / 10**decimals, float(spread))
@@ -134,7 +120,7 @@ def number_move(
     feature: Feature, column: int, present: float, allowed: Changeable, defaults: Defaults
 ) -> Move:
     if allowed.categories:
-        listed = _codes(feature, allowed.categories, Reading({}))
+        listed = listed_codes(feature, allowed.categories, Reading({}))
         move = Move(column, present, defaults.spread, listed)
     else:
         low = defaults.low if allowed.min is None else max(allowed.min, -LARGEST)
@@ -162,27 +148,13 @@ def label_move(
     feature = signature.features[column]
     if allowed.categories:
         reading = Reading({label: place for place, label in enumerate(row.unseen)})
-        codes = _codes(feature, allowed.categories, reading)
+        codes = listed_codes(feature, allowed.categories, reading)
         row = row._replace(unseen=(*row.unseen, *reading.added))
     elif feature.categories:
         codes = np.arange(float(len(feature.categories)))
     else:
         codes = np.unique(background.rows.values[:, column])
     return Move(column, float(row.values[0, column]), None, codes[~np.isnan(codes)]), row
-
-
-def _codes(feature: Feature, labels: Sequence[Label], reading: Reading) -> Floats:
-    # A misspelt category would be an unknown one to the model, and might well score better.
-    reader = FieldReader(feature.model_copy(update={"accepts_unknown": feature.type == "text"}))
-    codes = []
-    for label in labels:
-        code, field = reader.read(label, reading), f"changeable.{feature.name}.categories"
-        if isinstance(code, Fault):
-            raise invalid_field(field, code.message, code=code.code)
-        if math.isnan(code):
-            raise invalid_field(field, f"{quote(label)} is a missing value, which no plan sets.")
-        codes.append(code)
-    return np.unique(np.array(codes, float))
 
 
 def _decimals(values: Floats, *, exactly: bool = False) -> int | None:

@@ -6,8 +6,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from whyphi.schemas.base import Cell, Name, Request, Response
-from whyphi.schemas.decisions import Changeable as Changeable
-from whyphi.schemas.decisions import DecisionRule
+from whyphi.schemas.decisions import Changeable, DecisionRule
 from whyphi.schemas.explanations import (
     BackgroundLabel,
     CallerId,

@@ -9,13 +9,17 @@ from pydantic import Field
 
 from whyphi.explain.background.rows import build_background
 from whyphi.explain.cost import evaluations_by_row
+from whyphi.explain.decision import check_rule, with_model_threshold
 from whyphi.explain.engine import DEFAULT_MEMORY_BUDGET, Engine
 from whyphi.explain.result import Explanations
 from whyphi.models.building import build_model
 from whyphi.models.containers import background_table
+from whyphi.recourse.search import RecourseSearch, settle_question
 from whyphi.schemas.base import Label, Method, Scale
+from whyphi.schemas.decisions import Changeable, DecisionRule
 from whyphi.schemas.errors import invalid_field
 from whyphi.schemas.explanations import Options
+from whyphi.schemas.recourse import RecourseOptions, RecourseResult
 from whyphi.schemas.signature import Offset
 from whyphi.schemas.specs import ModelFacts, Summary
 from whyphi.schemas.validation import validate
@@ -158,6 +162,37 @@ class Explainer:
             result.errors[index].add_note(f"In row {index}, counting from 0.")
             raise result.errors[index]
         return result
+
+    def recourse(
+        self,
+        row: Any,
+        changeable: Mapping[str, Changeable | Mapping[str, Any] | None] | None = None,
+        *,
+        decision: DecisionRule | Mapping[str, Any] | None = None,
+        max_changes: int | None = None,
+        plans: int | None = None,
+        max_evaluations: int | None = None,
+    ) -> RecourseResult:
+        """Find the least changes to one row that give it a favourable outcome.
+
+        `decision` is a rule such as ``{"adverse_class": "bad", "cutoff": 0.35}``. A model that has
+        a threshold of its own needs only the class. The other options are those of
+        `POST /recourse`. A plan is about this model, and is neither advice nor a promise.
+        """
+        rule = validate(DecisionRule, _plain(decision or {}))
+        if rule.cutoff is None and self.signature.threshold is not None:
+            rule = with_model_threshold(rule, self._engine.model)
+        check_rule(rule, self.signature)
+        limits = {"max_changes": max_changes, "plans": plans, "max_evaluations": max_evaluations}
+        rules = {name: _plain(each) for name, each in (changeable or {}).items()}
+        options = validate(RecourseOptions, {**_plain(limits), "changeable": rules})
+        rows, errors = self._engine.parser.parse_any(row)
+        if len(rows.values) != 1:
+            raise invalid_field("row", f"Plans are for one row, not {len(rows.values):,}.")
+        if errors:
+            raise errors[0]
+        question = settle_question(self._engine, rule, options)
+        return RecourseSearch(self._engine, question).find(rows)
 
 
 def _options(**given: Any) -> Options:
