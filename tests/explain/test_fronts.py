@@ -238,6 +238,7 @@ def test_a_row_has_one_answer_in_any_batch_and_a_batch_takes_few_calls():
     front.calls.clear()
     batch = explainer.explain(rows)
     assert 1 < len(front.calls) <= 5
+    assert len(explainer.explain(rows[:0])) == 0
     np.testing.assert_allclose(batch.prediction, model.predict(rows), atol=1e-12)
     for index in (0, 81, 199):
         np.testing.assert_array_equal(explainer.explain(rows[index:][:1]).phi[0], batch.phi[index])

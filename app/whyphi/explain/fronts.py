@@ -57,6 +57,8 @@ class PreparedFront(NamedTuple):
         return self.mixer.nbytes if self.mixer else 0
 
     def encode(self, rows: Rows) -> EncodedRows:
+        if not len(rows.values):  # the owner's steps may refuse an empty table
+            return EncodedRows(Rows(self.references.rows[:0]), {})
         if self.mixer is None:
             return EncodedRows(self.front.encode(rows), {})
         try:
