@@ -60,7 +60,7 @@ CASES = {
         FRAME.astype({"age in years": "float32", "income": "float32"}),
     ),
     "float32-in-a-black-box": (
-        make_pipeline(StandardScaler(), StackingRegressor([("a", booster())], cv=2)),
+        make_pipeline(StandardScaler(), StackingRegressor([("a", booster())], booster(), cv=2)),
         NUMBERS.astype("float32"),
     ),
     "integer-categories": (

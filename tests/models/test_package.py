@@ -36,6 +36,7 @@ from whyphi.models.model import BlackBox
 from whyphi.models.package import open_package, pack, read_manifest
 from whyphi.models.package.contents import from_members
 from whyphi.models.policy import ModelPolicy
+from whyphi.models.sums import Sum
 from whyphi.schemas.errors import ModelRefused, TooLarge
 from whyphi.shapley.forest import Forest
 from whyphi.shapley.forms import Linear, Network, RbfMachine
@@ -65,8 +66,8 @@ MODELS = {
     "search": (SEARCH, BlackBox, True),
     "calibrated": (
         prepared(CalibratedClassifierCV(DecisionTreeClassifier(max_depth=3), cv=2)),
-        BlackBox,
-        True,
+        Sum,
+        False,
     ),
     "xgboost": (prepared(XGBRegressor(n_estimators=3)), Forest, False),
     "linear leaves": (LGBMRegressor(n_estimators=3, linear_tree=True, verbose=-1), BlackBox, False),

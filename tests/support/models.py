@@ -90,6 +90,10 @@ def own_output(model, scale, has_link):
     """The output on a scale, as a user of the library would compute it."""
     if scale == "probability":
         return model.predict_proba
+    if folds := getattr(model, "calibrated_classifiers_", None):
+        inner = "raw" if hasattr(folds[0].estimator, "decision_function") else "probability"
+        outputs = [own_output(fold.estimator, inner, False) for fold in folds]
+        return lambda rows: np.mean([output(rows) for output in outputs], axis=0)
     if hasattr(model, "decision_function"):
         return model.decision_function
     if scale == "raw" and has_link:

@@ -7,7 +7,7 @@ import numpy as np
 
 from whyphi.explain.engine import Engine
 from whyphi.explain.plan import Plan
-from whyphi.models.model import forest_of
+from whyphi.models.model import forests_in
 from whyphi.shapley.enumeration import count_evaluations
 from whyphi.shapley.forest import LEAF
 from whyphi.tables.rows import ParsedRows
@@ -42,7 +42,7 @@ def tree_seconds_per_row(engine: Engine, plan: Plan) -> float:
     seconds = 0.0
     for part in plan.parts:
         prepared = engine.prepared(part.scale)
-        if part.choice.method == "tree" and (forest := forest_of(prepared.scorer.head)):
+        for forest in forests_in(prepared.scorer.head) if part.choice.method == "tree" else ():
             leaves = int(np.count_nonzero(forest.left == LEAF))
             enough = _REFERENCES_PER_LEAF * leaves / max(len(forest.first_output), 1)
             references = min(len(prepared.references.rows), enough)

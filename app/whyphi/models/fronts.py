@@ -55,7 +55,7 @@ def scorers_with_front(
     closed = {s: each for s, each in rest.scorers.items() if not isinstance(each.head, BlackBox)}
     if not closed:
         raise NoFastPath("The model's last step has no closed form.")
-    encoder, head, _ = next(iter(closed.values()))
+    encoder = next(iter(closed.values())).encoder
     columns = rest.signature.features
     takes_infinity = np.zeros(len(columns), np.bool_)
     if rest is not cut.rest:
@@ -80,7 +80,9 @@ def scorers_with_front(
     reads, is_known = found
     front = Front(partial(transform, intake), intake, reads[encoder.sources], is_known, cut.code)
     return {
-        scale: Scorer(front, head, each.link) for scale, each in closed.items() if each.head is head
+        scale: each._replace(encoder=front)
+        for scale, each in closed.items()
+        if each.encoder is encoder
     }
 
 

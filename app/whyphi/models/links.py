@@ -7,17 +7,25 @@ from scipy.special import expit
 
 from whyphi.shapley.arrays import Floats
 
-LinkKind = Literal["identity", "margin", "logistic", "softmax", "one_vs_rest", "sigmoid", "exp"]
+LinkKind = Literal[
+    "identity", "margin", "logistic", "softmax", "one_vs_rest", "sigmoid", "exp", "shares",
+    "temperature",
+]  # fmt: skip
 
 
 class Link(NamedTuple):
-    """`margin` and `logistic` spread one score over two classes; the others keep the width."""
+    """`margin` and `logistic` spread one score over two classes; the others keep the width.
+
+    `shares` scales scores to add up to one. `temperature` is `softmax` of their logarithms.
+    """
 
     kind: LinkKind = "identity"
     slope: float = 1.0  # multiplies the scores first
 
     def apply(self, scores: Floats) -> Floats:
         """(n, scores) to (n, targets)."""
+        if self.kind == "temperature":  # scikit-learn's guard against the logarithm of zero
+            return Link("softmax", self.slope).apply(np.log(scores + 1e-12))
         outputs = scores if self.slope == 1.0 else self.slope * scores
         if self.kind in ("margin", "logistic"):
             outputs = outputs * _BOTH_SIGNS
@@ -27,7 +35,9 @@ class Link(NamedTuple):
             outputs = np.exp(outputs - outputs.max(axis=1, keepdims=True))
         elif self.kind == "exp":
             outputs = np.exp(outputs)
-        if self.kind in ("one_vs_rest", "softmax"):
+        elif self.kind == "shares":  # equal ones, where every score is zero
+            outputs = np.where(outputs.any(axis=1, keepdims=True), outputs, 1.0)
+        if self.kind in ("one_vs_rest", "softmax", "shares"):
             outputs = outputs / outputs.sum(axis=1, keepdims=True)
         return outputs
 

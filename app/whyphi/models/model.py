@@ -8,6 +8,7 @@ import numpy as np
 from whyphi.models.cuts import Intake
 from whyphi.models.encoders import Encoder, unchanged
 from whyphi.models.links import Link
+from whyphi.models.sums import Sum
 from whyphi.schemas.base import Scale
 from whyphi.schemas.signature import Signature
 from whyphi.shapley.arrays import Flags, Floats, Integers
@@ -54,7 +55,7 @@ class OffsetForest(NamedTuple):
         return self.forest.scores(rows) + rows[:, -1:]
 
 
-Head = Forest | OffsetForest | Linear | Network | RbfMachine | BlackBox
+Head = Forest | OffsetForest | Linear | Network | RbfMachine | Sum | BlackBox
 
 
 def forest_of(head: Head) -> Forest | None:
@@ -62,6 +63,13 @@ def forest_of(head: Head) -> Forest | None:
     if isinstance(head, OffsetForest):
         return head.forest
     return head if isinstance(head, Forest) else None
+
+
+def forests_in(head: Head) -> list[Forest]:
+    """Every forest that adds to a head's scores, whether or not a link bends it first."""
+    if isinstance(head, Sum):
+        return head.forests()
+    return [forest] if (forest := forest_of(head)) else []
 
 
 class Traits(NamedTuple):
@@ -80,6 +88,7 @@ _KERNEL_TRAITS = {
     OffsetForest: Traits(120_000, enumeration_discount=8),
     Network: Traits(100_000),
     RbfMachine: Traits(30_000),
+    Sum: Traits(60_000, enumeration_discount=4),
 }
 
 
@@ -108,6 +117,11 @@ class Scorer(NamedTuple):
         if forest := forest_of(head):
             is_read = np.bincount(forest.column[forest.left != LEAF], minlength=n_columns) > 0
             is_read[-1] |= isinstance(head, OffsetForest)
+            return is_read
+        if isinstance(head, Sum):
+            is_read = np.zeros(n_columns, np.bool_)
+            for columns, each in head.plain_heads():
+                is_read[columns[Scorer(unchanged(len(columns)), each).columns_read()]] = True
             return is_read
         if isinstance(head, Linear | Network):
             weights = head.coefficients if isinstance(head, Linear) else head.layers[0].weights

@@ -11,7 +11,7 @@ Cell = Label | None
 """One value of a row. `None` is a missing value."""
 
 Structure = Literal["known", "observed"]
-Scale = Literal["raw", "probability", "response"]
+Scale = Literal["raw", "probability", "response", "path_length"]
 
 Method = Literal[
     "tree", "linear", "exact", "quadrature", "kernel", "permutation", "sampling", "deep", "gradient"

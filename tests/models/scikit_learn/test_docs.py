@@ -81,16 +81,33 @@ EXAMPLES = {
     "Histogram gradient boosting with a Poisson or gamma loss": trained(
         "positive", ensemble.HistGradientBoostingRegressor("gamma", max_iter=2)
     ),
-    "Bagging and voting regressors of trees": trained(
-        "value", ensemble.BaggingRegressor(**FEW), ensemble.VotingRegressor(TREES)
+    "Bagging, voting and stacking regressors of trees, or of trees and linear models": trained(
+        "value",
+        ensemble.BaggingRegressor(**FEW),
+        ensemble.VotingRegressor([TREES[0], LINEARS[1]]),
+        ensemble.StackingRegressor(TREES, cv=2),
     ),
-    "Bagging and voting regressors of linear models": trained(
+    "Bagging, voting and stacking regressors of linear models": trained(
         "value",
         ensemble.BaggingRegressor(linear_model.Ridge(), **FEW),
         ensemble.VotingRegressor(LINEARS),
+        ensemble.StackingRegressor(LINEARS, cv=2),
     ),
     "Bagging and soft voting classifiers of trees": trained(
         2, ensemble.BaggingClassifier(**FEW), ensemble.VotingClassifier(VOTERS, voting="soft")
+    ),
+    "Soft voting of forests and logistic regressions, two classes": trained(
+        2,
+        ensemble.VotingClassifier(
+            [VOTERS[0], ("line", linear_model.LogisticRegression())], voting="soft"
+        ),
+    ),
+    "Stacking classifiers of forests": trained(2, ensemble.StackingClassifier(VOTERS, cv=2)),
+    "Calibrated trees, forests and boosters": trained(
+        2, CalibratedClassifierCV(ensemble.RandomForestClassifier(**FEW), cv=2)
+    ),
+    "Linear classifiers with sigmoid calibration, two classes": trained(
+        2, CalibratedClassifierCV(cv=2)
     ),
     "RBF SVR, two-class SVC and kernel ridge": trained(
         2, svm.SVR(), svm.SVC(), KernelRidge(kernel="rbf")
@@ -99,22 +116,20 @@ EXAMPLES = {
         *trained(3, svm.SVC())(),
         *trained(2, svm.SVC(kernel="poly"))(),
     ],
-    "MLP, nearest-neighbour, stacking and AdaBoost regressors": trained(
+    "MLP, nearest-neighbour and AdaBoost regressors": trained(
         "value",
         neural_network.MLPRegressor(**NETWORK),
         neighbors.KNeighborsRegressor(),
-        ensemble.StackingRegressor(TREES, cv=2),
         ensemble.AdaBoostRegressor(**FEW),
     ),
-    "MLP, nearest-neighbour, naive Bayes and calibrated classifiers": trained(
+    "MLP, nearest-neighbour and naive Bayes classifiers": trained(
         2,
         neural_network.MLPClassifier(**NETWORK),
         neighbors.KNeighborsClassifier(),
         GaussianNB(),
-        CalibratedClassifierCV(cv=2),
     ),
-    "Hard voting, outlier detectors other than an SVM": trained(
-        2, ensemble.VotingClassifier(VOTERS), ensemble.IsolationForest(**FEW)
+    "Hard voting, other outlier detectors than an SVM or an isolation forest": trained(
+        2, ensemble.VotingClassifier(VOTERS), neighbors.LocalOutlierFactor(novelty=True)
     ),
     "XGBoost, LightGBM and CatBoost regressors": trained(
         "value", XGBRegressor(**FEW), LGBMRegressor(**LIGHT), CatBoostRegressor(**CAT)

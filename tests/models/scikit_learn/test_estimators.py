@@ -2,7 +2,6 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn import ensemble, linear_model, svm, tree
-from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import TransformedTargetRegressor
 from sklearn.cross_decomposition import PLSRegression
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis, QuadraticDiscriminantAnalysis
@@ -118,8 +117,7 @@ CASES = {
 
 # Each with words from the reason that its user is given.
 BLACK_BOXES = [
-    (CalibratedClassifierCV(LOGISTIC(), method="isotonic", cv=2), "binary", "Calibration"),
-    (ensemble.StackingClassifier(CLASS_TREES, cv=2), "multiclass", "Stacking"),
+    (ensemble.StackingRegressor([("a", RIDGE())], FOREST, cv=2), "value", "Stacking"),
     (KNeighborsClassifier(), "multiclass", "neighbours"),
     (GaussianNB(), "binary", "GaussianNB"),
     (QuadraticDiscriminantAnalysis(), "multiclass", "Quadratic"),
@@ -128,15 +126,7 @@ BLACK_BOXES = [
     (ensemble.AdaBoostRegressor(**FEW), "value", "median"),
     (ensemble.AdaBoostClassifier(LOGISTIC(), **FEW), "binary", "not single trees"),
     (ensemble.GradientBoostingRegressor(init=RIDGE(), **FEW), "value", "Ridge"),
-    (ensemble.VotingRegressor([("a", FOREST), ("b", RIDGE())]), "value", "neither"),
-    (
-        ensemble.VotingClassifier([("a", LOGISTIC()), ("b", LOGISTIC(C=0.01))], voting="soft"),
-        "binary",
-        "links",
-    ),
-    (ensemble.BaggingRegressor(linear_model.PoissonRegressor(), **FEW), "positive", "links"),
     (TransformedTargetRegressor(RIDGE(), func=np.sqrt, inverse_func=np.square), "positive", "log"),
-    (ensemble.IsolationForest(**FEW), "value", "IsolationForest"),
 ]
 
 
@@ -210,7 +200,7 @@ def test_a_log1p_target_is_raw_before_its_inverse():
     assert_explained(model, table, "tree", output=model.regressor_.predict)
     # A mean of such models is not a sum of their trees.
     mean = fit(ensemble.VotingRegressor([("a", logged), ("b", logged)]), table, table[:, 3])
-    assert "after their links" in assert_explained(mean, table, "exact").why()
+    assert "no portable form" in assert_explained(mean, table, "exact").why()
 
 
 @pytest.mark.parametrize(("model", "kind", "words"), BLACK_BOXES, ids=name_of)

@@ -106,10 +106,10 @@ def test_stated_labels_must_fit_the_model(categories, words):
 @pytest.mark.parametrize(
     "model", [RandomForestClassifier(2), MLPClassifier(3, max_iter=2), RidgeClassifier()]
 )
-def test_several_labels_at_once_are_refused(model):
+def test_several_labels_are_outputs_and_not_classes(model):
     table, _ = numbers()
-    with pytest.raises(ModelRefused, match="several labels"):
-        signature(fit(model, table, (table[:, :2] > 0).astype(int)), Hints())
+    found = signature(fit(model, table, (table[:, :2] > 0).astype(int)), Hints())
+    assert (found.task, found.targets) == ("regression", (0, 1))
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,14 @@
 
 from whyphi.explain.methods import closed_forms, games, networks
 from whyphi.explain.methods.recipe import Recipe
+from whyphi.explain.methods.sums import over_members
 from whyphi.schemas.base import Method
 from whyphi.shapley.sampling import ESTIMATORS
 
 RECIPES: dict[Method, Recipe] = {
-    "linear": closed_forms.LINEAR,
-    "tree": closed_forms.TREE,
-    "quadrature": closed_forms.QUADRATURE,
+    "linear": over_members(closed_forms.LINEAR),
+    "tree": over_members(closed_forms.TREE, [closed_forms.LINEAR]),
+    "quadrature": over_members(closed_forms.QUADRATURE, [closed_forms.LINEAR, closed_forms.TREE]),
     "exact": games.ENUMERATION,
     "kernel": games.estimator_recipe(ESTIMATORS["kernel"], version=3),
     "permutation": games.estimator_recipe(ESTIMATORS["permutation"], version=2),

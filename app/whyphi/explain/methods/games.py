@@ -9,6 +9,7 @@ import numpy as np
 from whyphi.explain.methods.recipe import Recipe, RowSolver, SolverContext
 from whyphi.models.links import Link, LinkKind
 from whyphi.models.model import BlackBox, OffsetForest
+from whyphi.models.sums import PlainHead, Sum, count_scores
 from whyphi.schemas.base import Label
 from whyphi.shapley import enumeration
 from whyphi.shapley.arrays import Flags, Floats, Integers
@@ -121,13 +122,38 @@ def _prepare_outputs(context: SolverContext) -> tuple[Outputs, int]:
         score, factor = link.score_of(target)
         wanted, target = np.array([score]), 0
         link = Link(_ONE_SIDED.get(link.kind, link.kind), factor)
-    if isinstance(head, Forest):
-        scores: Callable[[Hybrids], Floats] = partial(forest.scores, head, wanted)
-    elif isinstance(head, OffsetForest):
-        scores = partial(_offset_scores, head.forest, wanted)
-    else:
-        scores = dense.prepare(head, wanted)
+    scores = _prepare_scores(head, wanted, context.references.rows)
     return lambda hybrids, unseen: link.apply(scores(hybrids))[:, target], len(wanted)
+
+
+def _prepare_scores(
+    head: PlainHead | OffsetForest | Sum, wanted: Integers, background: Floats
+) -> Callable[[Hybrids], Floats]:
+    """A function from n hybrids with rows of `background` to their (n, wanted) scores."""
+    if isinstance(head, Forest):
+        return partial(forest.scores, head, wanted)
+    if isinstance(head, OffsetForest):
+        return partial(_offset_scores, head.forest, wanted)
+    if not isinstance(head, Sum):
+        return dense.prepare(head, wanted)
+    terms = []
+    for member in head.members:
+        if member.weights[:, wanted].any():
+            rows, every = background.take(member.columns, axis=1), range(count_scores(member.head))
+            terms.append((member, rows, _prepare_scores(member.head, np.array(every), rows)))
+
+    def scores(hybrids: Hybrids) -> Floats:
+        total = np.tile(head.intercept[wanted], (len(hybrids.references), 1))
+        for member, rows, own_scores in terms:
+            own = hybrids._replace(
+                row=hybrids.row[member.columns],
+                background=rows,
+                player_of_column=hybrids.player_of_column[member.columns],
+            )
+            total += member.outputs(own_scores(own)) @ member.weights[:, wanted]
+        return total
+
+    return scores
 
 
 def _offset_scores(trees: Forest, wanted: Integers, hybrids: Hybrids) -> Floats:

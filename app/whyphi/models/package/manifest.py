@@ -13,6 +13,7 @@ from whyphi.models.formats import MANIFEST, open_archive, read_member
 from whyphi.models.package.contents import Contents, LibraryFile
 from whyphi.models.package.objects import objects_in
 from whyphi.models.runtimes.worker.requirements import Requirements, requirements_of
+from whyphi.models.sums import Sum
 from whyphi.schemas.base import Response
 from whyphi.schemas.errors import ModelRefused
 from whyphi.schemas.signature import Signature
@@ -109,7 +110,12 @@ def _may_embed_rows(contents: Contents) -> bool:
     origin = contents.origin
     return (
         isinstance(origin, LibraryFile) and origin.format in ("skops", "onnx", "pickle")
-    ) or any(isinstance(scorer.head, RbfMachine) for scorer in contents.portable.values())
+    ) or any(_has_support_vectors(scorer.head) for scorer in contents.portable.values())
+
+
+def _has_support_vectors(head: object) -> bool:
+    heads = [each for _, each in head.plain_heads()] if isinstance(head, Sum) else [head]
+    return any(isinstance(each, RbfMachine) for each in heads)
 
 
 def _module_of(each: Any) -> str:

@@ -16,10 +16,11 @@ from numpy.typing import NDArray
 from whyphi.models import encoders
 from whyphi.models.links import Link
 from whyphi.models.model import OffsetForest
+from whyphi.models.sums import Curve, Member, Sum
 from whyphi.shapley.forest import Forest
 from whyphi.shapley.forms import Layer, Linear, Network, RbfMachine
 
-PortableHead = Forest | OffsetForest | Linear | Network | RbfMachine
+PortableHead = Forest | OffsetForest | Linear | Network | RbfMachine | Sum
 
 _ENCODING: list[Any] = [
     each
@@ -27,7 +28,8 @@ _ENCODING: list[Any] = [
     if hasattr(each, "_fields") and each.__module__.startswith(encoders.__name__)
 ]
 FORMS: dict[str, Any] = {
-    form.__name__: form for form in (*get_args(PortableHead), Layer, Link, *_ENCODING)
+    form.__name__: form
+    for form in (*get_args(PortableHead), Layer, Link, Member, Curve, *_ENCODING)
 }
 
 

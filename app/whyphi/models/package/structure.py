@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from whyphi.models.encoders import Steps
 from whyphi.models.model import OffsetForest, Scorer
+from whyphi.models.sums import Member, Sum
 from whyphi.models.verify.threshold_search import unguarded
 from whyphi.schemas.signature import Signature
 from whyphi.shapley.forest import LEAF, Forest
@@ -74,7 +75,27 @@ def _check_head(head: object, n_columns: int) -> int:
         require(head.support.shape[1:] == (n_columns,), "the support vectors have the wrong width")
         require(0 <= head.gamma < np.inf, "gamma is out of range")
         return _check_dense(head.coefficients, head.intercept, len(head.support))
+    if isinstance(head, Sum):
+        require(head.members, "the sum has no members")
+        for member in head.members:
+            _check_dense(member.weights, head.intercept, _check_member(member, n_columns))
+        return len(head.intercept)
     raise ValueError("the head is of no known kind")
+
+
+def _check_member(member: Member, n_columns: int) -> int:
+    """Returns the number of its link's outputs."""
+    columns = member.columns
+    require(
+        columns.ndim == 1 and within(columns, n_columns), "a member reads a column that is absent"
+    )
+    width = _check_head(member.head, len(columns))
+    spreads = member.link.kind in ("margin", "logistic")
+    require(
+        len(member.curves) in (0, width) and (width == 1 or not spreads),
+        "a member's scores don't fit its link",
+    )
+    return 2 if spreads else width
 
 
 def _check_dense(weights: NDArray[Any], bias: NDArray[Any], n_inputs: int) -> int:

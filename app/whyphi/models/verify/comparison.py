@@ -1,9 +1,12 @@
 """Compares a fast path with the model that it was made from."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from whyphi.models.encoders import Encoder
-from whyphi.models.model import Scorer
+from whyphi.models.model import Head, Scorer
+from whyphi.models.sums import Sum
 from whyphi.models.verify.input_checks import Predict, answers
 from whyphi.models.verify.probes import Prober
 from whyphi.models.verify.threshold_search import unguarded
@@ -16,7 +19,10 @@ _MIXES = "A step before the model makes one column from several features."
 
 def probes_for(scorer: Scorer, prober: Prober) -> dict[str, Floats]:
     """(n, features) probes, by words that say what they are."""
-    at_thresholds = prober.thresholds(scorer)
+    heads: Sequence[Head] = scorer.head.forests() if isinstance(scorer.head, Sum) else []
+    at_thresholds = np.vstack(
+        [prober.thresholds(scorer._replace(head=head)) for head in heads or [scorer.head]]
+    )
     bases = np.vstack([prober.hybrids(), prober.random.permutation(at_thresholds)[: prober.count]])
     unusual = prober.unusual()
     is_undefined = _undefined_cells(scorer.encoder, prober, unusual)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -16,15 +17,16 @@ from whyphi.models.adapters.scikit_learn.columns import (
     Recode,
     compile_columns,
 )
-from whyphi.models.adapters.scikit_learn.ensembles import ENSEMBLES, Part
-from whyphi.models.adapters.scikit_learn.preprocessing import transform, validated
+from whyphi.models.adapters.scikit_learn.ensembles import ENSEMBLES, Part, isolation_forest, stack
+from whyphi.models.adapters.scikit_learn.preprocessing import checked, transform, validated
 from whyphi.models.adapters.scikit_learn.structure import find_uses, label_of
 from whyphi.models.encoders import Encoder, Precision, Steps
+from whyphi.models.links import Link
 from whyphi.models.model import Head, Scorer
 from whyphi.models.source import Hints, NoFastPath, quietly
 from whyphi.schemas.base import Scale
 from whyphi.schemas.signature import Feature, Signature
-from whyphi.shapley.arrays import Integers
+from whyphi.shapley.arrays import Floats, Integers
 from whyphi.shapley.forest import Forest
 from whyphi.tables.dtypes import NARROW_FLOATS
 from whyphi.tables.rows import Rows
@@ -34,10 +36,9 @@ _HEADS: dict[str, Callable[[Any, ColumnSet], tuple[tuple[Column, ...], Head]]] =
     **dict.fromkeys(heads.NETWORKS, heads.network),
     **dict.fromkeys(heads.KERNEL_MACHINES, heads.kernel_machine),
 }
+_STACKS = ("StackingClassifier", "StackingRegressor")
 _REASONS = {
-    "CalibratedClassifierCV": "Calibration bends the scores of the model inside it.",
-    "StackingClassifier": "Stacking feeds the outputs of its members to another model.",
-    "StackingRegressor": "Stacking feeds the outputs of its members to another model.",
+    "ClassifierChain": "Each model in a chain reads the labels that those before it predict.",
     "KNeighborsClassifier": "Which neighbours are nearest depends on all features together.",
     "KNeighborsRegressor": "Which neighbours are nearest depends on all features together.",
     "AdaBoostRegressor": "AdaBoostRegressor takes the median of its members, not their sum.",
@@ -50,7 +51,7 @@ def convert(fitted: Any, signature: Signature) -> dict[Scale, Scorer]:
     part = _convert(fitted, _raw(features)._replace(is_sparse=signature.container == "sparse"))
     encoder = _encoder(fitted, features, part)
     return {
-        scale: Scorer(encoder, part.head, part.links[scale])
+        scale: Scorer(encoder, part.head_for(scale), part.links[scale])
         for scale in signature.units
         if scale in part.links
     }
@@ -58,7 +59,14 @@ def convert(fitted: Any, signature: Signature) -> dict[Scale, Scorer]:
 
 def may_have_head(final: Any) -> bool:
     """Whether a pipeline's last step is of a kind that has a closed form."""
-    is_known = structure.kind(final) in (*_HEADS, *ENSEMBLES, "RFE", "RFECV")
+    is_known = structure.kind(final) in (
+        *_HEADS,
+        *ENSEMBLES,
+        *_STACKS,
+        "RFE",
+        "RFECV",
+        "IsolationForest",
+    )
     return is_known or structure.is_booster(final) or heads.is_linear(final)
 
 
@@ -110,12 +118,22 @@ def _convert(estimator: Any, table: ColumnSet) -> Part:
         return _convert(final.estimator_, transform(final, table))
     if name in ENSEMBLES:
         return ENSEMBLES[name](final, [_convert(*member) for member in _members(final, table)])
+    if name in _STACKS:
+        parts = [_convert(*member) for member in _members(final, table)]
+        return stack(final, parts, partial(_passed_through, table))
+    if name == "IsolationForest":
+        return isolation_forest(final, table.separate())
     to_head = heads.linear if heads.is_linear(final) else _HEADS.get(name)
     if to_head is None:
         raise NoFastPath(_REASONS.get(name, f"No closed form is known for {type(final).__name__}."))
     if name not in heads.HISTOGRAM_BOOSTERS:  # which take infinite values
         table = validated(final, table)
     return Part(*to_head(final, table), scales.links(final))
+
+
+def _passed_through(table: ColumnSet, coefficients: Floats) -> Part:
+    table = checked(table, allows_missing=False)
+    return Part(*heads.folded(table, coefficients, 0.0), {"raw": Link()})
 
 
 def _booster_part(booster: Any, table: ColumnSet) -> Part:

@@ -1,22 +1,24 @@
-"""Ensembles whose output is exactly a sum of trees, or of linear models."""
+"""Models that combine other models: averages, stacks, calibrations, and one model per output."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from whyphi.models.adapters.scikit_learn import heads, scales, structure
+from whyphi.models.adapters.scikit_learn import heads, labels, scales, structure
 from whyphi.models.adapters.scikit_learn.columns import Column
-from whyphi.models.encoders import Encoder
+from whyphi.models.encoders import Branch, Branches, Encoder, Select, Steps
 from whyphi.models.links import Link
 from whyphi.models.model import Head
 from whyphi.models.source import NoFastPath
+from whyphi.models.sums import Curve, Member, PlainHead, Sum, add_up, count_scores
 from whyphi.schemas.base import Scale
 from whyphi.shapley.arrays import Floats, Integers
-from whyphi.shapley.forest import LEAF, Forest
-from whyphi.shapley.forms import Linear
+from whyphi.shapley.forest import Forest
 
 _PLAIN: dict[Scale, Link] = {"raw": Link()}
+_SECOND_CLASS = np.array([[0.0], [1.0]])
 
 
 class Part(NamedTuple):
@@ -27,117 +29,209 @@ class Part(NamedTuple):
     links: dict[Scale, Link]
     last_encoder: Encoder | None = None  # a booster's own, between the columns and the head
     is_before_link: bool = False  # its prediction is its scores after a link that `links` lacks
+    other_heads: Mapping[Scale, Head] = {}  # for the scales that no link reaches from `head`
+
+    def head_for(self, scale: Scale) -> Head:
+        return self.other_heads.get(scale, self.head)
 
 
-def weighted_sum(
-    parts: Sequence[Part], weights: Sequence[float], firsts: Sequence[int] | None = None
-) -> tuple[tuple[Column, ...], Forest | Linear]:
-    """One head for all parts. A part adds to the scores from its entry in `firsts` onwards."""
-    if any(part.last_encoder is not None for part in parts):
-        raise NoFastPath("A booster in the ensemble recodes its input in a way of its own.")
-    columns, places = _merged_columns(parts)
-    firsts = firsts or [0] * len(parts)
-    forests = [part.head for part in parts if isinstance(part.head, Forest)]
-    linears = [part.head for part in parts if isinstance(part.head, Linear)]
-    if len(linears) == len(parts):
-        return columns, _sum_of_linears(linears, weights, firsts, places, len(columns))
-    if len(forests) == len(parts) and len({forest.value.shape[1] for forest in forests}) == 1:
-        return columns, _sum_of_forests(forests, weights, firsts, places)
-    raise NoFastPath("The ensemble's members are neither all trees nor all linear models.")
+class _Members:
+    """Several parts, restated over one table of columns so that they can be added up."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        distinct = {id(column): column for part in parts for column in part.columns}
+        place = {key: position for position, key in enumerate(distinct)}
+        self.parts, self.columns = parts, tuple(distinct.values())
+        self.places = [np.array([place[id(column)] for column in part.columns]) for part in parts]
+        self.width, self.last_encoder = len(distinct), None
+        if any(part.last_encoder is not None for part in parts):
+            self.last_encoder, self.places = _encoders_side_by_side(parts, self.places)
+            self.width = len(self.last_encoder.sources)
+
+    def have(self, scale: Scale) -> bool:
+        return all(scale in part.links for part in self.parts)
+
+    def term(self, index: int, scale: Scale, weights: Floats) -> Member:
+        """A part's outputs on a scale, times (outputs, scores) weights."""
+        part = self.parts[index]
+        if scale not in part.links or part.is_before_link:
+            raise NoFastPath("A model inside this one has an output with no portable form.")
+        head = cast(PlainHead | Sum, part.head_for(scale))
+        return Member(self.places[index], head, part.links[scale], weights)
+
+    def add(self, terms: Sequence[Member], intercept: Any = 0.0) -> PlainHead | Sum:
+        return add_up(terms, np.zeros(terms[0].weights.shape[1]) + intercept, self.width)
+
+    def mean(self, scale: Scale, shares: Floats, n_outputs: int) -> tuple[Head, Link]:
+        is_margin = self.parts[0].links[scale].kind == "margin"
+        outputs = _SECOND_CLASS if is_margin else np.eye(n_outputs)
+        terms = [self.term(index, scale, share * outputs) for index, share in enumerate(shares)]
+        return self.add(terms), Link("margin" if is_margin else "identity")
+
+    def as_part(self, by_scale: Mapping[Scale, tuple[Head, Link]]) -> Part:
+        if not by_scale:
+            raise NoFastPath("A model inside this one has an output with no portable form.")
+        first = next(iter(by_scale.values()))[0]
+        links = {scale: link for scale, (_, link) in by_scale.items()}
+        others = {scale: head for scale, (head, _) in by_scale.items() if head is not first}
+        return Part(self.columns, first, links, self.last_encoder, other_heads=others)
 
 
-def _merged_columns(parts: Sequence[Part]) -> tuple[tuple[Column, ...], list[Integers]]:
-    distinct = {id(column): column for part in parts for column in part.columns}
-    place = {key: position for position, key in enumerate(distinct)}
-    places = [np.array([place[id(column)] for column in part.columns]) for part in parts]
-    return tuple(distinct.values()), places
+def _encoders_side_by_side(
+    parts: Sequence[Part], places: list[Integers]
+) -> tuple[Steps, list[Integers]]:
+    """One encoder that runs each part's last encoder, and where each part's columns then are."""
+    branches, sources = [], list[int]()
+    for part, place in zip(parts, places, strict=True):
+        own = Steps(np.arange(len(place))) if part.last_encoder is None else part.last_encoder
+        if not isinstance(own, Steps):
+            raise NoFastPath("A booster in the ensemble recodes its input in a way of its own.")
+        positions = len(sources) + np.arange(len(own.sources))
+        branches.append(Branch((Select(place), *own.steps), positions))
+        sources += place[own.sources].tolist()
+    encoder = Steps(np.array(sources), (Branches(tuple(branches)),))
+    return encoder, [branch.positions for branch in branches]
 
 
-def _sum_of_offsets(
-    offsets: list[Floats], weights: Sequence[float], firsts: Sequence[int]
-) -> Floats:
-    total = np.zeros(max(firsts) + len(offsets[-1]))
-    for offset, weight, first in zip(offsets, weights, firsts, strict=True):
-        total[first : first + len(offset)] += weight * offset
-    return total
+def _prediction_scale(regressor: Part) -> Scale:
+    return "response" if "response" in regressor.links else "raw"
 
 
-def _sum_of_linears(
-    heads: list[Linear],
-    weights: Sequence[float],
-    firsts: Sequence[int],
-    places: list[Integers],
-    width: int,
-) -> Linear:
-    intercept = _sum_of_offsets([head.intercept for head in heads], weights, firsts)
-    coefficients = np.zeros((width, len(intercept)))
-    for head, weight, first, place in zip(heads, weights, firsts, places, strict=True):
-        # A bagged model may have drawn one column twice.
-        scores = coefficients[:, first : first + len(head.intercept)]
-        np.add.at(scores, place, weight * head.coefficients)
-    return Linear(coefficients, intercept)
+def _count_outputs(part: Part) -> int:
+    return count_scores(cast(PlainHead | Sum, part.head))
 
 
-def _sum_of_forests(
-    heads: list[Forest], weights: Sequence[float], firsts: Sequence[int], places: list[Integers]
-) -> Forest:
-    moved = []
-    nodes = words = 0
-    for head, weight, first, place in zip(heads, weights, firsts, places, strict=True):
-        is_leaf = head.left == LEAF
-        moved.append(
-            head._replace(
-                roots=head.roots + nodes,
-                first_output=head.first_output + first,
-                left=np.where(is_leaf, LEAF, head.left + nodes),
-                right=np.where(is_leaf, LEAF, head.right + nodes),
-                column=place[head.column].astype(np.int32),
-                category_start=head.category_start[1:] + words,
-                value=head.value * weight,
-            )
-        )
-        nodes, words = nodes + len(head.left), words + len(head.category_words)
-    joined = Forest(*(np.concatenate(arrays) for arrays in zip(*moved, strict=True)))
-    return joined._replace(
-        category_start=np.insert(joined.category_start, 0, 0),
-        offset=_sum_of_offsets([head.offset for head in heads], weights, firsts),
-    )
+def _require_all_classes(ensemble: Any) -> None:
+    if not structure.members_know_all_classes(ensemble):
+        raise NoFastPath("Some members of the ensemble were fitted without one of the classes.")
 
 
 def _average(ensemble: Any, parts: Sequence[Part]) -> Part:
     if getattr(ensemble, "voting", None) == "hard":
         raise NoFastPath("Hard voting counts labels, which is not a sum of scores.")
-    classes = getattr(ensemble, "classes_", None)
-    if classes is not None and any(len(m.classes_) != len(classes) for m in ensemble.estimators_):
-        raise NoFastPath("Some members of the ensemble were fitted without one of the classes.")
-    # A mean of scores is a score only where no link bends them first.
-    offered = ["probability"] if hasattr(ensemble, "voting") else ["raw", "probability"]
-    links = {
-        scale: link
-        for scale, link in parts[0].links.items()
-        if scale in offered
-        and link.is_linear
-        and all(part.links.get(scale) == link and "response" not in part.links for part in parts)
-    }
-    if not links or any(part.is_before_link for part in parts):
-        raise NoFastPath("The ensemble averages its members after their links, not their scores.")
-    weights = np.array(getattr(ensemble, "_weights_not_none", None) or [1] * len(parts), float)
-    return Part(*weighted_sum(parts, list(weights / weights.sum())), links)
+    members = _Members(parts)
+    weights = getattr(ensemble, "_weights_not_none", None)
+    shares = np.ones(len(parts)) if weights is None else np.array(weights, float)
+    shares /= shares.sum()
+    if not hasattr(ensemble, "classes_"):
+        terms = [
+            members.term(index, _prediction_scale(part), share * np.eye(_count_outputs(part)))
+            for index, (part, share) in enumerate(zip(parts, shares, strict=True))
+        ]
+        return members.as_part({"raw": (members.add(terms), Link())})
+    _require_all_classes(ensemble)
+    offered = [scale for scale in scales.units(ensemble) if members.have(scale)]
+    n_classes = len(ensemble.classes_)
+    return members.as_part({scale: members.mean(scale, shares, n_classes) for scale in offered})
+
+
+def stack(ensemble: Any, parts: Sequence[Part], passed: Callable[[Floats], Part]) -> Part:
+    """`passed` makes a part of the final model's coefficients for the columns passed through."""
+    final = structure.stages(ensemble.final_estimator_)
+    if len(final) > 1 or not heads.is_linear(final[0]) or labels.is_multilabel(ensemble):
+        raise NoFastPath("Stacking feeds the outputs of its members to a model that is not linear.")
+    n_classes = len(getattr(ensemble, "classes_", ()))
+    coefficients, intercept = heads.linear_terms(final[0], final[0].n_features_in_)
+    wanted: list[tuple[Scale, Floats]] = []
+    methods = [method for method in ensemble.stack_method_ if method is not None]
+    for part, method, count in zip(parts, methods, ensemble._n_feature_outs, strict=True):
+        if method == "predict" and n_classes:
+            raise NoFastPath("Stacking feeds the labels of its members to another model.")
+        own, coefficients = coefficients[:count], coefficients[count:]
+        scale = "probability" if method == "predict_proba" else _prediction_scale(part)
+        wanted.append((scale, _SECOND_CLASS @ own if n_classes == 2 else own))
+    if ensemble.passthrough:
+        parts = [*parts, passed(coefficients)]
+        wanted.append(("raw", np.eye(len(intercept))))
+    members = _Members(parts)
+    head = members.add([members.term(at, *each) for at, each in enumerate(wanted)], intercept)
+    return members.as_part({scale: (head, link) for scale, link in scales.links(final[0]).items()})
+
+
+def _calibrated(model: Any, parts: Sequence[Part]) -> Part:
+    """The mean of the folds: before their calibrators for `raw`, after them for `probability`."""
+    _require_all_classes(model)
+    members, folds, n_classes = _Members(parts), model.calibrated_classifiers_, len(model.classes_)
+    by_scale: dict[Scale, tuple[Head, Link]] = {}
+    if members.have(inner := structure.margin_scale(folds[0].estimator)):
+        by_scale["raw"] = members.mean(inner, np.full(len(folds), 1 / len(folds)), n_classes)
+    scale: Scale = "raw" if hasattr(folds[0].estimator, "decision_function") else "probability"
+    if members.have(scale):
+        terms = [
+            _fold(fold, members.term(index, scale, np.eye(n_classes)), scale)
+            for index, fold in enumerate(folds)
+        ]
+        is_whole = len(terms) == 1 and np.array_equal(terms[0].columns, range(members.width))
+        if is_whole and terms[0].link.kind in ("logistic", "softmax", "one_vs_rest"):
+            by_scale["probability"] = terms[0].head, terms[0].link
+        else:
+            terms = [term._replace(weights=term.weights / len(terms)) for term in terms]
+            # The curve of two classes gives the second's probability, and the first has the rest.
+            intercept = [1.0, 0.0] if len(terms[0].curves) == 1 else 0.0
+            by_scale["probability"] = members.add(terms, intercept), Link()
+    return members.as_part(by_scale)
+
+
+def _fold(fold: Any, inner: Member, scale: Scale) -> Member:
+    """One fold's probabilities. `inner` gives the outputs on `scale` that it was fitted to."""
+    n_classes, calibrators = len(fold.classes), fold.calibrators
+    is_binary, identity = n_classes == 2, np.eye(n_classes)
+    inputs = _SECOND_CLASS if is_binary else identity
+    calibrated = partial(Member, inner.columns, weights=identity)
+
+    def weighted(weights: Floats, shifts: Any = 0.0) -> PlainHead | Sum:
+        own = inner._replace(columns=np.arange(len(inner.columns)), weights=weights)
+        return add_up([own], np.zeros(weights.shape[1]) + shifts, len(own.columns))
+
+    if fold.method == "sigmoid":
+        slopes, shifts = np.array([(-each.a_, -each.b_) for each in calibrators], float).T
+        head = weighted(inputs * slopes, shifts)
+        return calibrated(head, Link("logistic" if is_binary else "one_vs_rest"))
+    if fold.method == "isotonic":
+        curves = tuple(
+            Curve(each.X_thresholds_.astype(float), each.y_thresholds_.astype(float))
+            for each in calibrators
+        )
+        head = weighted(inputs)
+        if is_binary:
+            return calibrated(head, Link(), weights=np.array([[-1.0, 1.0]]), curves=curves)
+        return calibrated(head, Link("shares"), curves=curves)
+    beta = float(calibrators[0].beta_)
+    if scale == "probability":
+        return calibrated(weighted(identity), Link("temperature", beta))
+    link = Link("logistic", 2 * beta) if is_binary else Link("softmax", beta)
+    return calibrated(weighted(inputs), link)
 
 
 def _side_by_side(ensemble: Any, parts: Sequence[Part]) -> Part:
-    """One member for each output, or for each class against the rest."""
-    if len(parts) == 1:
+    """One member for each output, for each label, or for each class against the rest."""
+    is_multilabel = labels.is_multilabel(ensemble)
+    if len(parts) == 1 and not is_multilabel:
         return parts[0]
-    links = dict(_PLAIN)
-    if hasattr(ensemble, "classes_"):
-        if any(part.links.get("raw") != Link("margin") for part in parts):
-            raise NoFastPath("The members' probabilities are rescaled to add up to one.")
-        if all(part.links.get("probability") == Link("logistic") for part in parts):
-            links["probability"] = Link("one_vs_rest")
-    else:
-        _require_plain(parts)
-    return Part(*weighted_sum(parts, [1.0] * len(parts), range(len(parts))), links)
+    members, places = _Members(parts), np.eye(len(parts))[:, None]
+    if not hasattr(ensemble, "classes_"):
+        terms = [
+            members.term(index, _prediction_scale(part), places[index])
+            for index, part in enumerate(parts)
+        ]
+        return members.as_part({"raw": (members.add(terms), Link())})
+    if any(len(member.classes_) != 2 for member in ensemble.estimators_):
+        raise NoFastPath("An output of the model doesn't have two classes.")
+
+    def second_classes(scale: Scale) -> Head:
+        weights = enumerate(_SECOND_CLASS @ places)
+        return members.add([members.term(index, scale, each) for index, each in weights])
+
+    by_scale: dict[Scale, tuple[Head, Link]] = {}
+    if all(part.links.get("raw") == Link("margin") for part in parts):
+        by_scale["raw"] = (margins := second_classes("raw")), Link()
+        if all(p.links.get("probability") == Link("logistic") and not p.other_heads for p in parts):
+            by_scale["probability"] = margins, Link("sigmoid" if is_multilabel else "one_vs_rest")
+    if "probability" not in by_scale and is_multilabel and members.have("probability"):
+        by_scale["probability"] = second_classes("probability"), Link()
+    if not by_scale and not is_multilabel:
+        raise NoFastPath("The members' probabilities are rescaled to add up to one.")
+    return members.as_part(by_scale)
 
 
 def _adaboost(booster: Any, parts: Sequence[Part]) -> Part:
@@ -145,21 +239,20 @@ def _adaboost(booster: Any, parts: Sequence[Part]) -> Part:
     count = len(booster.classes_)
     if structure.kind(booster.estimators_[0]) not in heads.LONE_TREES:
         raise NoFastPath("AdaBoost counts the labels of members that are not single trees.")
-    voters = []
-    for part in parts:
+    members, voters = _Members(parts), []
+    shares = booster.estimator_weights_ / booster.estimator_weights_.sum()
+    for index, part in enumerate(parts):
         assert isinstance(part.head, Forest)
         picked = part.head.value.argmax(axis=1)[:, None] == np.arange(count)
-        votes = np.where(picked, 1.0, -1 / (count - 1))
-        if count == 2:
-            votes = votes[:, 1:] - votes[:, :1]
-        voter = part.head._replace(value=votes, offset=np.zeros(votes.shape[1]))
-        voters.append(part._replace(head=voter))
-    weights = booster.estimator_weights_[: len(parts)] / booster.estimator_weights_.sum()
-    return Part(*weighted_sum(voters, list(weights)), scales.links(booster))
+        votes = part.head._replace(value=np.where(picked, 1.0, -1 / (count - 1)))
+        outputs = np.array([[-1.0], [1.0]]) if count == 2 else np.eye(count)
+        voters.append(Member(members.places[index], votes, Link(), shares[index] * outputs))
+    return Part(members.columns, members.add(voters), scales.links(booster))
 
 
 def _transformed_target(regressor: Any, parts: Sequence[Part]) -> Part:
-    _require_plain(parts)
+    if parts[0].links != _PLAIN or parts[0].is_before_link:
+        raise NoFastPath("A model inside this one has a link of its own.")
     transformer = regressor.transformer_
     if scales.has_log_link(regressor):
         return parts[0]._replace(links={"raw": Link(), "response": Link("exp")})
@@ -172,15 +265,19 @@ def _transformed_target(regressor: Any, parts: Sequence[Part]) -> Part:
         raise NoFastPath("The target is transformed by something other than a scaler or a log.")
     far = 2.0**100  # so that the slope loses no digits to the offset
     shift, stretched = np.ravel(transformer.inverse_transform(np.array([[0.0], [far]])))
-    columns, head = weighted_sum(parts, [(stretched - shift) / far])
-    if isinstance(head, Forest):
-        return Part(columns, head._replace(offset=head.offset + shift), _PLAIN)
-    return Part(columns, head._replace(intercept=head.intercept + shift), _PLAIN)
+    members = _Members(parts)
+    head = members.add([members.term(0, "raw", np.array([[(stretched - shift) / far]]))], shift)
+    return members.as_part({"raw": (head, Link())})
 
 
-def _require_plain(parts: Sequence[Part]) -> None:
-    if any(part.links != _PLAIN or part.is_before_link for part in parts):
-        raise NoFastPath("A model inside this one has a link of its own.")
+def isolation_forest(model: Any, columns: tuple[Column, ...]) -> Part:
+    """The decision function is -2^(-mean path length / that of a typical row) - `offset_`."""
+    lengths, typical = heads.path_lengths(model)
+    rate = -np.log(2) / typical
+    score = Member(np.arange(len(columns)), lengths, Link("exp", rate), np.array([[-1.0]]))
+    decision = Sum((score,), np.array([-float(model.offset_)]))
+    links: dict[Scale, Link] = {"raw": Link(), "path_length": Link()}
+    return Part(columns, decision, links, other_heads={"path_length": lengths})
 
 
 ENSEMBLES: dict[str, Callable[[Any, Sequence[Part]], Part]] = {
@@ -188,6 +285,8 @@ ENSEMBLES: dict[str, Callable[[Any, Sequence[Part]], Part]] = {
     "VotingRegressor": _average,
     "BaggingClassifier": _average,
     "BaggingRegressor": _average,
+    "CalibratedClassifierCV": _calibrated,
+    "MultiOutputClassifier": _side_by_side,
     "MultiOutputRegressor": _side_by_side,
     "OneVsRestClassifier": _side_by_side,
     "AdaBoostClassifier": _adaboost,

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
+from sklearn.ensemble._iforest import _average_path_length
 
-from whyphi.models.adapters.scikit_learn import preprocessing, structure
+from whyphi.models.adapters.scikit_learn import labels, preprocessing, structure
 from whyphi.models.adapters.scikit_learn.columns import Column, ColumnSet
 from whyphi.models.source import NoFastPath
 from whyphi.models.trees import Tree, build_forest, float32_threshold
@@ -43,7 +44,27 @@ def forest(estimator: Any, table: ColumnSet) -> tuple[tuple[Column, ...], Forest
         return columns, _booster(estimator)
     members = [estimator] if name in LONE_TREES else estimator.estimators_
     trees = [_tree(member.tree_, 1 / len(members)) for member in members]
+    if labels.is_multilabel(estimator):  # a leaf has a share for each class of each label
+        most = max(estimator.n_classes_)
+        kept = [label * most + place for label, place in labels.outputs_of(estimator)]
+        trees = [tree._replace(value=tree.value[:, kept]) for tree in trees]
     return columns, build_forest(trees, np.zeros(trees[0].value.shape[1]))
+
+
+def path_lengths(isolation: Any) -> tuple[Forest, float]:
+    """An isolation forest's mean path length, and the one that it expects of a typical row."""
+    typical = float(_average_path_length([isolation._max_samples])[0])
+    if not typical:
+        raise NoFastPath("The isolation forest was fitted on one row.")
+    trees = []
+    for member, subset in zip(isolation.estimators_, isolation.estimators_features_, strict=True):
+        tree = _tree(member.tree_, 1.0)
+        if len(subset) < isolation.n_features_in_:
+            tree = tree._replace(column=subset[np.maximum(tree.column, 0)])
+        lengths = member.tree_.compute_node_depths() - 1.0
+        lengths += _average_path_length(member.tree_.n_node_samples)
+        trees.append(tree._replace(value=lengths / len(isolation.estimators_)))
+    return build_forest(trees, 0.0), typical
 
 
 def _recoded(estimator: Any, table: ColumnSet) -> tuple[Column, ...]:
@@ -145,12 +166,17 @@ def is_linear(estimator: Any) -> bool:
 
 
 def linear(estimator: Any, table: ColumnSet) -> tuple[tuple[Column, ...], Linear]:
-    coefficients = _array(estimator.coef_).reshape(-1, len(table.columns)).T
+    return folded(table, *linear_terms(estimator, len(table.columns)))
+
+
+def linear_terms(estimator: Any, n_columns: int) -> tuple[Floats, Floats]:
+    """The coefficients (columns, scores) and the intercept (scores,)."""
+    coefficients = _array(estimator.coef_).reshape(-1, n_columns).T
     name = structure.kind(estimator)
     intercept = -estimator.offset_ if name == "SGDOneClassSVM" else estimator.intercept_
     if name in _CENTRING:
         intercept = intercept - estimator._x_mean @ coefficients
-    return _folded(table, coefficients, intercept)
+    return coefficients, np.zeros(coefficients.shape[1]) + np.ravel(intercept)
 
 
 def network(estimator: Any, table: ColumnSet) -> tuple[tuple[Column, ...], Network]:
@@ -176,11 +202,11 @@ def kernel_machine(
         coefficients = _array(machine.dual_coef_.T)
         intercept, gamma = _array(machine.intercept_), machine._gamma
     if machine.kernel == "linear":
-        return _folded(table, support.T @ coefficients, intercept)
+        return folded(table, support.T @ coefficients, intercept)
     return table.separate(), RbfMachine(support, coefficients, intercept, float(gamma))
 
 
-def _folded(
+def folded(
     table: ColumnSet, coefficients: Floats, intercept: Any
 ) -> tuple[tuple[Column, ...], Linear]:
     columns, weights, offsets = table.folded(

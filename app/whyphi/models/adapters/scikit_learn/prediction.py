@@ -12,9 +12,10 @@ import numpy as np
 import pandas as pd
 from joblib import parallel_config
 from scipy import sparse
+from sklearn.ensemble._iforest import _average_path_length
 from sklearn.utils.multiclass import _ovr_decision_function
 
-from whyphi.models.adapters.scikit_learn import structure
+from whyphi.models.adapters.scikit_learn import labels, structure
 from whyphi.models.adapters.scikit_learn.structure import VECTORIZERS, Use, find_uses, label_of
 from whyphi.models.links import Link
 from whyphi.models.source import quietly
@@ -114,8 +115,16 @@ def outputs(fitted: Any, signature: Signature, given: Any, scale: Scale) -> Floa
     final = structure.stages(fitted)[-1]
     is_classifier = signature.task == "classification"
     has_link = "response" in signature.units
+    if not is_classifier and labels.is_multilabel(final):
+        return _label_outputs(final, _last_input(fitted, given), scale)
     if scale == "probability":
         return _matrix(fitted.predict_proba(given))
+    if scale == "path_length":
+        typical = _average_path_length([final._max_samples])
+        return _matrix(-np.log2(-final.score_samples(_last_input(fitted, given))) * typical)
+    if structure.kind(final) == "CalibratedClassifierCV":
+        given = _last_input(fitted, given)
+        return _matrix(np.mean([_margins(fold, given) for fold, _ in structure.members(final)], 0))
     if scale == "raw" and structure.is_booster(final) and (is_classifier or has_link):
         scores = _booster_margins(fitted, given)
     elif is_classifier and hasattr(fitted, "decision_function"):
@@ -131,10 +140,44 @@ def outputs(fitted: Any, signature: Signature, given: Any, scale: Scale) -> Floa
     return Link("margin").apply(scores) if is_classifier and scores.shape[1] == 1 else scores
 
 
-def _booster_margins(fitted: Any, given: Any) -> Floats:
-    *transformers, booster = structure.stages(fitted)
-    for transformer in transformers:
+def _last_input(fitted: Any, given: Any) -> Any:
+    """What the model's last stage gets."""
+    for transformer in structure.stages(fitted)[:-1]:
         given = transformer.transform(given)
+    return given
+
+
+def _margins(classifier: Any, given: Any) -> Floats:
+    """A classifier's (n, classes) scores on its `margin_scale`."""
+    final = structure.stages(classifier)[-1]
+    if structure.margin_scale(classifier) == "probability":
+        return _matrix(classifier.predict_proba(given))
+    if structure.is_booster(final):
+        scores = _booster_margins(classifier, given)
+    else:
+        scores = _decisions(classifier, final, given)
+    return Link("margin").apply(scores) if scores.shape[1] == 1 else scores
+
+
+def _label_outputs(classifier: Any, given: Any, scale: Scale) -> Floats:
+    """A multi-label classifier's outputs, in the order of `labels.outputs_of`."""
+    wanted = labels.outputs_of(classifier)
+    if scale == "probability":
+        found = classifier.predict_proba(given)
+        if isinstance(found, list):
+            found = np.column_stack([found[label][:, place] for label, place in wanted])
+    elif labels.has_member_margins(classifier):
+        found = np.column_stack([_margins(each, given)[:, 1] for each in classifier.estimators_])
+    elif hasattr(classifier, "decision_function"):
+        found = classifier.decision_function(given)
+    else:
+        picked, classes = classifier.predict(given), labels.classes_by_label(classifier)
+        found = np.column_stack([picked[:, label] == classes[label][at] for label, at in wanted])
+    return _matrix(found)
+
+
+def _booster_margins(fitted: Any, given: Any) -> Floats:
+    booster, given = structure.stages(fitted)[-1], _last_input(fitted, given)
     library = type(booster).__module__.partition(".")[0]
     margins = _matrix(booster.predict(given, **_MARGIN_OPTIONS[library]))
     if library == "lightgbm" and booster.booster_.dump_model(1)["average_output"]:

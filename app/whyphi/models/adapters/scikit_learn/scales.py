@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.base import is_classifier, is_regressor
 
 from whyphi.models.adapters import source_for
-from whyphi.models.adapters.scikit_learn import structure
+from whyphi.models.adapters.scikit_learn import labels, structure
 from whyphi.models.adapters.scikit_learn.prediction import is_outlier_detector
 from whyphi.models.links import Link
 from whyphi.models.source import Hints
@@ -33,6 +33,8 @@ def units(fitted: Any) -> dict[Scale, str]:
     final = structure.stages(fitted)[-1]
     if structure.is_booster(final):
         return source_for(final).signature(final, Hints()).units
+    if structure.kind(final) == "IsolationForest":
+        return {"raw": "decision function", "path_length": "mean path length"}
     if is_outlier_detector(final):
         return {"raw": "decision function"}
     if not classifies(fitted):
@@ -44,6 +46,10 @@ def units(fitted: Any) -> dict[Scale, str]:
     offered: dict[Scale, str] = {}
     if hasattr(fitted, "predict_proba"):
         offered["probability"] = "probability"
+    if structure.kind(final) == "CalibratedClassifierCV":
+        return offered | _uncalibrated_units(final)
+    if labels.is_multilabel(final):
+        return _multilabel_units(final, offered)
     if not hasattr(fitted, "decision_function"):
         return offered or {"raw": "1 if the class is predicted, else 0"}
     if structure.kind(final) in ("RFE", "RFECV"):
@@ -52,12 +58,34 @@ def units(fitted: Any) -> dict[Scale, str]:
     return raw | offered if _defaults_to_raw(final) else offered | raw
 
 
+def _uncalibrated_units(calibrated: Any) -> dict[Scale, str]:
+    if not structure.members_know_all_classes(calibrated):
+        return {}
+    folds = structure.members(calibrated)
+    unit = units(folds[0][0])[structure.margin_scale(folds[0][0])]
+    mean = f", mean of {len(folds)} folds" if len(folds) > 1 else ""
+    return {"raw": f"uncalibrated {unit}{mean}"}
+
+
+def _multilabel_units(classifier: Any, offered: dict[Scale, str]) -> dict[Scale, str]:
+    """As for one of its labels alone."""
+    if labels.has_member_margins(classifier):
+        return units(classifier.estimators_[0])
+    if hasattr(classifier, "decision_function"):
+        return offered | {"raw": "margin"}
+    return offered or {"raw": "1 if the label is predicted, else 0"}
+
+
 def links(estimator: Any) -> dict[Scale, Link]:
     """From the scores of the estimator's head to each scale that a link can reach."""
     if not is_classifier(estimator):
         if has_log_link(estimator):
             return {"raw": Link(), "response": Link("exp")}
         return {"raw": Link()}
+    if labels.is_multilabel(estimator):
+        if structure.kind(estimator) == "MLPClassifier":
+            return {"probability": Link("sigmoid")}
+        return {"raw" if hasattr(estimator, "decision_function") else "probability": Link()}
     is_binary = np.size(estimator.classes_) == 2
     if structure.kind(estimator) == "MLPClassifier":
         return {"probability": Link("logistic" if is_binary else "softmax")}

@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 from whyphi.models.adapters import library_of, source_for
 from whyphi.models.adapters.scikit_learn import heads, scales, structure
 from whyphi.models.adapters.scikit_learn.dtypes import with_noticed_dtypes
+from whyphi.models.adapters.scikit_learn.labels import is_multilabel, output_names
 from whyphi.models.adapters.scikit_learn.prediction import held_values, own_names, predict
 from whyphi.models.adapters.scikit_learn.structure import (
     ENCODERS,
@@ -43,7 +44,7 @@ _WHOLE = re.compile(r"-?\d+|True|False")
 def signature(fitted: Any, hints: Hints) -> Signature:
     _require_predictor(fitted)
     features = _features(fitted, hints)
-    is_classifier = scales.classifies(fitted)
+    is_classifier = scales.classifies(fitted) and not is_multilabel(fitted)
     draft = Signature(
         features=tuple(features),
         task="classification" if is_classifier else "regression",
@@ -54,6 +55,10 @@ def signature(fitted: Any, hints: Hints) -> Signature:
     )
     if is_classifier:
         return draft
+    if is_multilabel(fitted):
+        own = output_names(structure.stages(fitted)[-1])
+        names = class_labels(None, len(own), hints) if hints.facts.classes else tuple(own)
+        return draft.model_copy(update={"targets": names})
     width = _count_outputs(fitted, draft)
     return draft.model_copy(update={"targets": tuple(range(width)) if width > 1 else ()})
 
@@ -113,12 +118,10 @@ def _require_predictor(fitted: Any) -> None:
 
 
 def _classes(fitted: Any, hints: Hints) -> tuple[Label, ...]:
-    final = structure.stages(fitted)[-1]
-    binarizer = getattr(final, "label_binarizer_", None) or getattr(final, "_label_binarizer", None)
-    if np.ndim(final.classes_[0]) or "multilabel" in getattr(binarizer, "y_type_", ""):
+    classes = structure.stages(fitted)[-1].classes_
+    if np.ndim(classes[0]):
         raise ModelRefused("This model predicts several labels at once. Register one for each.")
-    labels = [as_label(label) for label in final.classes_]
-    return class_labels(labels, len(labels), hints)
+    return class_labels([as_label(label) for label in classes], len(classes), hints)
 
 
 def _precision(fitted: Any, features: Sequence[Feature]) -> Literal["float32", "float64"]:

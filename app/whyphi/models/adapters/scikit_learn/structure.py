@@ -16,7 +16,7 @@ from whyphi.models.adapters import source_for
 from whyphi.models.adapters.front_calls import ScorecardBins
 from whyphi.models.naming import as_label
 from whyphi.models.source import Hints
-from whyphi.schemas.base import Label
+from whyphi.schemas.base import Label, Scale
 
 # Each only passes its input to the estimator in this attribute.
 _WRAPPERS = {
@@ -42,6 +42,7 @@ _ENSEMBLES = (
     *("VotingClassifier", "VotingRegressor", "StackingClassifier", "StackingRegressor"),
     *("BaggingClassifier", "BaggingRegressor", "AdaBoostClassifier", "AdaBoostRegressor"),
     *("OneVsRestClassifier", "OneVsOneClassifier", "MultiOutputRegressor"),
+    "MultiOutputClassifier",
 )
 
 ENCODERS = ("OneHotEncoder", "OrdinalEncoder", "TargetEncoder")
@@ -141,6 +142,16 @@ def members(estimator: Any) -> list[tuple[Any, Sequence[int] | None]]:
         return []
     subsets = getattr(estimator, "estimators_features_", [None] * len(estimator.estimators_))
     return list(zip(estimator.estimators_, subsets, strict=True))
+
+
+def members_know_all_classes(ensemble: Any) -> bool:
+    return all(len(member.classes_) == len(ensemble.classes_) for member, _ in members(ensemble))
+
+
+def margin_scale(classifier: Any) -> Scale:
+    """The scale of a classifier's scores before any link. A forest has only its probability."""
+    has_margin = is_booster(stages(classifier)[-1]) or hasattr(classifier, "decision_function")
+    return "raw" if has_margin else "probability"
 
 
 def everything_in(estimator: Any) -> Iterator[Any]:
