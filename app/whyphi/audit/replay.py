@@ -138,6 +138,8 @@ def compare(evidence: Evidence, again: Explanations, engine: Engine) -> Replay:
     cause = None
     if not (differences <= allowed).all():
         cause = "The values differ."
+    elif not _pairs_agree(record, again, allowed[0], within_errors):
+        cause = "The pairs differ."
     elif not reasons_agree:
         cause = "The reasons differ."
     elif not _outcome_agrees(record, again, engine.signature.tolerance):
@@ -148,6 +150,28 @@ def compare(evidence: Evidence, again: Explanations, engine: Engine) -> Replay:
         cause=cause,
         within_errors=within_errors,
     )
+
+
+def _pairs_agree(
+    record: dict[str, Any], again: Explanations, rounding: float, within_errors: bool
+) -> bool:
+    """Pairs of about the same size may change places, at the end of the list too."""
+    then = (record.get("interactions") or {}).get("pairs", [])
+    now = again.pairs[0] if again.pairs else []
+    if len(then) != len(now):
+        return False
+    errors = [pair["sampling_error"] or 0.0 for pair in (*then, *now) if within_errors]
+    allowed = rounding + _MOST_ERRORS_APART * math.sqrt(2) * max(errors, default=0.0)
+    for one, other in ((then, now), (now, then)):
+        values = {tuple(pair["players"]): pair["value"] for pair in other}
+        for pair in one:
+            if (players := tuple(pair["players"])) in values:
+                excess = abs(pair["value"] - values[players])
+            else:
+                excess = abs(pair["value"]) - abs(other[-1]["value"])
+            if not excess <= allowed:
+                return False
+    return True
 
 
 def _outcome_agrees(record: dict[str, Any], again: Explanations, tolerance: float) -> bool:

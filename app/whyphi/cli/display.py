@@ -67,6 +67,11 @@ def _say_explanation(explanation: Explanation, groups: Groups) -> None:
     say()
     say_table(("Feature", "Value", "phi", ""), _lines(explanation, groups), whole=("phi", ""))
     say()
+    if explanation.interactions:
+        pairs = [(name, _hyphens(index)) for name, index in wording.pairs(explanation.interactions)]
+        if pairs:
+            say_table(("Pair", "Interaction"), pairs, whole=("Interaction",))
+        say("" if pairs else "No two features interact here.\n")
     if explanation.reasons:
         say(f"{wording.reasons_heading(explanation)}:")
         for reason in explanation.reasons:

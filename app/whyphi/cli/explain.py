@@ -48,6 +48,7 @@ def explain(
     tolerance: Annotated[float | None, typer.Option(help="The largest error wanted.")] = None,
     seed: Annotated[int | None, typer.Option(help="For an estimate.")] = None,
     reasons: Annotated[int | None, typer.Option(help="How many reasons to give.")] = None,
+    interactions: Annotated[int | None, typer.Option(help="How many pairs to give.")] = None,
     decision_id: Annotated[str | None, typer.Option(help="Your id for this decision.")] = None,
     subject_id: Annotated[str | None, typer.Option(help="Your id for its subject.")] = None,
     derived_from: Annotated[str | None, typer.Option(help="The record this re-examines.")] = None,
@@ -83,6 +84,7 @@ def explain(
         "tolerance": tolerance,
         "seed": seed,
         "reasons": reasons,
+        "interactions": interactions,
         "idempotency_key": idempotency_key,
     }
     for_row = {

@@ -25,6 +25,7 @@ class QuestionOptions(TypedDict, total=False):
     tolerance: float | None
     seed: int | None
     reasons: int | None
+    interactions: int | None
     idempotency_key: str | None
 
 

@@ -6,10 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from whyphi.explain.engine import Engine
+from whyphi.explain.methods import RECIPES
 from whyphi.explain.plan import Plan
 from whyphi.models.model import forests_in
 from whyphi.shapley.enumeration import count_evaluations
 from whyphi.shapley.forest import LEAF
+from whyphi.shapley.pairs import count_pairs
 from whyphi.tables.rows import ParsedRows
 
 # A model's default budget is sized to take this long on one core.
@@ -21,12 +23,16 @@ _REFERENCES_PER_LEAF = 8
 # Behind a front that mixes features there are no tables, and each background row takes its share.
 _SECONDS_PER_LEAF_AND_MIXED_ROW = 4e-9
 _SECONDS_PER_FRONT_ROW = 1e-6
+_TREE_TIME_WITH_PAIRS = 5  # times that without
+_SECONDS_PER_PAIR_RETURNED = 2e-6
+_SECONDS_PER_HYBRID_AND_PAIR = 4e-10
 
 
 def evaluations_by_row(engine: Engine, plan: Plan, parsed: ParsedRows) -> list[int]:
     """The most model evaluations that each row can take for one part of a plan."""
     if plan.choice.method != "exact" or plan.choice.cost <= engine.budgets[plan.scale]:
-        return [plan.choice.cost] * len(parsed.rows.values)
+        factor = RECIPES[plan.choice.method].cost_with_pairs if plan.options.interactions else 1
+        return [plan.choice.cost * (factor or 1)] * len(parsed.rows.values)
     # Only the players that differ from a background row are enumerated, so count those.
     rows = engine.background.stand_in(parsed.rows, parsed.errors)
     return [count_evaluations(game.differs) for game in engine.games(plan, rows, predict=False)]
@@ -34,7 +40,11 @@ def evaluations_by_row(engine: Engine, plan: Plan, parsed: ParsedRows) -> list[i
 
 def evaluations_per_second(engine: Engine, plan: Plan) -> int:
     """On one core, for a typical model of this one's family."""
-    return round(engine.budgets[plan.scale] / _SECONDS_PER_BUDGET)
+    seconds = _SECONDS_PER_BUDGET
+    if plan.options.interactions:  # each hybrid is then added to every pair
+        n_pairs = count_pairs(len(engine.players.names))
+        seconds += _SECONDS_PER_HYBRID_AND_PAIR * n_pairs * engine.budgets[plan.scale]
+    return max(round(engine.budgets[plan.scale] / seconds), 1)
 
 
 def tree_seconds_per_row(engine: Engine, plan: Plan) -> float:
@@ -51,6 +61,8 @@ def tree_seconds_per_row(engine: Engine, plan: Plan) -> float:
                 seconds += _SECONDS_PER_LEAF_AND_MIXED_ROW * leaves * len(prepared.references.rows)
         if prepared.front:
             seconds += _SECONDS_PER_FRONT_ROW * prepared.front.rows_per_row
+    if n_pairs := engine.count_pairs(plan):
+        return _TREE_TIME_WITH_PAIRS * seconds + _SECONDS_PER_PAIR_RETURNED * n_pairs
     return seconds
 
 

@@ -21,7 +21,7 @@ from whyphi.explain.fronts import EncodedRows
 from whyphi.explain.methods import RECIPES
 from whyphi.explain.methods.games import GameSolver
 from whyphi.explain.methods.recipe import BulkSolver, OutOfReach, RowSolver
-from whyphi.explain.plan import Choice, Plan, choose, fitting_methods
+from whyphi.explain.plan import Choice, Plan, check_pairs, choose, fitting_methods
 from whyphi.explain.prepared import PreparedScale, form_players
 from whyphi.explain.reasons import catalogued_reasons, plain_reasons
 from whyphi.explain.result import Explanations, Outcomes, RowWarnings, SolverStats
@@ -33,6 +33,7 @@ from whyphi.schemas.explanations import ExpectedPrediction, Options
 from whyphi.schemas.specs import ReasonCatalogue
 from whyphi.shapley.arrays import Floats, Integers
 from whyphi.shapley.game import Budget, Game, Solution
+from whyphi.shapley.pairs import Pairs, count_pairs, largest_of_matrix
 from whyphi.tables.parser import RowParser
 from whyphi.tables.rows import ParsedRows, Rows
 
@@ -89,6 +90,8 @@ class Engine:
         scale = signature.find_scale(options.scale)
         target = signature.find_target(adverse_class if options.target is None else options.target)
         plan = Plan(options, scale, target, self._choose(options, scale), catalogue, None, rule)
+        if options.interactions:
+            check_pairs(self.prepared(scale).context(0), plan.choice.method)
         if not options.reasons or adverse_class is None or self._is_mirrored(scale):
             return plan
         # Among more than two classes, one's raw score can rise while its probability falls.
@@ -96,7 +99,7 @@ class Engine:
         if (scale, target) == ("probability", adverse):
             return plan
         scale = "probability" if "probability" in signature.units else scale
-        options = options.model_copy(update={"explainer": "auto"})
+        options = options.model_copy(update={"explainer": "auto", "interactions": None})
         return plan._replace(adverse=Plan(options, scale, adverse, self._choose(options, scale)))
 
     def explain(
@@ -170,9 +173,17 @@ class Engine:
         """Build now the solvers that the plan's first row would otherwise wait for."""
         for key in self._solver_keys(plan):
             self._solver(*key)
+        for solver in self._pair_solvers(plan):
+            solver.prepare_pairs()
 
     def is_prepared(self, plan: Plan) -> bool:
-        return all(key in self._solvers for key in self._solver_keys(plan))
+        return all(key in self._solvers for key in self._solver_keys(plan)) and all(
+            solver.is_ready_for_pairs for solver in self._pair_solvers(plan)
+        )
+
+    def count_pairs(self, plan: Plan) -> int:
+        """How many pairs each row gets."""
+        return min(plan.options.interactions or 0, count_pairs(len(self.players.names)))
 
     @property
     def nbytes(self) -> int:
@@ -240,6 +251,8 @@ class Engine:
             rows = self.background.stand_in(rows, errors)
             encoded = prepared.encode(rows)
             result = self._predict(plan, rows, encoded.rows, errors)
+        if plan.options.interactions:
+            result.pair_values = Pairs.blank(len(result), self.count_pairs(plan))
         for target in sorted(set(result.target_index.tolist())):
             chosen: Integers | slice = slice(None)
             if plan.target is None:
@@ -251,9 +264,14 @@ class Engine:
                 indices = [at for at in encoded.mixtures if result.target_index[at] == target]
                 if len(encoded.mixtures) < len(result):
                     result.phi[chosen] = solver.solve(encoded.rows.values[chosen], threads)
+                    if pairs := result.pair_values:
+                        own, count = encoded.rows.values[chosen], self.count_pairs(plan)
+                        pairs.put(chosen, solver.solve_pairs(own, count, threads))
             self._solve_rows(plan, result, encoded, indices, known, threads)
             if target == 0 and self._is_mirrored(plan.scale):
                 result.phi[chosen] = 0.0 - result.phi[chosen]  # plain negation would give -0.0
+                if pairs := result.pair_values:
+                    pairs.values[chosen] = 0.0 - pairs.values[chosen]
         self._check_additivity(result)
         return result
 
@@ -380,7 +398,9 @@ class Engine:
 
         def attempt(choice: Choice) -> Solution:
             solver = engine._solver(plan.scale, choice.method, target)
-            budget = Budget(choice.max_evaluations, options.tolerance, seed)
+            budget = Budget(
+                choice.max_evaluations, options.tolerance, seed, bool(options.interactions)
+            )
             if mixtures is not None:
                 return solver.solve_mixed(mixtures, prediction, budget)
             assert isinstance(solver, RowSolver)
@@ -400,6 +420,10 @@ class Engine:
             choice = self._choose(options, plan.scale, skip=choice.method)
             solution = attempt(choice)
         result.phi[index] = solution.phi
+        if result.pair_values and np.isfinite(solution.phi).all():  # else the row is withheld
+            assert solution.pairs is not None
+            found = largest_of_matrix(solution.pairs, solution.pair_errors, self.count_pairs(plan))
+            result.pair_values.put(one, found)
         result.stats[index] = SolverStats(
             method=choice.method,
             approximate=RECIPES[choice.method].kind == "approximate",
@@ -415,6 +439,8 @@ class Engine:
         magnitude = 1.0 if result.scale == "probability" else self.prepared(result.scale).magnitude
         tolerance = max(self.signature.tolerance, _LEAST_ADDITIVITY_TOLERANCE)
         gaps = result.additivity_error
+        if result.pair_values:  # an estimate's pairs have hybrids of their own
+            gaps[~np.isfinite(result.pair_values.values).all(axis=1)] = np.nan
         if np.count_nonzero(gaps <= tolerance * magnitude) == len(gaps):
             return
         allowed = tolerance * (magnitude + np.abs(result.phi).sum(axis=1))
@@ -478,6 +504,10 @@ class Engine:
                 (scale, choice.method, t) for t in ([1] if self._is_mirrored(scale) else targets)
             ]
         return keys
+
+    def _pair_solvers(self, plan: Plan) -> list[BulkSolver | RowSolver]:
+        keys = self._solver_keys(plan._replace(adverse=None)) if plan.options.interactions else []
+        return [self._solver(*key) for key in keys]
 
     def _is_mirrored(self, scale: Scale) -> bool:
         """Whether there are two classes, and the first one's values are the second's negated.

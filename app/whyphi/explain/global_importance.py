@@ -64,14 +64,13 @@ def measure_importance(engine: Engine, plan: Plan) -> GlobalImportance:
 
     # The variance of two-stage sampling (Cochran, Sampling Techniques, chapter 10).
     sizes, errors = np.abs(result.phi)[kinds], result.sampling_error
+    summed = np.asarray(np.bincount(kinds, shares), float)
     covered = 1.0 if is_whole else count / total if is_even else 0.0
     variance = (1 - covered) * sizes.var(axis=0, ddof=1) / count
     if errors is not None:
-        variance += covered * np.bincount(kinds, shares) ** 2 @ errors**2
+        variance += covered * summed**2 @ errors**2
     error = None if is_whole and errors is None else np.sqrt(variance)
-    return GlobalImportance(
-        rows, result, count, is_whole, shares @ sizes, error, np.bincount(kinds, shares)
-    )
+    return GlobalImportance(rows, result, count, is_whole, shares @ sizes, error, summed)
 
 
 def plan_pairs(engine: Engine, measured: GlobalImportance) -> Plan:
@@ -90,9 +89,8 @@ def measure_pairs(engine: Engine, plan: Plan, measured: GlobalImportance) -> Glo
         found = _explain(engine, plan, rows._replace(values=rows.values[some])).pair_values
         assert found is not None
         codes, places = np.unique(np.append(codes, found.codes), return_inverse=True)
-        means = np.bincount(
-            places, np.append(means, measured.shares[some, None] * abs(found.values))
-        )
+        sizes = np.append(means, measured.shares[some, None] * abs(found.values))
+        means = np.asarray(np.bincount(places, sizes), float)
     # Where a model is additive, enumeration still leaves rounding errors.
     noise = engine.signature.tolerance * measured.importance.max()
     order = np.argsort(-means, kind="stable")[: np.count_nonzero(means > noise)]

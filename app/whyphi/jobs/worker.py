@@ -26,8 +26,8 @@ from whyphi.schemas.errors import InvalidInput, Problem, Unavailable, WhyphiErro
 from whyphi.schemas.records import Replay
 from whyphi.schemas.recourse import RecourseQuestion
 from whyphi.shapley.arrays import Floats
-from whyphi.shapley.enumeration import solve_block
-from whyphi.shapley.game import Solution
+from whyphi.shapley.enumeration import solve_block, solve_with_pairs
+from whyphi.shapley.game import Game, Solution
 
 
 class WorkerConfig(NamedTuple):
@@ -53,7 +53,7 @@ class Sum(NamedTuple):
     """How far the enumeration of a row has come, for one plan."""
 
     hybrids: int = 0
-    phi: list[float] | None = None
+    phi: list[float] | None = None  # and after it the matrix of pairs, if they were asked for
     error: dict[str, Any] | None = None  # a `Problem`
 
 
@@ -78,7 +78,7 @@ class Task:
 
 class Outcome(NamedTuple):
     seconds: float = 0.0  # less the time to load
-    terms: Floats | None = None  # (grains, players)
+    terms: Floats | None = None  # for each grain, what it adds to `Sum.phi`
     row_error: dict[str, Any] | None = None  # a `Problem` that costs only the row
     records: list[Record] | None = None
     replay: Replay | None = None
@@ -150,7 +150,7 @@ def run_block(task: Task) -> Outcome:
         elif question := spec.question:
             outcome = _search(spec, engine, plan, question, task)
         else:
-            chunk, known = task.chunk, _enumerated(plan, task.work)
+            chunk, known = task.chunk, _enumerated(engine, plan, task.work)
             result = engine.explain(plan, chunk.parsed, expected=chunk.expected(), enumerated=known)
             outcome = _answer(spec, engine, result, task)
         return outcome._replace(seconds=time.perf_counter() - start)
@@ -187,22 +187,31 @@ def _enumerate(engine: Engine, plan: Plan, chunk: Chunk, hybrids: HybridRange) -
     try:
         with np.errstate(all="ignore"):
             [game] = engine.games(plan.parts[part], chunk.parsed.rows)
-            terms = [
-                solve_block(game, at, min(at + grain, stop)) for at in range(start, stop, grain)
-            ]
+            solve = _block_with_pairs if plan.parts[part].options.interactions else solve_block
+            terms = [solve(game, at, min(at + grain, stop)) for at in range(start, stop, grain)]
     except InvalidInput as error:
         return Outcome(row_error=error.problem().model_dump())
     return Outcome(terms=np.array(terms))
 
 
-def _enumerated(plan: Plan, sums: dict[int, Sum]) -> dict[int, Solution | InvalidInput]:
+def _block_with_pairs(game: Game, start: int, stop: int) -> Floats:
+    solution = solve_with_pairs(game, start, stop)
+    assert solution.pairs is not None
+    return np.append(solution.phi, solution.pairs)
+
+
+def _enumerated(
+    engine: Engine, plan: Plan, sums: dict[int, Sum]
+) -> dict[int, Solution | InvalidInput]:
     for _, _, error in sums.values():
         if error is not None:  # the row is lost, so no part of its plan is worth more work
             return dict.fromkeys(range(len(plan.parts)), as_row_error(error))
-    return {
-        part: Solution(np.array(phi, float), evaluations=hybrids)
-        for part, (hybrids, phi, _) in sums.items()
-    }
+    solutions: dict[int, Solution | InvalidInput] = {}
+    for part, (hybrids, numbers, _) in sums.items():
+        lines = np.array(numbers, float).reshape(-1, len(engine.players.names))
+        pairs = lines[1:] if len(lines) > 1 else None
+        solutions[part] = Solution(lines[0], evaluations=hybrids, pairs=pairs)
+    return solutions
 
 
 def _answer(spec: JobSpec, engine: Engine, result: Explanations, task: Task) -> Outcome:

@@ -16,7 +16,7 @@ from whyphi.schemas.importance import ModelImportance
 Column = NDArray[np.float64]
 
 # From light to dark, so that the order survives colour blindness and a grey print.
-_COLOURS = LinearSegmentedColormap.from_list(
+VALUE_COLOURS = LinearSegmentedColormap.from_list(
     "value", ["#f0b429", "#2a9d8f", "#2b2d7a"]
 ).with_extremes(bad=RULE)
 _KEY = {"low value": 0.0, "middle": 0.5, "high": 1.0, "missing or no order": np.nan}
@@ -46,9 +46,15 @@ def beeswarm(
     across = layout.x(values)
     down = layout.middles[:, None] + [_spread(line, layout.thickness / 2) for line in across]
     unordered = np.full(values.shape[1], np.nan)
-    shades = np.concatenate([_ranks(numbers.get(player, unordered)) for player in players])
+    shades = np.concatenate([ranks(numbers.get(player, unordered)) for player in players])
     layout.sheet.axes.scatter(
-        across.ravel(), down.ravel(), _DOT**2, _COLOURS(shades), lw=0, zorder=2, rasterized=True
+        across.ravel(),
+        down.ravel(),
+        _DOT**2,
+        VALUE_COLOURS(shades),
+        lw=0,
+        zorder=2,
+        rasterized=True,
     )
     layout.zero_line()
     layout.axis()
@@ -67,7 +73,7 @@ def _spread(across: Column, reach: float) -> Column:
     return offsets
 
 
-def _ranks(values: Column) -> Column:
+def ranks(values: Column) -> Column:
     """From 0 to 1, so that one outlier doesn't take the whole scale. NaN stays."""
     known = np.sort(values[~np.isnan(values)])
     below, through = np.searchsorted(known, values), np.searchsorted(known, values, "right")
@@ -77,6 +83,6 @@ def _ranks(values: Column) -> Column:
 def _key(layout: BarLayout) -> None:
     x, y = MARGIN + 4.0, layout.bottom + 38
     for label, shade in _KEY.items():
-        layout.sheet.axes.plot(x, y - 4, "o", color=_COLOURS(shade), ms=6)
+        layout.sheet.axes.plot(x, y - 4, "o", color=VALUE_COLOURS(shade), ms=6)
         layout.sheet.text(x + 7, y, label, quiet=True)
         x += text_width(label, SMALL) + 20

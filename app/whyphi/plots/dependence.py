@@ -5,12 +5,14 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from whyphi.plots import wording
 from whyphi.plots.bar_layout import MOST_PLAYERS, BarLayout, Entry
 from whyphi.plots.importance import overview_caption
+from whyphi.plots.pairs import KEY_HEIGHT, Partner
 from whyphi.plots.sheet import FAINT, MARGIN, RULE, SLATE, Sheet, ticks, widest
 from whyphi.schemas.base import Cell
 from whyphi.schemas.importance import ModelImportance
@@ -29,15 +31,17 @@ def dependence(
     cells: Sequence[Cell],
     phi: Column,
     *,
+    partner: Partner | None = None,
     narrow: bool = False,
 ) -> Figure:
     """`cells` has the feature's values, and `phi` the contributions of the player it is in."""
     title = f"Contribution of {player} to the {wording.quantity(importance.output)}"
     caption = overview_caption(importance)
     if feature.type != "number" or not any(isinstance(cell, int | float) for cell in cells):
-        return _by_category(title, caption, cells, phi, narrow)
+        return _by_category(title, caption, cells, phi, partner, narrow)
 
-    sheet = Sheet(_BOTTOM + 44, caption, narrow=narrow)
+    sheet = Sheet(_BOTTOM + 44 + KEY_HEIGHT * bool(partner), caption, narrow=narrow)
+    colours = _colours(partner, sheet, _BOTTOM + 44, len(phi))
     sheet.text(MARGIN, 15, title, max_width=sheet.right - MARGIN, quiet=True)
     values = np.array(cells, dtype=float)
     is_gap = ~np.isfinite(values)
@@ -47,7 +51,7 @@ def dependence(
     right = sheet.right - (_GAPS_WIDTH + 8 if is_gap.any() else 0)
 
     axes = _panel(sheet, left, right, extent, levels)
-    _dots(axes, values[~is_gap], phi[~is_gap])
+    _dots(axes, values[~is_gap], phi[~is_gap], colours[~is_gap])
     # The axis is widened by half a label at each end, so that none hangs over its edge.
     low, high = _padded(values[~is_gap])
     spare = min(widest(ticks(low, high)), 0.7 * (right - left))
@@ -61,14 +65,19 @@ def dependence(
     )
     if is_gap.any():
         gaps = _panel(sheet, right + 8, sheet.right, extent, levels)
-        _dots(gaps, _jitter(int(is_gap.sum())), phi[is_gap])
+        _dots(gaps, _jitter(int(is_gap.sum())), phi[is_gap], colours[is_gap])
         gaps.set(xlim=(-2, 2), yticks=[])
         gaps.set_xticks([0], ["missing" if np.isnan(values[is_gap]).all() else "not finite"])
     return sheet.figure
 
 
 def _by_category(
-    title: str, caption: list[str], cells: Sequence[Cell], phi: Column, narrow: bool
+    title: str,
+    caption: list[str],
+    cells: Sequence[Cell],
+    phi: Column,
+    partner: Partner | None,
+    narrow: bool,
 ) -> Figure:
     counts = Counter(cells).most_common()
     shown = counts if len(counts) <= MOST_PLAYERS + 1 else counts[:MOST_PLAYERS]
@@ -78,9 +87,11 @@ def _by_category(
     line_of = {cell: line for line, (cell, _) in enumerate(shown)}
     lines = [line_of.get(cell, len(shown)) for cell in cells]
     extent = _padded(np.append(phi, 0.0))
-    layout = BarLayout(title, entries, extent, caption, narrow=narrow, thickness=22, footer=22)
+    footer = 22 + KEY_HEIGHT * bool(partner)
+    layout = BarLayout(title, entries, extent, caption, narrow=narrow, thickness=22, footer=footer)
+    colours = _colours(partner, layout.sheet, layout.bottom + 22, len(phi))
     down = layout.middles[lines] + _jitter(len(lines)) * layout.thickness / 2
-    _dots(layout.sheet.axes, layout.x(phi), down)
+    _dots(layout.sheet.axes, layout.x(phi), down, colours)
     layout.zero_line()
     layout.axis()
     return layout.sheet.figure
@@ -96,8 +107,12 @@ def _panel(
     return axes
 
 
-def _dots(axes: Axes, across: Column, down: Column) -> None:
-    axes.plot(across, down, "o", color=SLATE, ms=4.5, mew=0, alpha=0.55)
+def _colours(partner: Partner | None, sheet: Sheet, top: float, count: int) -> Column:
+    return partner.paint(sheet, top) if partner else to_rgba_array([SLATE] * count)
+
+
+def _dots(axes: Axes, across: Column, down: Column, colours: Column) -> None:
+    axes.scatter(across, down, 4.5**2, colours, lw=0, alpha=0.7, zorder=2)
 
 
 def _jitter(count: int) -> Column:

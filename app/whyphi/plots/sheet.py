@@ -34,7 +34,7 @@ class Sheet:
     """A figure whose content is `height` points tall, with a caption below."""
 
     def __init__(self, height: float, caption: Sequence[str], *, narrow: bool) -> None:
-        self.width = _NARROW if narrow else _WIDE
+        self.width = self.width_of(narrow)
         self.right = self.width - MARGIN
         lines = [line for text in caption for line in _wrapped(text, self.right - MARGIN)]
         self.height = height + 14 + _CAPTION_LEADING * len(lines)
@@ -44,6 +44,10 @@ class Sheet:
         self.axes.set_axis_off()
         for index, line in enumerate(lines):
             self.text(MARGIN, height + 20 + index * _CAPTION_LEADING, line, quiet=True)
+
+    @staticmethod
+    def width_of(narrow: bool) -> int:
+        return _NARROW if narrow else _WIDE
 
     def text(
         self,

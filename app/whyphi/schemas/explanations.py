@@ -64,6 +64,12 @@ class ModelChoice(Request):
     )
 
 
+def _refuse_flag(given: object) -> object:
+    if isinstance(given, bool):  # in process `True` asks for every pair, and here it would be 1
+        raise ValueError("it is how many pairs to return, such as 10")
+    return given
+
+
 class Options(Request):
     """What to explain about a row, and how."""
 
@@ -78,7 +84,7 @@ class Options(Request):
     )
     seed: int | None = Field(default=None, ge=0, lt=2**53)
     reasons: int | None = Field(default=None, ge=1, le=1000, description="How many to return.")
-    interactions: int | None = Field(
+    interactions: Annotated[int | None, BeforeValidator(_refuse_flag)] = Field(
         default=None, ge=1, le=1000, description="How many of the largest pairs to return."
     )
 

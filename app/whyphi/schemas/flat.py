@@ -14,7 +14,7 @@ _RESULT_KEYS = (
 _DECISION_KEYS = (
     *("outcome", "cutoff", "decision_score", "decision_revision", "decided_at", "repeat_of"),
 )
-_NO_PAIR = {"players": (None, None), "value": None, "sampling_error": None}
+_NO_PAIR: dict[str, Any] = {"players": (None, None), "value": None, "sampling_error": None}
 
 
 def flatten(

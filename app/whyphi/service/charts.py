@@ -4,8 +4,10 @@ from collections.abc import Awaitable, Callable
 from importlib import import_module
 from typing import TYPE_CHECKING, Concatenate
 
+from whyphi.schemas.base import Cell
 from whyphi.schemas.errors import NotFound
 from whyphi.schemas.keys import Caller
+from whyphi.schemas.signature import Feature
 from whyphi.service.core import Service
 from whyphi.service.models.importance import Overview
 from whyphi.service.records.views import RecordView
@@ -60,7 +62,7 @@ def beeswarm(caller: Caller, overview: Overview, *, narrow: bool) -> "Figure":
     from whyphi.plots.beeswarm import beeswarm
 
     caller.require("investigate")
-    importance, version, measured = overview
+    importance, version, measured, _ = overview
     phi = dict(zip(version.players, measured.explanations.phi.T, strict=True))
     numbers = {
         feature.name: column
@@ -71,17 +73,36 @@ def beeswarm(caller: Caller, overview: Overview, *, narrow: bool) -> "Figure":
 
 
 @_as_svg
+def heat_map(overview: Overview, *, narrow: bool) -> "Figure":
+    from whyphi.plots.pairs import heat_map
+
+    assert overview.pairs is not None
+    players, strengths, _ = overview.pairs
+    return heat_map(overview.importance, players, strengths, narrow=narrow)
+
+
+@_as_svg
 def dependence(caller: Caller, overview: Overview, name: str, *, narrow: bool) -> "Figure":
     from whyphi.plots.dependence import dependence
+    from whyphi.plots.pairs import Partner
 
     caller.require("investigate")
-    importance, version, measured = overview
+    importance, version, measured, pairs = overview
     names = [feature.name for feature in version.features]
     if name not in names:
         raise NotFound("The model has no such feature.")
-    place = names.index(name)
-    feature = version.features[place]
+
+    def column(name: str) -> tuple[Feature, list[Cell]]:
+        feature, values = version.features[names.index(name)], measured.rows.values
+        return feature, [
+            measured.rows.cell(feature, x) for x in values[:, names.index(name)].tolist()
+        ]
+
+    feature, cells = column(name)
     player = next((group for group, members in version.groups.items() if name in members), name)
-    cells = [measured.rows.cell(feature, x) for x in measured.rows.values[:, place].tolist()]
+    partner, strongest = None, pairs.partners.get(player) if pairs else None
+    if strongest is not None and strongest not in version.groups:  # a group has no one value
+        other, theirs = column(strongest)
+        partner = Partner(strongest, theirs, other.type == "number")
     phi = measured.explanations.phi[:, version.players.index(player)]
-    return dependence(importance, feature, player, cells, phi, narrow=narrow)
+    return dependence(importance, feature, player, cells, phi, partner=partner, narrow=narrow)

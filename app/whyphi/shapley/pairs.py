@@ -34,9 +34,15 @@ class Pairs(NamedTuple):
     errors: Floats  # standard errors; NaN where nothing was sampled
 
     @staticmethod
+    def blank(n_rows: int, count: int) -> "Pairs":
+        """To be filled in with `put`."""
+        shape = n_rows, count
+        return Pairs(np.zeros(shape, np.int64), np.zeros(shape), np.full(shape, np.nan))
+
+    @staticmethod
     def zeros(n_rows: int, count: int, n_players: int) -> "Pairs":
-        codes = np.tile(_first_codes(count, n_players), (n_rows, 1))
-        return Pairs(codes, np.zeros(codes.shape), np.full(codes.shape, np.nan))
+        """The pairs of an additive model."""
+        return largest(np.empty(0, np.int64), np.empty((n_rows, 0)), count, n_players)
 
     @staticmethod
     def join(parts: "Sequence[Pairs]") -> "Pairs":

@@ -19,6 +19,7 @@ from whyphi.shapley.hybrids import dense, forest
 from whyphi.shapley.hybrids.batch import Hybrids, mark_differences, mix
 from whyphi.shapley.mixtures.table import Mixtures, look_up, players_that_matter
 from whyphi.shapley.sampling.estimation import Estimator
+from whyphi.shapley.sampling.pairs import solve_with_pairs
 from whyphi.tables.rows import Rows
 
 COUPLING_LINKS = ("softmax", "one_vs_rest")  # in which each target depends on every score
@@ -164,7 +165,7 @@ def _offset_scores(trees: Forest, wanted: Integers, hybrids: Hybrids) -> Floats:
 
 
 def estimator_recipe(estimator: Estimator, *, version: int) -> Recipe:
-    """The recipe of a sampling method. Raise `version` whenever its draws change."""
+    """The recipe of a sampling method. Raise `version` whenever its draws, or its pairs', change."""
 
     def objection(context: SolverContext) -> str | None:
         count = count_players_read(context)
@@ -178,9 +179,18 @@ def estimator_recipe(estimator: Estimator, *, version: int) -> Recipe:
     def cost(context: SolverContext) -> int:
         return estimator.minimum(count_players_read(context), len(context.references.rows))
 
+    def solve(game: Game, budget: Budget) -> Solution:
+        if budget.with_pairs:
+            return solve_with_pairs(estimator, game, budget)
+        return estimator.solve(game, budget)
+
     return Recipe(
-        "estimate", version, objection, cost, lambda context: GameSolver(context, estimator.solve)
+        "estimate", version, objection, cost, partial(GameSolver, solve=solve), cost_with_pairs=2
     )
+
+
+def _enumerate(game: Game, budget: Budget) -> Solution:
+    return enumeration.solve_with_pairs(game) if budget.with_pairs else enumeration.solve(game)
 
 
 def _enumeration_cost(context: SolverContext) -> int:
@@ -192,5 +202,5 @@ ENUMERATION = Recipe(
     1,
     lambda context: None,
     _enumeration_cost,
-    lambda context: GameSolver(context, lambda game, budget: enumeration.solve(game)),
+    lambda context: GameSolver(context, _enumerate),
 )

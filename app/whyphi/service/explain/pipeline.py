@@ -56,6 +56,7 @@ from whyphi.service.explain.rows import FileBatch, RequestBody, inherit_ids, rea
 from whyphi.service.idempotency import IdempotencyKey
 from whyphi.service.models.registry import read_model
 from whyphi.service.thread_pools import CORES, PoolName
+from whyphi.shapley.pairs import count_pairs
 from whyphi.store.ids import MAX_ROWS
 from whyphi.tables.rows import ParsedRows
 
@@ -146,7 +147,8 @@ async def _explain(
     pool = service.pools[_reading_pool(rows)]
     if prefer_job:
         return await pool.run(_submit_job, service, caller, resolved, body, key)
-    read = partial(_read_and_place, resolved, body, _inline_rows(service, resolved.version))
+    limit = _inline_rows(service, resolved.version, request.interactions)
+    read = partial(_read_and_place, resolved, body, limit)
     chunk, where = read() if is_instant else await pool.run(read)
     if where == "job":
         return await pool.run(_submit_job, service, caller, resolved, body, key)
@@ -344,7 +346,8 @@ def _read_back(
     pieces = read_pieces(service.database, row.id, rows)
     metadata, targets = RequestMetadata(**content["heading"]), version.classes or version.outputs
     rendered = render_batch(metadata, pieces, format, targets or (), content["rows"] - rows)
-    return rendered if rows > _inline_rows(service, version) else b"".join(rendered)
+    limit = _inline_rows(service, version, metadata.request.get("interactions"))
+    return rendered if rows > limit else b"".join(rendered)
 
 
 def _row_response(answer: RowJSON) -> bytes | WhyphiError:
@@ -362,8 +365,12 @@ def _reading_pool(rows: int) -> PoolName:
     return "light" if rows <= _FEW_ROWS else "batch"
 
 
-def _inline_rows(service: Service, version: VersionFacts) -> int:
-    return min(service.settings.max_inline_rows, _INLINE_CELLS // len(version.features))
+def _inline_rows(service: Service, version: VersionFacts, pairs: int | None = None) -> int:
+    width = len(version.features)
+    return min(
+        service.settings.max_inline_rows,
+        _INLINE_CELLS // (width + 2 * min(pairs or 0, count_pairs(width))),
+    )
 
 
 def _fits_on_loop(resolved: ResolvedRequest) -> bool:
@@ -372,4 +379,7 @@ def _fits_on_loop(resolved: ResolvedRequest) -> bool:
 
 
 def _timing_key(resolved: ResolvedRequest) -> Hashable:
-    return tuple((part.choice.method, part.scale, part.target) for part in resolved.plan.parts)
+    return tuple(
+        (part.choice.method, part.scale, part.target, (part.options.interactions or 0).bit_length())
+        for part in resolved.plan.parts
+    )

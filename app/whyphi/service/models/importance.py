@@ -1,12 +1,19 @@
 """A version's importance, which is computed when first asked for and then remembered."""
 
 import asyncio
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from whyphi.explain.global_importance import GlobalImportance, measure_importance
+from whyphi.explain.global_importance import (
+    GlobalImportance,
+    GlobalPairs,
+    measure_importance,
+    measure_pairs,
+    plan_pairs,
+)
 from whyphi.plots.wording import counted
 from whyphi.registry.resolve import find_background
 from whyphi.schemas.explanations import (
@@ -27,6 +34,7 @@ class Overview(NamedTuple):
     importance: ModelImportance
     version: ModelVersion
     measured: GlobalImportance  # background rows, which not every caller may see
+    pairs: GlobalPairs | None = None
 
     @property
     def nbytes(self) -> int:
@@ -40,18 +48,31 @@ async def get_importance(
 
 
 async def get_overview(
-    service: Service, caller: Caller, name: str, wanted: str, query: ImportanceQuery
+    service: Service,
+    caller: Caller,
+    name: str,
+    wanted: str,
+    query: ImportanceQuery,
+    *,
+    with_pairs: bool = False,
 ) -> Overview:
     version = await get_version(service, caller, name, wanted)
     background = find_background(version, query.background)
     catalogue = version.reasons and version.reasons.sha256
     scale = query.scale or version.default_scale
     key = name, version.created_at, version.version, background.name, catalogue, scale, query.target
+    overview = await _once(service, key, partial(_measure, service, version, background, query))
+    if not with_pairs:
+        return overview
+    return await _once(service, (*key, "pairs"), partial(_add_pairs, service, overview, background))
+
+
+async def _once(service: Service, key: Hashable, work: Callable[[], Overview]) -> Overview:
     under_way: dict[Hashable, asyncio.Task[Overview]] = service.overviews_under_way
 
     async def measure() -> Overview:
         try:
-            found = await service.pools["batch"].run(_measure, service, version, background, query)
+            found = await service.pools["batch"].run(work)
         finally:
             del under_way[key]
         service.overviews[key] = found
@@ -63,6 +84,13 @@ async def get_overview(
     if key not in under_way:  # those who ask meanwhile share the work
         under_way[key] = asyncio.create_task(measure())
     return await asyncio.shield(under_way[key])
+
+
+def _add_pairs(service: Service, overview: Overview, background: RegisteredBackground) -> Overview:
+    loaded = service.cache.get(overview.version, background.sha256)
+    plan = plan_pairs(loaded.engine, overview.measured)
+    service.cache.prepare(loaded, plan)
+    return overview._replace(pairs=measure_pairs(loaded.engine, plan, overview.measured))
 
 
 def _measure(

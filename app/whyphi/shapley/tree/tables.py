@@ -169,7 +169,8 @@ def _look_up_each(
                 test += one
             width = tables.player_start[group + 1] - tables.player_start[group]
             position = tables.value_start[group] + cell * width
-            simd.prefetch(tables.values, position)
+            for line in range(0, width, LANES):
+                simd.prefetch(tables.values, position + line)
             simd.prefetch(tables.values, position + width - 1)
             positions[group] = position
         for group in range(len(positions)):

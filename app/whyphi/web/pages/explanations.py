@@ -28,6 +28,7 @@ from whyphi.web.visits import Pages, Response, Visit, chart_response, origin_of,
 pages = Pages()
 
 RECORD = "/console/explanations/{id}"
+_PAIRS = 10
 _EFFORT_KEYS = ("explainer", "max_evaluations", "tolerance", "seed")
 
 
@@ -89,6 +90,14 @@ async def replay(visit: Visit) -> Response:
 @pages.post(f"{RECORD}/exactly", "explain")
 async def compute_exactly(visit: Visit) -> Response:
     return await explain(visit, _exact_request(await _view(visit)), prefer_job=True)
+
+
+@pages.post(f"{RECORD}/pairs", "explain")
+async def find_pairs(visit: Visit) -> Response:
+    request = same_request(view := await _view(visit))
+    if view.explanation().explainer.type in ("deep", "gradient"):  # which give none
+        request = _with_default_effort(view)
+    return await explain(visit, {**request, "interactions": _PAIRS})
 
 
 @pages.post(f"{RECORD}/against", "explain")

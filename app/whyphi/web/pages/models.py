@@ -71,6 +71,19 @@ async def show_bars(visit: Visit) -> Response:
     )
 
 
+@pages.get(f"{_VERSION}/pairs", "read")
+async def show_pairs(visit: Visit) -> Response:
+    """Loaded beside the importance, since pairs take longer and may be refused on their own."""
+    overview = await _overview(visit, with_pairs=True)
+    return await visit.page("pairs.html", overview=overview)
+
+
+@pages.get(f"{_VERSION}/pairs.svg", "read")
+async def show_heat_map(visit: Visit) -> Response:
+    overview = await _overview(visit, with_pairs=True)
+    return chart_response(await charts.heat_map(visit.service, overview, narrow=visit.is_narrow))
+
+
 @pages.get(f"{_VERSION}/beeswarm.svg", "investigate")
 async def show_beeswarm(visit: Visit) -> Response:
     overview = await _overview(visit)
@@ -79,16 +92,21 @@ async def show_beeswarm(visit: Visit) -> Response:
 
 @pages.get(f"{_VERSION}/dependence.svg", "investigate")
 async def show_dependence(visit: Visit) -> Response:
-    overview = await _overview(visit)
+    try:
+        overview = await _overview(visit, with_pairs=True)
+    except InvalidInput:  # a model without pairs still has this chart
+        overview = await _overview(visit)
     feature = visit.fields.get("feature", "")
     return chart_response(
         await charts.dependence(*visit.context, overview, feature, narrow=visit.is_narrow)
     )
 
 
-async def _overview(visit: Visit) -> Overview:
+async def _overview(visit: Visit, *, with_pairs: bool = False) -> Overview:
     name, version = visit.part("name"), visit.part("version")
-    return await get_overview(*visit.context, name, version, visit.filled(ImportanceQuery))
+    return await get_overview(
+        *visit.context, name, version, visit.filled(ImportanceQuery), with_pairs=with_pairs
+    )
 
 
 async def _page(visit: Visit, refusal: WhyphiError | None = None) -> Response:
