@@ -36,7 +36,10 @@ def register(
     description: Description,
     model: Annotated[
         Path | None,
-        typer.Argument(help="A joblib, pickle, skops, XGBoost, LightGBM, CatBoost or ONNX file."),
+        typer.Argument(
+            help="A joblib, pickle, skops, XGBoost, LightGBM, CatBoost, ONNX or PyTorch file, or "
+            "an MLflow folder."
+        ),
     ] = None,
     name: Annotated[str | None, typer.Option(help="By default, the file's name.")] = None,
     background_name: Annotated[str | None, typer.Option(help="[default: default]")] = None,
@@ -57,7 +60,8 @@ def register(
 ) -> None:
     """Register a new version of a model.
 
-    A joblib or pickle file is opened here and may run code: name only files that you trust.
+    A joblib, pickle, PyTorch or MLflow model is opened here and may run code: name only those that
+    you trust.
     """
     if name is None:
         if model is None:

@@ -27,6 +27,11 @@ FRAME = pd.DataFrame(
 )
 NUMBERS = FRAME.drop(columns="home")
 BAD = (FRAME.debt / FRAME.income + (FRAME.home == "rent") + _random.random(300) > 1.8).astype(int)
+# On their default scale, only the front of these runs in a worker.
+CLOSED_FORMS = {
+    **dict.fromkeys(("a_lambda", "dates", "encoders"), "tree"),
+    **dict.fromkeys(("own_class", "formula", "binning", "mlflow_flavor"), "linear"),
+}
 
 
 def add_ratio(frame):
@@ -120,14 +125,15 @@ def imbalanced():
 
 def formula():
 
+    from statsmodels.api import families
     from statsmodels.formula.api import glm
 
     def decades(age):
         return age / 10
 
     terms = "bad ~ np.log(debt / income) + decades(age) + C(home)"
-    results = glm(terms, FRAME.assign(bad=BAD)).fit()
-    return results, FRAME, results.predict, "raw"
+    results = glm(terms, FRAME.assign(bad=BAD), family=families.Binomial()).fit()
+    return results, FRAME, lambda rows: results.predict(rows, which="linear"), "raw"
 
 
 def binning():
@@ -210,6 +216,8 @@ def check(client, name):
     assert np.abs(expected).max() > 1e-3
     tolerance = 1e-6 if name == "pytorch" else 1e-9
     np.testing.assert_allclose(list(answer.phi.values()), expected, atol=tolerance)
+    if name in CLOSED_FORMS:
+        assert client.explain(name, row).explainer.type == CLOSED_FORMS[name]
     assert client.replay(answer.id).outcome == "match"
 
 

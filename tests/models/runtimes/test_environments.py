@@ -1,18 +1,23 @@
 """Builds environments with the real uv, from tiny wheels that the tests make."""
 
 import functools
+import re
 import shutil
+import sys
 import tarfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from importlib.metadata import packages_distributions
 from pathlib import Path
 from zipfile import ZipFile
 
 import numpy as np
 import pytest
+from packaging.utils import canonicalize_name
 from pydantic import ValidationError
 
+import whyphi
 from whyphi.models.policy import ModelPolicy
 from whyphi.models.runtimes.worker.environments import environment_for
 from whyphi.models.runtimes.worker.pool import WorkerPool
@@ -91,6 +96,18 @@ def test_the_operators_index_is_used_and_its_address_is_never_shown(policy, tmp_
         make_wheel(policy.wheelhouse, "acme", files={"acme.py": ""})
         assert Path(environment_for(NEEDS, remote).sites[0], "acme.py").exists()
         index.shutdown()
+
+
+def test_a_built_environment_has_all_that_whyphi_imports_in_a_worker():
+    source = Path(whyphi.__file__).parent
+    layers = ("models", "tables", "shapley", "schemas")
+    text = "".join(file.read_text() for each in layers for file in (source / each).rglob("*.py"))
+    imported = set(re.findall(r"^(?:from (?=\S+ import)|import )(\w+)", text, re.MULTILINE))
+    # A model's own library comes with it, and no worker calls a remote model.
+    imported -= {"whyphi", "catboost", "lightgbm", "onnx", "onnxruntime", "xgboost", "httpx"}
+    pinned, projects = requirements_of([]), packages_distributions()
+    for module in imported - sys.stdlib_module_names:
+        assert canonicalize_name(projects[module][0]) in pinned.versions | pinned.support
 
 
 def test_a_missing_python_is_named(policy):

@@ -31,6 +31,7 @@ from whyphi.models.package.contents import (
     LibraryFile,
     dump_library_file,
     from_members,
+    has_storable_front,
     is_portable,
     load_library_file,
     module_for,
@@ -90,8 +91,10 @@ def pack(fitted: Any, background: Table, facts: ModelFacts = ModelFacts()) -> by
     except ModelRefused:
         if needs_no_file:
             raise
-    file, requirements = dump_code(fitted, model.signature)
-    return _to_bytes(fitted, model.signature, contents._replace(origin=file), requirements)
+    fronted = {scale: each for scale, each in model.scorers.items() if has_storable_front(each)}
+    file, requirements = dump_code(fitted, model.signature, fronted)
+    contents = contents._replace(origin=file, fronted=fronted)
+    return _to_bytes(fitted, model.signature, contents, requirements)
 
 
 def pack_file(

@@ -9,18 +9,19 @@ from pydantic import Field
 
 from whyphi.models.adapters import library_of
 from whyphi.models.building import refusing
+from whyphi.models.cuts import Intake
 from whyphi.models.encoders import Steps
 from whyphi.models.formats import LibraryFormat, UnreviewedTypes, member_for
 from whyphi.models.links import Link
-from whyphi.models.model import BlackBox, Scorer
+from whyphi.models.model import BlackBox, Front, Scorer
 from whyphi.models.package import portable
 from whyphi.models.package.structure import check_scorer, require
 from whyphi.models.policy import ModelPolicy
 from whyphi.schemas.base import Label, Request, Scale
 from whyphi.schemas.errors import ModelRefused
-from whyphi.schemas.signature import Signature
+from whyphi.schemas.signature import Feature, Signature
 from whyphi.schemas.specs import RemoteSpec
-from whyphi.shapley.arrays import Floats
+from whyphi.shapley.arrays import Flags, Floats
 from whyphi.tables.rows import Rows
 
 _LAYOUT = "model.json"
@@ -32,13 +33,14 @@ class LibraryFile(NamedTuple):
 
 
 class Contents(NamedTuple):
-    """A scale that is in neither `portable` nor `reasons` is converted from `origin` on loading."""
+    """A scale that is in none of the dicts of scales is converted from `origin` on loading."""
 
     portable: dict[Scale, Scorer]
     reasons: dict[Scale, str]  # why each black-box scale is one
     origin: LibraryFile | RemoteSpec | None  # what computes the scales that are not portable
     probes: Rows
     expected: dict[Scale, Floats]  # the model's own (probes, targets) predictions
+    fronted: dict[Scale, Scorer] = {}  # these share one `Front`, whose code is in a pickle
 
 
 class _StoredScorer(Request):
@@ -47,6 +49,22 @@ class _StoredScorer(Request):
     encoder: int = Field(ge=0)
     head: int = Field(ge=0)
     link: Any
+
+
+class _StoredIntake(Request):
+    columns: tuple[Feature, ...]
+    takes_infinity: Any
+    encoder: Any
+
+
+class _StoredFront(Request):
+    """A front, less its code, and the one head that reads it."""
+
+    intake: _StoredIntake
+    reads: Any
+    is_known: bool
+    head: Any
+    links: dict[Scale, Any]
 
 
 class _Layout(Request):
@@ -58,10 +76,61 @@ class _Layout(Request):
     probes: Any
     unseen: tuple[Label, ...]
     expected: dict[Scale, Any]
+    front: _StoredFront | None = None  # only in format 2
 
 
 def is_portable(scorer: Scorer) -> bool:
     return not isinstance(scorer.head, BlackBox) and isinstance(scorer.encoder, Steps)
+
+
+def has_storable_front(scorer: Scorer) -> bool:
+    return isinstance(scorer.encoder, Front) and isinstance(scorer.encoder.intake.encoder, Steps)
+
+
+def dump_intake(intake: Intake, members: dict[str, bytes]) -> dict[str, Any]:
+    """As JSON. Its arrays are added to `members`."""
+    return _StoredIntake(
+        columns=intake.columns,
+        takes_infinity=portable.dump(intake.takes_infinity, Flags, members),
+        encoder=portable.dump(intake.encoder, Steps, members),
+    ).model_dump(mode="json")
+
+
+def load_intake(stored: Any, members: Mapping[str, bytes]) -> Intake:
+    stored = _StoredIntake.model_validate(stored)
+    takes_infinity = portable.load(stored.takes_infinity, Flags, members)
+    return Intake(stored.columns, takes_infinity, portable.load(stored.encoder, Steps, members))
+
+
+def _dump_front(fronted: dict[Scale, Scorer], members: dict[str, bytes]) -> _StoredFront | None:
+    if not fronted:
+        return None
+    front, head, _ = next(iter(fronted.values()))
+    assert isinstance(front, Front)
+    return _StoredFront(
+        intake=dump_intake(front.intake, members),
+        reads=portable.dump(front.reads, Flags, members),
+        is_known=front.is_known,
+        head=portable.dump(head, portable.PortableHead, members),
+        links={scale: portable.dump(each.link, Link, members) for scale, each in fronted.items()},
+    )
+
+
+def _load_front(stored: _StoredFront | None, members: Mapping[str, bytes]) -> dict[Scale, Scorer]:
+    """Scorers whose front can't be called until it has workers."""
+    if stored is None:
+        return {}
+    reads = portable.load(stored.reads, Flags, members)
+    front = Front(_needs_workers, load_intake(stored.intake, members), reads, stored.is_known)
+    head = portable.load(stored.head, portable.PortableHead, members)
+    return {
+        scale: Scorer(front, head, portable.load(link, Link, members))
+        for scale, link in stored.links.items()
+    }
+
+
+def _needs_workers(rows: Rows) -> Floats:
+    raise UnreviewedTypes("The model's first steps are its owner's code.")
 
 
 def to_members(contents: Contents) -> dict[str, bytes]:
@@ -88,10 +157,12 @@ def to_members(contents: Contents) -> dict[str, bytes]:
             scale: portable.dump(outputs, Floats, members)
             for scale, outputs in contents.expected.items()
         },
+        front=_dump_front(contents.fronted, members),
     )
     if isinstance(origin, LibraryFile):
         members[member_for(origin.format)] = origin.data
-    return {_LAYOUT: layout.model_dump_json().encode(), **members}
+    absent = None if layout.front else {"front"}  # an earlier release refuses the key
+    return {_LAYOUT: layout.model_dump_json(exclude=absent).encode(), **members}
 
 
 def from_members(members: Mapping[str, bytes], signature: Signature) -> Contents:
@@ -115,6 +186,7 @@ def from_members(members: Mapping[str, bytes], signature: Signature) -> Contents
         expected={
             scale: portable.load(each, Floats, members) for scale, each in layout.expected.items()
         },
+        fronted=_load_front(layout.front, members),
     )
     _check(contents, signature)
     return contents
@@ -133,7 +205,10 @@ def _check(contents: Contents, signature: Signature) -> None:
         all(outputs.shape == shape for outputs in contents.expected.values()),
         "its predictions have the wrong shape",
     )
-    for scorer in contents.portable.values():
+    for scorer in contents.fronted.values():
+        reads = cast(Front, scorer.encoder).reads
+        require(reads.shape[1:] == (len(names),), "its front reads other features than it has")
+    for scorer in (*contents.portable.values(), *contents.fronted.values()):
         check_scorer(scorer, signature, contents.probes)
 
 

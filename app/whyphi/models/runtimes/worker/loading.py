@@ -1,11 +1,14 @@
 """In a worker, turns a stored model into the functions that the server calls."""
 
+from base64 import b64decode
 from collections.abc import Callable
 from typing import Any
 
 from whyphi.models.adapters.function import Function
 from whyphi.models.building import black_boxes
 from whyphi.models.formats import NO_LIMIT_MB
+from whyphi.models.fronts import transform_of
+from whyphi.models.package.contents import load_intake
 from whyphi.models.runtimes.worker import pickling
 from whyphi.schemas.signature import Signature
 from whyphi.shapley.arrays import Floats
@@ -13,7 +16,7 @@ from whyphi.tables.rows import Rows
 
 
 def load(task: dict[str, Any], data: bytes) -> dict[str, Callable[[Rows], Floats]]:
-    """The model's own prediction on each scale, by the scale's name."""
+    """The model's own prediction on each scale, by the scale's name, and any `front`."""
     signature = Signature(**task["signature"])
     if task["format"] == "pickle":
         saved = pickling.loads(data)
@@ -23,4 +26,11 @@ def load(task: dict[str, Any], data: bytes) -> dict[str, Callable[[Rows], Floats
 
         fitted = skops.load(data, NO_LIMIT_MB, trust_all=True)
     scorers = black_boxes(fitted, signature, dict.fromkeys(signature.units, ""))
-    return {scale: scorer.predict for scale, scorer in scorers.items()}
+    functions: dict[str, Callable[[Rows], Floats]] = {
+        scale: scorer.predict for scale, scorer in scorers.items()
+    }
+    if "intake" in task:
+        arrays = {name: b64decode(each) for name, each in task["arrays"].items()}
+        intake = load_intake(task["intake"], arrays)
+        functions["front"] = transform_of(fitted, signature, saved["front"], intake)
+    return functions

@@ -28,14 +28,20 @@ _NEVER_OWNERS = {*sys.stdlib_module_names, "whyphi", "__main__"}  # cloudpickle 
 _CACHED_FUNCTION = type(functools.cache(len))
 
 
-def dumps(value: Any, also: Iterable[str] = ()) -> tuple[bytes, Requirements]:
-    """Raises whatever pickle does for a part that can't be saved. `also` are more requirements."""
+def dumps(
+    value: Any, also: Iterable[str] = (), by_value: Iterable[ModuleType] = ()
+) -> tuple[bytes, Requirements]:
+    """Raises whatever pickle does for a part that can't be saved.
+
+    It `also` needs these projects, and the modules in `by_value` are saved as the owner's are.
+    """
     projects = _projects_by_module()
     own = {
         name: module
         for name, module in list(sys.modules.items())
         if _is_owners(name, module, projects)
     }
+    own |= {module.__name__: module for module in by_value}
     with _REGISTRY_LOCK, ExitStack() as registered:
         for name in own.keys() - cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(own[name])

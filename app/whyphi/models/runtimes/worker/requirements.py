@@ -21,7 +21,7 @@ PYTHON = "{}.{}".format(*sys.version_info)
 # What a worker needs to give a model its rows. Their versions can change its answers.
 _ALWAYS = ("numpy", "pandas", "scipy", "scikit-learn")
 # The rest of what whyphi imports in a worker, or uses there if it can.
-_SUPPORT = ("cloudpickle", "numba", "packaging", "pyarrow", "pydantic", "skops")
+_SUPPORT = ("cloudpickle", "numba", "orjson", "packaging", "pyarrow", "pydantic", "skops")
 
 
 class Requirements(Response):
