@@ -48,6 +48,8 @@ ALLOWED = {
     "POST /sign-in-links": ROLES,
     "GET /metrics": ROLES,
     "POST /v1/models/{name}:explain": EXPLAINING,
+    "POST /models/{name}/summary": INVESTIGATING,
+    "POST /models/{name}/compare": INVESTIGATING,
     "GET /jobs": ROLES,
     "GET /jobs/{id}": ROLES,
     "GET /jobs/{id}/result": ROLES,

@@ -15,6 +15,7 @@ from whyphi.api.openapi import build_document
 from whyphi.api.problems import add_problem_handlers
 from whyphi.api.routes import (
     audit,
+    cohorts,
     erasure,
     explain,
     health,
@@ -34,7 +35,20 @@ from whyphi.service.settings import Settings
 from whyphi.web.console import add_console
 
 # Routes are tried in order, so the busiest come first.
-_ROUTERS = (explain, kserve, models, records, jobs, views, audit, erasure, keys, health, metrics)
+_ROUTERS = (
+    explain,
+    kserve,
+    models,
+    records,
+    jobs,
+    views,
+    cohorts,
+    audit,
+    erasure,
+    keys,
+    health,
+    metrics,
+)
 
 
 def create_app(

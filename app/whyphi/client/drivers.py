@@ -9,6 +9,7 @@ import anyio
 import httpx
 
 from whyphi.client.auditing import Auditing, Record
+from whyphi.client.cohorts import Cohorts
 from whyphi.client.explaining import Explaining
 from whyphi.client.options import SearchFilters
 from whyphi.client.registry import Registry
@@ -18,7 +19,7 @@ _PIECE_BYTES = 2**20
 _PAGE_RECORDS = 500
 
 
-class Client(Explaining, Registry, Auditing):
+class Client(Explaining, Registry, Cohorts, Auditing):
     """A client of the service, safe to share between threads. Failures are `WhyphiError`s."""
 
     def _open(self, **httpx_options: Any) -> None:
@@ -63,7 +64,7 @@ class Client(Explaining, Registry, Auditing):
         return response
 
 
-class AsyncClient(Explaining, Registry, Auditing):
+class AsyncClient(Explaining, Registry, Cohorts, Auditing):
     """`Client`, with methods to await."""
 
     def _open(self, **httpx_options: Any) -> None:

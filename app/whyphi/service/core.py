@@ -14,6 +14,7 @@ from cachetools import LRUCache
 from sqlalchemy import Connection, select, update
 
 from whyphi.audit.sealer import Sealer
+from whyphi.cohorts.index import DecisionIndex
 from whyphi.records.record import IdHasher
 from whyphi.records.recorder import Recorder
 from whyphi.registry.cache import EngineCache
@@ -89,6 +90,7 @@ class Service:
             memory_budget=settings.model_memory_mb * 2**20,
         )
         self.recorder = Recorder(self.database)
+        self.decisions = DecisionIndex(self.database, settings.data_dir)
         self.pools = open_pools()
         # By idempotency key, so that a retry waits for the first request and doesn't redo its work.
         self.in_flight: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()

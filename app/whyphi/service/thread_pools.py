@@ -14,7 +14,7 @@ from whyphi.schemas.errors import Overloaded
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-PoolName = Literal["light", "heavy", "code", "batch", "loading", "long", "drawing"]
+PoolName = Literal["light", "heavy", "code", "batch", "loading", "long", "drawing", "cohorts"]
 
 CORES: int = cpu_count()  # within a container's quota
 
@@ -60,6 +60,8 @@ def open_pools() -> dict[PoolName, ThreadPool]:
         "loading": ThreadPool("loading", threads=4, waiting=1000),
         # Registration, verification, exports and erasure.
         "long": ThreadPool("administrative", threads=2, waiting=32),
+        # Summaries and comparisons. Few threads bound their memory and their share of the cores.
+        "cohorts": ThreadPool("cohort", threads=2, waiting=64),
         # Drawing holds the GIL and a lock, so in a shared pool it would keep explanations waiting.
         "drawing": ThreadPool("drawing", threads=1, waiting=64),
     }

@@ -30,6 +30,7 @@ class BackgroundTasks:
             (service.memory.watch, 0.25),
             (self._seal, 0.5),
             (self._expire, 60.0),
+            (service.decisions.forget_erased, 0.5),
             (self._dispatch, 0.0),
             (self._dispatcher.renew_leases, service.settings.job_lease_seconds / 4),
             (partial(job_store.sweep, service.database), 1.0),

@@ -48,6 +48,7 @@ def erase_records(service: Service, caller: Caller, request: ErasureRequest) -> 
             code="still_arriving",
         )
     service.job_news.set()
+    service.decisions.forget_erased()
     service.database.forget_history()
     return Erasure(erased=count, not_reached=_not_reached(service))
 

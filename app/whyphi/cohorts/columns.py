@@ -1,0 +1,216 @@
+"""Decisions as Arrow tables, and the selection of a cohort's rows from one.
+
+A table holds decisions of one version. It has the columns of `_COMMON`, one named `phi:PLAYER` for
+each player, and one named `value:FEATURE` for each feature, of numbers or of text.
+"""
+
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from whyphi.schemas.base import Cell
+from whyphi.schemas.cohorts import Basis, Cohort
+from whyphi.schemas.signature import Feature
+from whyphi.shapley.arrays import Integers
+
+if TYPE_CHECKING:
+    from whyphi.explain.result import Explanations
+
+PHI, VALUE = "phi:", "value:"
+
+_LABELS = pa.map_(pa.string(), pa.string())
+_CODES = pa.list_(pa.string())
+_COMMON = {
+    "position": pa.int64(),  # of the record in the store
+    "time": pa.string(),  # which becomes milliseconds since 1970
+    "basis": pa.string(),  # the JSON of a `Basis`'s fields, in order
+    "outcome": pa.string(),
+    "batch": pa.string(),
+    "tags": _LABELS,
+    "protected": _LABELS,
+    "reasons": _CODES,
+    "warnings": _CODES,
+    "exact": pa.bool_(),
+    "prediction": pa.float64(),
+    "probability": pa.float64(),
+    "base_value": pa.float64(),
+}
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+class TableBuilder:
+    """Gathers the decisions of one version from their records."""
+
+    def __init__(self, features: Sequence[Feature]) -> None:
+        self._features = features
+        self._players: list[str] = []
+        self._common: list[tuple[Any, ...]] = []
+        self._phi: list[float] = []
+        self._values: list[Cell] = []
+
+    def add(self, position: int, content: Mapping[str, Any]) -> None:
+        """`content` is the parsed payload of a record of the kind `explanation`."""
+        answer = content["answer"]
+        background, output, reasons = answer["background"], answer["output"], answer["reasons"]
+        basis = (
+            *(answer["model"]["version"], background["name"], background["sha256"]),
+            *(output["scale"], output["unit"], output["target"]),
+        )
+        self._common.append(
+            (
+                position,
+                answer.get("decided_at") or answer["created_at"],
+                orjson.dumps(basis).decode(),
+                answer.get("outcome"),
+                content["batch_id"],
+                answer.get("tags") or None,
+                content.get("protected"),
+                tuple({each["code"]: 0 for each in reasons}) if reasons else (),
+                tuple({each["code"]: 0 for each in answer["warnings"]}),
+                answer["explainer"]["exact"],
+                answer["prediction"],
+                answer["probability"],
+                answer["base_value"],
+            )
+        )
+        # All the records of a version list its players and its features in one order.
+        self._players = self._players or list(answer["phi"])
+        self._phi.extend(answer["phi"].values())
+        self._values.extend(answer["values"].values())
+
+    def table(self) -> pa.Table:
+        common = dict(zip(_COMMON, zip(*self._common, strict=True), strict=True))
+        phi = np.array(self._phi, float).reshape(-1, len(self._players))
+        return _table(common, self._players, phi, self._features, self._values)
+
+
+def table_of(result: "Explanations") -> pa.Table:
+    """The table of rows that were explained in this process. They have no time and no outcome."""
+    count, warnings = len(result), result.warnings
+    reasons = result.reasons or [[]] * count
+    common: dict[str, Any] = {name: [None] * count for name in _COMMON} | {
+        "position": np.arange(count),
+        "time": ["1970-01-01T00:00:00.000Z"] * count,
+        "basis": [
+            orjson.dumps((0, None, "", result.scale, result.unit, target)).decode()
+            for target in result.target
+        ],
+        "reasons": [[*{each["code"]: 0 for each in given}] for given in reasons],
+        "warnings": [[each.code for each in warnings.get(row, ())] for row in range(count)],
+        "exact": result.exact,
+        "prediction": result.prediction,
+        "base_value": result.base_value,
+    }
+    if result.probability is not None:
+        common["probability"] = result.probability
+    values = [cell for row in result.values for cell in row]
+    table = _table(common, result.players, result.phi, result.signature.features, values)
+    return encoded(table.filter([row not in result.errors for row in range(count)]))
+
+
+def _table(
+    common: Mapping[str, Any],
+    players: Sequence[str],
+    phi: Any,
+    features: Sequence[Feature],
+    values: list[Cell],
+) -> pa.Table:
+    """`values` has all the cells, row after row."""
+    columns = {name: pa.array(common[name], kind) for name, kind in _COMMON.items()}
+    columns["time"] = columns["time"].cast(pa.timestamp("ms", "UTC")).cast(pa.int64())
+    columns |= {PHI + player: pa.array(phi[:, place]) for place, player in enumerate(players)}
+    for place, feature in enumerate(features):
+        cells = values[place :: len(features)]
+        columns[VALUE + feature.name] = (
+            pa.array(np.array(cells, float), from_pandas=True)
+            if feature.type == "number"
+            else pa.array([None if cell is None else as_text(cell) for cell in cells], pa.string())
+        )
+    return pa.table(columns)
+
+
+def as_text(label: Cell) -> str:
+    """A label as JSON spells it, without quotes."""
+    return label if isinstance(label, str) else str(label).lower().removesuffix(".0")
+
+
+def encoded(table: pa.Table) -> pa.Table:
+    """In one chunk, with each column of text as codes for just the texts that its rows have."""
+    columns = [
+        column.cast(pa.string()).combine_chunks().dictionary_encode()
+        if pa.types.is_string(column.type) or pa.types.is_dictionary(column.type)
+        else column.combine_chunks()
+        for column in table.columns
+    ]
+    return pa.table(columns, names=table.column_names)
+
+
+def names(table: pa.Table, prefix: str) -> list[str]:
+    """The players, for `PHI`, or the features, for `VALUE`."""
+    return [name[len(prefix) :] for name in table.column_names if name.startswith(prefix)]
+
+
+def codes(column: Any) -> tuple[Integers, list[Any]]:
+    """A code for each row, and the value that each code stands for. The last is None."""
+    coded = pc.dictionary_encode(column).combine_chunks()
+    labels = [*coded.dictionary.to_pylist(), None]
+    return coded.indices.fill_null(len(labels) - 1).to_numpy().astype(np.int64), labels
+
+
+def label(table: pa.Table, kind: str, name: str) -> Any:
+    """Each row's value of one of its `tags`, or of its `protected` attributes."""
+    return pc.map_lookup(table[kind], pa.scalar(name), "first")
+
+
+def read_basis(text: str) -> Basis:
+    return Basis(**dict(zip(Basis.model_fields, orjson.loads(text), strict=True)))
+
+
+def period(cohort: Cohort) -> tuple[int, int]:
+    """The cohort's first millisecond, and the one after its last."""
+    start, stop = (
+        default
+        if moment is None
+        else -((_EPOCH - moment.replace(tzinfo=moment.tzinfo or UTC)) // timedelta(milliseconds=1))
+        for moment, default in ((cohort.since, -(2**62)), (cohort.until, 2**62))
+    )
+    return start, stop
+
+
+def select(table: pa.Table, cohort: Cohort) -> pa.Table:
+    """The rows that belong to a cohort, whose `version` must be a number if it has one."""
+    start, stop = period(cohort)
+    time = table["time"].to_numpy()
+    keep = (time >= start) & (time < stop)
+
+    basis, texts = codes(table["basis"])
+    keep &= np.array([_has_basis(cohort, read_basis(text)) for text in texts[:-1]], bool)[basis]
+    equalities = [
+        *((table[name], getattr(cohort, name)) for name in ("outcome", "batch")),
+        *((label(table, "tags", name), text) for name, text in cohort.tags.items()),
+        *((label(table, "protected", name), text) for name, text in cohort.protected.items()),
+    ]
+    for column, wanted in equalities:
+        if wanted is not None:
+            keep &= pc.equal(column, wanted).fill_null(False).to_numpy()
+    for name, wanted in (("reasons", cohort.reason), ("warnings", cohort.warning)):
+        if wanted is not None:
+            is_wanted = pc.equal(pc.list_flatten(table[name]), wanted)
+            has_code = np.zeros(len(table), bool)
+            has_code[pc.list_parent_indices(table[name]).filter(is_wanted).to_numpy()] = True
+            keep &= has_code
+    return table if keep.all() else table.filter(keep)
+
+
+def _has_basis(cohort: Cohort, basis: Basis) -> bool:
+    return (
+        cohort.version in (None, str(basis.version))
+        and cohort.background in (None, basis.background, basis.background_sha256)
+        and cohort.scale in (None, basis.scale)
+        and (cohort.target is None or as_text(cohort.target) == as_text(basis.target))
+    )

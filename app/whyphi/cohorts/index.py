@@ -1,0 +1,276 @@
+"""A copy of the decisions in columns, which each process builds from the records when asked.
+
+Nothing here is a source of truth. The columns are in temporary files that have no name, so the
+system removes them when the process ends, and no backup or stopped replica holds any. While the
+process runs, it follows the store's acts of erasure and rewrites what they touch.
+"""
+
+import mmap
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from weakref import finalize
+
+import numpy as np
+import orjson
+import pyarrow as pa
+from sqlalchemy import ColumnElement, Connection, select
+
+from whyphi.cohorts import columns
+from whyphi.records.erasure import ERASURE_ACT
+from whyphi.records.search import StoredRow
+from whyphi.registry.reading import read_model
+from whyphi.schemas.cohorts import Cohort
+from whyphi.schemas.errors import Unavailable
+from whyphi.schemas.signature import Feature
+from whyphi.shapley.arrays import Integers
+from whyphi.store.database import Database
+from whyphi.store.tables import records
+
+_SEGMENT_BYTES = 24 * 2**20
+_IN_MEMORY_BYTES = 2**18  # a smaller segment is not worth a file descriptor
+_STEP_POSITIONS = 50_000  # of the store, for each turn of the lock
+_STEP_BYTES = 8 * 2**20  # of payloads, likewise
+_ROWS_PER_PAUSE = 8
+
+# Records from before repeats were marked keep their decision's hash here, to find their repeats.
+_UNMARKED = "unmarked_decision"
+
+
+class _Segment:
+    """A table of one version's decisions, in the order of their positions. It never changes."""
+
+    def __init__(self, table: pa.Table, directory: Path) -> None:
+        table = columns.encoded(table)
+        positions, times = table["position"].to_numpy(), table["time"].to_numpy()
+        self.first, self.last = int(positions[0]), int(positions[-1])
+        self.earliest, self.latest = int(times.min()), int(times.max())
+        self.has_unmarked = table[_UNMARKED].null_count < len(table)
+        self.size: int = table.nbytes
+        self._table = table if self.size < _IN_MEMORY_BYTES else None
+        if self._table is None:
+            self._file = tempfile.TemporaryFile(dir=directory, buffering=0)  # noqa: SIM115
+            finalize(self, self._file.close)  # once no query is reading it
+            with pa.ipc.new_file(self._file, table.schema) as writer:
+                writer.write_table(table)
+
+    def read(self) -> pa.Table:
+        """Mapped for as long as the table is used, so a scan holds one segment at a time."""
+        if self._table is not None:
+            return self._table
+        mapped = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        return pa.ipc.open_file(pa.py_buffer(mapped)).read_all()
+
+
+@dataclass
+class _Model:
+    read_to: int = 0  # the last position that has been looked at
+    features: dict[int, Sequence[Feature]] = field(default_factory=dict)
+    segments: dict[int, list[_Segment]] = field(default_factory=dict)  # by version
+    repeats: Integers | None = None  # the positions of unmarked repeats, once worked out
+
+
+class Snapshot:
+    """A model's decisions as of one moment. Drop it soon: it keeps what is erased later."""
+
+    def __init__(self, segments: dict[int, list[_Segment]], repeats: Integers) -> None:
+        self._segments = segments
+        self._repeats = repeats
+
+    def tables(self, cohort: Cohort) -> Iterator[pa.Table]:
+        """The cohort's decisions, in the layout of `columns`. Its `version` must be a number."""
+        start, stop = columns.period(cohort)
+        for version, segments in sorted(self._segments.items()):
+            if cohort.version not in (None, str(version)):
+                continue
+            for segment in segments:
+                if segment.latest >= start and segment.earliest < stop:
+                    table = _without(segment.read(), self._repeats).drop_columns(_UNMARKED)
+                    if len(table) and len(table := columns.select(table, cohort)):
+                        yield table
+
+
+class DecisionIndex:
+    """Safe to share between threads. Call `forget_erased` often, whether or not anyone asks."""
+
+    def __init__(self, database: Database, directory: Path) -> None:
+        self._database = database
+        self._directory = directory
+        self._lock, self._next_turn = threading.Lock(), threading.Lock()
+        self._models: dict[str, _Model] = {}
+        self._checked: tuple[int, str] = (0, "")  # the last record looked at for erasures
+
+    def snapshot(self, name: str) -> Snapshot:
+        """Every decision that was committed before this call, less those that are erased."""
+        with self._database.read() as connection:
+            head, _ = _head(connection)
+        while True:
+            with self._turn(), self._database.read() as connection:
+                self._forget_erased(connection)
+                model = self._models.setdefault(name, _Model())
+                head = min(head, self._checked[0])
+                if model.read_to >= head:
+                    segments = {version: [*each] for version, each in model.segments.items()}
+                    if model.repeats is None:
+                        model.repeats = _unmarked_repeats(model)
+                    return Snapshot(segments, model.repeats)
+                self._read_more(connection, name, model, head)
+
+    def forget_erased(self) -> None:
+        """Drop whatever any replica has erased or expired since the last call."""
+        if self._models:
+            with self._turn(), self._database.read() as connection:
+                self._forget_erased(connection)
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        # With one lock, a long first reading would take it again before an erasure had woken.
+        with self._next_turn:
+            self._lock.acquire()
+        try:
+            yield
+        except OSError as error:
+            self._models.clear()  # since a segment that can't be rewritten would keep its rows
+            detail = (
+                f"The cohorts' columns can't be written in the data directory: {error.strerror}."
+            )
+            raise Unavailable(detail, code="columns_unavailable") from error
+        finally:
+            self._lock.release()
+
+    def _forget_erased(self, connection: Connection) -> None:
+        (checked, checked_id), head = self._checked, _head(connection)
+        if connection.scalar(select(records.c.id).filter_by(position=checked)) != checked_id:
+            self._models.clear()  # the store was restored from a backup
+        if self._models:
+            acts = select(records.c.payload).where(
+                _between(checked, head[0]), records.c.kind + "" == "act"
+            )
+            contents = map(orjson.loads, filter(None, connection.scalars(acts)))
+            erased = [
+                each["details"]["positions"] for each in contents if each["action"] == ERASURE_ACT
+            ]
+            if erased:
+                self._remove(np.unique(np.concatenate(erased)).astype(np.int64))
+        self._checked = head
+
+    def _remove(self, positions: Integers) -> None:
+        for model in self._models.values():
+            for segments in model.segments.values():
+                for segment in [*segments]:
+                    if not len(_within(positions, segment.first, segment.last)):
+                        continue
+                    left = _without(table := segment.read(), positions)
+                    if len(left) < len(table):
+                        place = segments.index(segment)
+                        rewritten = [_Segment(left, self._directory)] if len(left) else []
+                        segments[place : place + 1] = rewritten
+                        if segment.has_unmarked:
+                            model.repeats = None
+
+    def _read_more(self, connection: Connection, name: str, model: _Model, head: int) -> None:
+        builders: dict[int, columns.TableBuilder] = {}
+        unmarked: dict[int, list[bytes | None]] = {}
+        rows, read_to = _next_rows(connection, name, model.read_to, head)
+        for count, (position, version, decision_hash, payload) in enumerate(rows):
+            if count % _ROWS_PER_PAUSE == 0:
+                time.sleep(0)  # lets a waiting request have the GIL
+            content = orjson.loads(payload)
+            if content["answer"].get("repeat_of") is not None:
+                continue
+            if version not in builders:
+                if version not in model.features:
+                    versions = read_model(connection, name).versions
+                    model.features = {each.version: each.features for each in versions}
+                builders[version] = columns.TableBuilder(model.features[version])
+                unmarked[version] = []
+            builders[version].add(position, content)
+            unmarked[version].append(None if "repeat_of" in content["answer"] else decision_hash)
+
+        extended = {}
+        for version, builder in builders.items():
+            hashes = pa.array(unmarked[version], pa.binary())
+            table = builder.table().append_column(_UNMARKED, hashes)
+            extended[version] = self._extended(model.segments.get(version, []), table)
+            if hashes.null_count < len(hashes):
+                model.repeats = None
+        model.segments |= extended
+        model.read_to = read_to
+
+    def _extended(self, segments: list[_Segment], table: pa.Table) -> list[_Segment]:
+        """Merges the last segments while they are of like size, so that a row is seldom copied."""
+        segments, tables = [*segments], [columns.encoded(table)]
+        size = tables[0].nbytes
+        while segments and segments[-1].size <= min(2 * size, _SEGMENT_BYTES - size):
+            size += segments[-1].size
+            tables.insert(0, segments.pop().read())
+        return [*segments, _Segment(pa.concat_tables(tables), self._directory)]
+
+
+def _head(connection: Connection) -> tuple[int, str]:
+    """The last record's position and id. Records are committed in the order of their positions."""
+    last = select(records.c.position, records.c.id).order_by(records.c.position.desc()).limit(1)
+    position, record_id = connection.execute(last).first() or (0, "")
+    return position, record_id
+
+
+def _between(after: int, last: int) -> ColumnElement[bool]:
+    return (records.c.position > after) & (records.c.position <= last)
+
+
+def _next_rows(
+    connection: Connection, name: str, after: int, head: int
+) -> tuple[list[StoredRow], int]:
+    """A model's next live explanations that are not derived, and the position that they reach."""
+    last = min(after + _STEP_POSITIONS, head)
+    wanted = select(*records.c["position", "version", "decision_hash", "payload"]).where(
+        # Appending nothing keeps the database from choosing the model's index over the positions.
+        records.c.model + "" == name,
+        records.c.kind == "explanation",
+        records.c.derived_from.is_(None),
+        records.c.payload.is_not(None),
+    )
+    rows: list[StoredRow] = []
+    size = 0
+    while size < _STEP_BYTES:
+        # About a megabyte at a time, once the size of a record is known.
+        limit = max(2**20 * len(rows) // size, 1) if rows else 16
+        query = wanted.where(_between(after, last)).order_by(records.c.position).limit(limit)
+        rows += (more := connection.execute(query).all())
+        if len(more) < limit:
+            return rows, last
+        size += sum(len(row[-1]) for row in more)
+        after = more[-1].position
+    return rows, after
+
+
+def _unmarked_repeats(model: _Model) -> Integers:
+    """The positions of unmarked records whose decision has an earlier one."""
+    tables = [
+        segment.read().select(["position", _UNMARKED]).drop_null()
+        for segments in model.segments.values()
+        for segment in segments
+        if segment.has_unmarked
+    ]
+    if not tables:
+        return np.empty(0, np.int64)
+    table = pa.concat_tables(tables)
+    firsts = table.group_by(_UNMARKED, use_threads=False).aggregate([("position", "min")])
+    positions = table["position"].to_numpy()
+    return np.sort(positions[~np.isin(positions, firsts["position_min"].to_numpy())])
+
+
+def _within(positions: Integers, first: int, last: int) -> Integers:
+    start, stop = np.searchsorted(positions, [first, last + 1])
+    return positions[start:stop]
+
+
+def _without(table: pa.Table, positions: Integers) -> pa.Table:
+    """`positions` are sorted."""
+    own = table["position"].to_numpy()
+    nearby = _within(positions, own[0], own[-1])
+    return table.filter(~np.isin(own, nearby)) if len(nearby) else table
