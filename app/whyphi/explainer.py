@@ -1,6 +1,9 @@
 """The engine, in process."""
 
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import closing
+from hashlib import sha256
 from typing import Any, Literal, get_args
 
 from loky import cpu_count
@@ -11,20 +14,25 @@ from whyphi.explain.background.rows import build_background
 from whyphi.explain.cost import evaluations_by_row
 from whyphi.explain.decision import check_rule, with_model_threshold
 from whyphi.explain.engine import DEFAULT_MEMORY_BUDGET, Engine
+from whyphi.explain.plan import Plan
 from whyphi.explain.result import Explanations
 from whyphi.models.building import build_model
 from whyphi.models.containers import background_table
+from whyphi.notebook.local import LocalExplanations
+from whyphi.notebook.progress import ProgressBar, is_watched
 from whyphi.recourse.search import RecourseSearch, settle_question
 from whyphi.schemas.base import Label, Method, Scale
 from whyphi.schemas.decisions import Changeable, DecisionRule
 from whyphi.schemas.errors import invalid_field
-from whyphi.schemas.explanations import Options
+from whyphi.schemas.explanations import BackgroundLabel, Options
 from whyphi.schemas.recourse import RecourseOptions, RecourseResult
 from whyphi.schemas.signature import Offset
 from whyphi.schemas.specs import ModelFacts, Summary
 from whyphi.schemas.validation import validate
+from whyphi.tables.rows import ParsedRows
 
 _METHODS = get_args(Method)
+_BLOCK_SECONDS = 0.5
 # Days of work for the cheapest model.
 _MAX_EVALUATIONS_PER_ROW = 10**12
 
@@ -113,6 +121,14 @@ class Explainer:
             memory_budget=arguments.memory_budget,
         )
         self.players = self._engine.players.names
+        self._groups = arguments.groups
+        self._background = BackgroundLabel(
+            name=None,
+            description="as given to the explainer",
+            rows=len(self._engine.background.weights),
+            summary=arguments.summary,
+            sha256=sha256(self._engine.background.to_bytes()).hexdigest(),
+        )
         self._threads = arguments.threads or cpu_count()
 
     @property
@@ -135,10 +151,13 @@ class Explainer:
         max_evaluations: int | None = None,
         tolerance: float | None = None,
         seed: int | None = None,
-    ) -> Explanations:
+        reasons: int | None = None,
+        progress: bool | None = None,
+    ) -> LocalExplanations:
         """Explain one row or many. The options are those of `POST /explain`.
 
         The result always has a line for each row, so one row's values are ``result.phi[0]``.
+        `progress` shows a bar during long work; by default, on a terminal or in a notebook.
         Raises `WhyphiError` for the first row that can't be explained.
         """
         options = _options(
@@ -148,6 +167,7 @@ class Explainer:
             max_evaluations=max_evaluations,
             tolerance=tolerance,
             seed=seed,
+            reasons=reasons,
         )
         plan = self._engine.plan(options)
         parsed = self._engine.parser.parse_any(rows)
@@ -156,12 +176,33 @@ class Explainer:
             if needed > _MAX_EVALUATIONS_PER_ROW * len(parsed.rows.values):
                 message = f"Enumeration would take about 2^{needed.bit_length()} evaluations."
                 raise invalid_field("explainer", f"{message} Use 'auto'.", code="too_costly")
-        result = self._engine.explain(plan, parsed, threads=self._threads)
-        if result.errors:
-            index = min(result.errors)
-            result.errors[index].add_note(f"In row {index}, counting from 0.")
-            raise result.errors[index]
-        return result
+        is_shown = is_watched() if progress is None else progress
+        parts = self._explain_blocks(plan, parsed, is_shown)
+        return LocalExplanations.joined(parts, background=self._background, groups=self._groups)
+
+    __call__ = explain
+
+    def _explain_blocks(self, plan: Plan, parsed: ParsedRows, is_shown: bool) -> list[Explanations]:
+        """One block of rows, unless progress is shown: then blocks grow to about half a second."""
+        rows, errors = parsed
+        total, done, started = len(rows.values), 0, time.monotonic()
+        size = self._threads if is_shown and not errors else total
+        parts: list[Explanations] = []
+        with closing(ProgressBar(is_shown)) as bar:
+            while done < total or not parts:
+                block = ParsedRows(rows._replace(values=rows.values[done : done + size]), errors)
+                parts.append(part := self._engine.explain(plan, block, threads=self._threads))
+                if part.errors:
+                    index = min(part.errors)
+                    part.errors[index].add_note(f"In row {done + index}, counting from 0.")
+                    raise part.errors[index]
+                done += len(part)
+                if done < total:
+                    elapsed = max(time.monotonic() - started, 1e-6)
+                    size = max(self._threads, int(_BLOCK_SECONDS * done / elapsed))
+                    if elapsed > _BLOCK_SECONDS:
+                        bar.show("running", done, total, "rows", (total - done) * elapsed / done)
+        return parts
 
     def recourse(
         self,

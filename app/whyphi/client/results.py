@@ -1,45 +1,30 @@
 """The service's answers, with ways to look at them."""
 
-from typing import TYPE_CHECKING, Any
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Self, overload
 
 import numpy as np
 from pydantic import PrivateAttr
 
 from whyphi.client.encoding import cells
+from whyphi.explain.importance import Importance
+from whyphi.notebook.views import Attributions, BatchViews, RowViews, positions
 from whyphi.schemas import explanations, records
-from whyphi.schemas.explanations import RowFailure, RowResult
+from whyphi.schemas.base import Cell, Label
+from whyphi.schemas.explanations import ExplainerLabel, RowFailure, RowResult
 from whyphi.schemas.flat import flatten
-from whyphi.tables.table import Table, as_table, is_pandas
+from whyphi.tables.spelling import spell
+from whyphi.tables.table import as_table, is_pandas
 
 if TYPE_CHECKING:
     import pandas as pd
-    import shap
-    from matplotlib.figure import Figure
 
 
-class Explanation(explanations.Explanation):
+class Explanation(RowViews, explanations.Explanation):
     """One row's explanation. A notebook shows its waterfall."""
-
-    def waterfall(self) -> "Figure":
-        from whyphi.plots.waterfall import waterfall
-
-        return waterfall(self)
-
-    def _repr_svg_(self) -> str:
-        from whyphi.plots.rendering import render
-
-        return render(self.waterfall(), "svg").decode()
-
-    def to_shap(self) -> "shap.Explanation":
-        """For shap's plots. A group has no value of its own, so its `data` is NaN."""
-        players, errors = list(self.phi), self.sampling_error
-        return _shap(
-            players,
-            values=np.array(list(self.phi.values())),
-            base_values=self.base_value,
-            data=_numbers_if_possible([self.values.get(player) for player in players]),
-            error_std=errors and np.array([errors[player] for player in players]),
-        )
 
 
 class ExplanationRecord(records.ExplanationRecord, Explanation):
@@ -50,8 +35,11 @@ class RecordPage(records.RecordPage):
     items: list[ExplanationRecord | records.RefusalRecord]  # type: ignore[assignment]
 
 
-class BatchExplanation(explanations.BatchExplanation):
-    """`results` has a `RowResult` or a `RowFailure` for each row, in order."""
+class BatchExplanation(BatchViews, explanations.BatchExplanation):
+    """`results` has a `RowResult` or a `RowFailure` for each row, in order.
+
+    `batch[0]` is one row's whole `Explanation`. A slice, a list or a mask selects rows.
+    """
 
     _rows: Any = PrivateAttr(default=None)
 
@@ -81,22 +69,99 @@ class BatchExplanation(explanations.BatchExplanation):
         ]
         return frame.astype(dict.fromkeys([*numbers, "prediction", "probability"], float))
 
-    def to_shap(self) -> "shap.Explanation":
-        """For shap's plots: (rows, players). A row that failed is NaN throughout."""
+    def __len__(self) -> int:
+        return len(self.results)
+
+    def __iter__(self) -> Iterator[Explanation | RowFailure]:  # type: ignore[override]
+        return (self[at] for at in range(len(self)))
+
+    @overload
+    def __getitem__(self, key: int) -> Explanation | RowFailure: ...
+    @overload
+    def __getitem__(self, key: Any) -> Self: ...
+    def __getitem__(self, key: Any) -> Self | Explanation | RowFailure:
+        chosen = positions(key, len(self))
+        if isinstance(chosen, int):
+            return self._row(chosen)
+        results = [self.results[at] for at in chosen]
+        part = self.model_copy(update={"results": results, **self._summary_of(results)})
+        if is_pandas(self._rows, "DataFrame"):
+            part._rows = self._rows.iloc[chosen]
+        elif self._rows is not None:
+            part._rows = [self._rows[at] for at in chosen]
+        part.__dict__.pop("_cells", None)
+        return part
+
+    def _row(self, at: int) -> Explanation | RowFailure:
+        if isinstance(result := self.results[at], RowFailure):
+            return result
+        given = vars(self) | vars(result)
+        given["output"] = self.output.model_copy(update={"target": result.target})
+        given["explainer"] = ExplainerLabel(type=result.explainer, **vars(result))
+        given["values"] = {name: column[at] for name, column in self._cells.items()}
+        return Explanation(**given)
+
+    def _summary_of(self, results: list[RowResult | RowFailure]) -> dict[str, Any]:
+        """The labels that depend on which rows there are."""
+        good = [each for each in results if isinstance(each, RowResult)]
+        by_target = defaultdict[Label | None, Importance](partial(Importance, self.players))
+        for each in good:
+            by_target[each.target].add(np.array([list(each.phi.values())]))
+            if each.sampling_error is not None:
+                by_target[each.target].add_error(np.array(list(each.sampling_error.values())))
+        [(target, lone)] = by_target.items() if len(by_target) == 1 else [(None, None)]
+        several = {} if lone else {spell(k): each for k, each in by_target.items() if k is not None}
+        errors = {name: error for name, each in several.items() if (error := each.standard_error())}
+        work = {
+            "exact": bool(good) and all(each.exact for each in good),
+            "evaluations": sum(each.evaluations for each in good),
+            "converged": all(each.converged for each in good),
+        }
+        return {
+            "output": self.output.model_copy(update={"target": target}),
+            "explainer": self.explainer.model_copy(update=work),
+            "importance": lone and lone.mean(),
+            "importance_error": lone and lone.standard_error(),
+            "importance_by_target": {name: each.mean() for name, each in several.items()} or None,
+            "importance_error_by_target": errors or None,
+        }
+
+    @cached_property
+    def _cells(self) -> dict[str, list[Cell]]:
+        """The values of each player that is a column of the remembered rows."""
+        if self._rows is None:
+            return {}
+        table, players = as_table(self._rows), self.players
+        if table.columns is not None:
+            columns = {name: table.column(name) for name in players if table.find(name)}
+        else:
+            is_matched = table.n_columns == len(players)
+            columns = dict(zip(players, table.data, strict=True)) if is_matched else {}
+        return {name: list(map(_as_answered, cells(column))) for name, column in columns.items()}
+
+    def _attributions(self) -> Attributions:
         players = self.players
-        values = np.full((len(self.results), len(players)), np.nan)
-        base_values, errors = np.full(len(values), np.nan), np.zeros_like(values)
+        phi = np.full((len(self), len(players)), np.nan)
+        totals, errors = np.full((2, len(self)), np.nan), np.zeros_like(phi)
         for at, result in enumerate(self.results):
             if isinstance(result, RowResult):
-                values[at], base_values[at] = list(result.phi.values()), result.base_value
+                phi[at] = list(result.phi.values())
+                totals[:, at] = result.base_value, result.prediction
                 if result.sampling_error is not None:
                     errors[at] = [result.sampling_error[player] for player in players]
-        return _shap(
-            players,
-            values=values,
-            base_values=base_values,
-            data=None if self._rows is None else _feature_values(as_table(self._rows), players),
-            error_std=None if self.explainer.exact else errors,
+        return Attributions(
+            players=players,
+            phi=phi,
+            base_value=totals[0],
+            prediction=totals[1],
+            sampling_error=None if self.explainer.exact else errors,
+            targets=[getattr(result, "target", None) for result in self.results],
+            cells=self._cells,
+            groups={},
+            model=self.model,
+            background=self.background,
+            output=self.output,
+            explainer=self.explainer,
         )
 
     def __repr_args__(self) -> Any:
@@ -113,27 +178,8 @@ def _as_data(result: RowResult | RowFailure) -> dict[str, Any]:
     return {**vars(result), "reasons": list(reasons), "warnings": list(warnings)}
 
 
-def _feature_values(table: Table, players: list[str]) -> Any:
-    """(rows, players), or None where unnamed columns can't be matched with players."""
-    if table.columns is not None:
-        names = [table.find(player) for player in players]
-        columns = [cells(table.column(name)) if name else [None] * len(table) for name in names]
-    elif table.n_columns == len(players):
-        columns = [cells(column) for column in table.data]
-    else:
-        return None
-    flat = [cell for row in zip(*columns, strict=True) for cell in row]
-    return _numbers_if_possible(flat).reshape(len(table), len(players))
-
-
-def _numbers_if_possible(values: list[Any]) -> Any:
-    values = [np.nan if value is None or isinstance(value, list) else value for value in values]
-    return np.array(values, dtype=object if str in set(map(type, values)) else float)
-
-
-def _shap(players: list[str], **arrays: Any) -> "shap.Explanation":
-    try:
-        import shap
-    except ModuleNotFoundError as error:
-        raise ImportError("`to_shap` needs shap: run `pip install shap`.") from error
-    return shap.Explanation(feature_names=players, **arrays)
+def _as_answered(cell: Any) -> Cell:
+    """A cell that no feature takes is sent as a list, and its row failed."""
+    if isinstance(cell, float) and math.isinf(cell):
+        return "Infinity" if cell > 0 else "-Infinity"
+    return None if isinstance(cell, list) else cell

@@ -1,9 +1,6 @@
 """What every operation builds on: the server's address, retries, and following jobs."""
 
-import shutil
-import sys
 from contextlib import closing, suppress
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +12,11 @@ from whyphi.client.encoding import json_bytes
 from whyphi.client.exchange import exchange, parse, route
 from whyphi.client.options import given
 from whyphi.client.steps import Call, Steps, work
+from whyphi.notebook.progress import ProgressBar, is_watched
 from whyphi.schemas.errors import Conflict, WhyphiError, from_problem
 from whyphi.schemas.jobs import Job
 from whyphi.schemas.validation import Schema
 
-_BAR_WIDTH = 20
 _CONNECT_SECONDS = 5
 # A larger answer is parsed off the event loop.
 _SMALL_BYTES = 64 * 1024
@@ -54,7 +51,7 @@ class Session:
         self.url = find_url(url)
         self._timeout = timeout
         self._retries = retries
-        self._shows_progress = _is_watched() if progress is None else progress
+        self._shows_progress = is_watched() if progress is None else progress
         headers = {
             "Authorization": f"Bearer {find_key(key, self.url, data_dir)}",
             "User-Agent": f"whyphi/{__version__}",
@@ -105,7 +102,7 @@ class Session:
         """Waits until the job has succeeded, or raises what ended it."""
         wait = min(1 if self._shows_progress else 20, self._timeout / 2)
         poll = Call("GET", route("jobs", job_id), {"wait": wait})
-        with closing(_ProgressBar(self._shows_progress)) as bar:
+        with closing(ProgressBar(self._shows_progress)) as bar:
             while True:
                 try:
                     retries = self._retries * _JOB_RETRIES_FACTOR
@@ -120,7 +117,10 @@ class Session:
                     raise from_problem(job.error)
                 if job.status not in ("queued", "running"):
                     raise Conflict(f"The job {job_id} was {job.status}.", code="job_cancelled")
-                bar.show(job)
+                progress = job.progress
+                bar.show(
+                    job.status, progress.done, progress.total, progress.unit, progress.seconds_left
+                )
 
 
 def _result_call(job_id: str, like: Call) -> Call:
@@ -132,34 +132,3 @@ def _result_call(job_id: str, like: Call) -> Call:
 def json_call(method: str, path: str, content: object, *, repeatable: bool = False) -> Call:
     headers = {"Content-Type": "application/json"}
     return Call(method, path, headers=headers, body=json_bytes(content), repeatable=repeatable)
-
-
-def _is_watched() -> bool:
-    """Whether a person is likely to be looking: at a terminal, or in a notebook."""
-    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-
-
-class _ProgressBar:
-    """One line on stderr, drawn over itself. A notebook shows that without any widget."""
-
-    def __init__(self, is_shown: bool) -> None:
-        self._is_shown = is_shown
-        self._width = 0
-
-    def show(self, job: Job) -> None:
-        if not self._is_shown:
-            return
-        progress = job.progress
-        share = progress.done / max(progress.total, 1)
-        bar = ("#" * round(share * _BAR_WIDTH)).ljust(_BAR_WIDTH, "-")
-        line = f"{job.status} [{bar}] {progress.done:,}/{progress.total:,} {progress.unit}"
-        if progress.seconds_left is not None:
-            line += f", {timedelta(seconds=round(progress.seconds_left))} left"
-        # A line that wraps can't be drawn over.
-        line = line[: shutil.get_terminal_size().columns - 1].ljust(self._width)
-        self._width = len(line)
-        print(f"\r{line}", end="", file=sys.stderr, flush=True)
-
-    def close(self) -> None:
-        if self._width:
-            print("\r" + " " * self._width + "\r", end="", file=sys.stderr, flush=True)

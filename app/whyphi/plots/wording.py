@@ -178,11 +178,13 @@ def accuracy(explainer: ExplainerLabel) -> str:
     return f"estimated from {counted(explainer.evaluations, 'model evaluation')}"
 
 
-def caption(model: ModelLabel, background: BackgroundLabel, explainer: ExplainerLabel) -> list[str]:
-    """Two sentences, without which a chart's numbers can't be read."""
+def caption(
+    model: ModelLabel | None, background: BackgroundLabel, explainer: ExplainerLabel
+) -> list[str]:
+    """Two sentences, without which a chart's numbers can't be read. In process, `model` is None."""
+    named = f"Model {model.name}, version {model.version}. " if model else ""
     return [
-        f"Model {model.name}, version {model.version}. "
-        f"Explainer: {explainer.type}, {accuracy(explainer)}.",
+        f"{named}Explainer: {explainer.type}, {accuracy(explainer)}.",
         f"Background ({background_size(background)}): {background.description}",
     ]
 

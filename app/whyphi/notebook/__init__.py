@@ -1,0 +1,1 @@
+"""What results offer in a notebook, whether they were made in process or by a server."""
