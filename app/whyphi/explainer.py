@@ -10,6 +10,8 @@ from loky import cpu_count
 from numpy.typing import ArrayLike
 from pydantic import Field
 
+from whyphi.cohorts.columns import table_of
+from whyphi.cohorts.comparison import compare
 from whyphi.explain.background.rows import build_background
 from whyphi.explain.cost import evaluations_by_row
 from whyphi.explain.decision import check_rule, with_model_threshold
@@ -22,6 +24,7 @@ from whyphi.notebook.local import LocalExplanations
 from whyphi.notebook.progress import ProgressBar, is_watched
 from whyphi.recourse.search import RecourseSearch, settle_question
 from whyphi.schemas.base import Label, Method, Scale
+from whyphi.schemas.cohorts import Comparison
 from whyphi.schemas.decisions import Changeable, DecisionRule
 from whyphi.schemas.errors import invalid_field
 from whyphi.schemas.explanations import BackgroundLabel, Options
@@ -203,6 +206,16 @@ class Explainer:
                     if elapsed > _BLOCK_SECONDS:
                         bar.show("running", done, total, "rows", (total - done) * elapsed / done)
         return parts
+
+    def compare(self, baseline: Any, current: Any, **options: Any) -> Comparison:
+        """Find which players moved the predictions between two tables of rows.
+
+        Both are explained with `explain`'s options. The result is that of the service's comparison.
+        """
+        if self.signature.find_target(options.get("target")) is None:
+            raise invalid_field("target", "Name the class to compare: the model has more than two.")
+        old, new = (table_of(self.explain(rows, **options)) for rows in (baseline, current))
+        return compare([old], [new], {0: self._groups})  # `table_of` calls every model version 0
 
     def recourse(
         self,

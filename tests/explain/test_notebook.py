@@ -1,5 +1,6 @@
 """Results in process and from a server index, draw and convert alike."""
 
+import json
 import re
 import time
 import warnings
@@ -169,7 +170,7 @@ def test_groups_and_mixed_targets():
 
 
 def test_long_work_shows_progress_and_gives_the_same(capsys):
-    pause = 0.0
+    pause = 0.05
 
     def function(rows):
         time.sleep(pause)
@@ -178,9 +179,8 @@ def test_long_work_shows_progress_and_gives_the_same(capsys):
     table = RANDOM.normal(size=(14, 20))
     explainer = whyphi.Explainer(function, table[:3], threads=1)
     options = {"max_evaluations": 1000, "explainer": "permutation", "reasons": 1}
-    quiet = explainer(table, progress=True, **options)
+    quiet = explainer(table, **options)
     assert not capsys.readouterr().err
-    pause = 0.05
     shown = explainer(table, progress=True, **options)
     assert re.search(r"\d+/14 rows", capsys.readouterr().err)
     pause = 0.0
@@ -188,6 +188,19 @@ def test_long_work_shows_progress_and_gives_the_same(capsys):
     with pytest.raises(whyphi.WhyphiError) as caught:
         explainer([*table.tolist(), ["x"] * 20], progress=True, **options)
     assert caught.value.__notes__ == ["In row 14, counting from 0."]
+
+
+def test_comparing_two_frames_finds_the_feature_that_broke():
+    rows = ROWS.sample(400, replace=True, random_state=0)
+    before, after = rows[:200], rows[200:]
+    assert not EXPLAINER.compare(before, after).alert
+    broken = after.assign(debt=after.debt / 100)
+    found = EXPLAINER.compare(before, broken)
+    assert (found.alert, found.players[0].player) == (True, "debt")
+    assert "debt" in found.headline
+    change = MODEL.decision_function(broken).mean() - MODEL.decision_function(before).mean()
+    assert EXPLAINER.compare(before, broken, scale="raw").prediction_change == pytest.approx(change)
+    json.dumps(found.model_dump(mode="json"), allow_nan=False)
 
 
 def test_the_page_on_moving_from_shap():
