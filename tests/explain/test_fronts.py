@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from catboost import CatBoostRegressor
 from lightgbm import LGBMClassifier, LGBMRegressor
+from scipy import sparse
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
 from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestClassifier
@@ -149,6 +150,28 @@ def test_xgboost_takes_the_zeros_of_a_sparse_matrix_for_missing():
     result = Explainer(model, BACKGROUND).explain(ROWS)
     assert (methods(result), result.structure) == (["tree"] * 3, ["known"] * 3)
     assert_matches(result, model.predict, ROWS, BACKGROUND, atol=1e-5)
+
+
+def test_a_ratio_may_be_infinite_in_most_of_the_background():
+    def front(table):
+        return table.assign(cover=table["income"] / (table["debt"] // 60))
+
+    model = make_pipeline(FunctionTransformer(front), lightgbm()).fit(NUMBERS, RISK)
+    result = Explainer(model, NUMBERS[:20]).explain(NUMBERS[20:22])
+    assert methods(result) == ["tree"] * 2
+    assert_matches(result, model.predict, NUMBERS[20:22], NUMBERS[:20])
+
+
+def test_a_front_may_take_and_give_a_sparse_matrix():
+    def front(matrix):
+        return sparse.hstack([matrix, matrix[:, :1].multiply(matrix[:, 1:2])]).tocsr()
+
+    table = NUMBERS.where(NUMBERS.median() < NUMBERS, 0)
+    matrix = sparse.csr_matrix(table)
+    model = make_pipeline(FunctionTransformer(front), Ridge()).fit(matrix, RISK)
+    result = Explainer(model, matrix[:20]).explain(matrix[20:22])
+    assert methods(result) == ["linear"] * 2
+    assert_matches(result, lambda t: model.predict(sparse.csr_matrix(t)), table[20:22], table[:20])
 
 
 def test_polynomial_terms_are_known():

@@ -55,7 +55,7 @@ def _front(features: tuple[Feature, ...]) -> Front:
     """Multiplies each feature by the first."""
     reads = np.eye(_COLUMNS, dtype=np.bool_)
     reads[:, 0] = True
-    intake = Intake(features, np.zeros(_COLUMNS, np.bool_), unchanged(_COLUMNS))
+    intake = Intake(features, unchanged(_COLUMNS))
     return Front(lambda rows: rows.values * rows.values[:, :1], intake, reads, is_known=False)
 
 

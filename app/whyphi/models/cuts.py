@@ -34,7 +34,6 @@ class Intake(NamedTuple):
     """What the rest of a model takes from its front, and how it encodes that for its head."""
 
     columns: tuple[Feature, ...]  # the engineered columns
-    takes_infinity: Flags  # (engineered columns,)
     encoder: Encoder
 
     def read(self, output: Any) -> Floats:
@@ -62,9 +61,10 @@ class Intake(NamedTuple):
 
     def _check(self, values: Floats) -> None:
         takes_missing = np.array([column.accepts_missing for column in self.columns])
+        takes_infinity = np.array([column.accepts_infinity for column in self.columns])
         for what, is_refused in (
             ("a missing value", np.isnan(values).any(axis=0) & ~takes_missing),
-            ("infinity", np.isinf(values).any(axis=0) & ~self.takes_infinity),
+            ("infinity", np.isinf(values).any(axis=0) & ~takes_infinity),
         ):
             if is_refused.any():
                 raise _rejected(f"{what} in the column {self.columns[is_refused.argmax()].name!r}")

@@ -18,7 +18,6 @@ from whyphi.models.adapters import source_for
 from whyphi.models.cuts import Bound, Cut, Intake
 from whyphi.models.model import BlackBox, Front, Model, Scorer
 from whyphi.models.source import NoFastPath
-from whyphi.models.verify.input_checks import answers
 from whyphi.models.verify.probes import Prober
 from whyphi.models.verify.threshold_search import unguarded
 from whyphi.schemas.base import Scale
@@ -27,16 +26,13 @@ from whyphi.schemas.signature import MAX_FEATURES, Signature
 from whyphi.shapley.arrays import Flags, Floats, Integers
 from whyphi.shapley.mixtures.design import find_design
 from whyphi.shapley.mixtures.mixer import trace
-from whyphi.tables.fields import LARGEST
-from whyphi.tables.parser import RowParser
 from whyphi.tables.rows import Rows
-from whyphi.tables.table import Table, as_table, is_pandas
+from whyphi.tables.table import Table, as_table
 
 _CELLS = 16_000_000  # in all paths together, so a wide model gets fewer paths
 _CELLS_PER_CALL = 2_000_000
 _FEWEST_PATHS = 4
 _MAX_REFUSALS = 32
-_COLUMNS_PER_TRIAL = 16  # so few that `answers` singles out every one that is refused
 # A proof is worth some more mixtures than the observed sets need: this many, or twice as many.
 _CHEAP_MIXTURES = 8
 
@@ -50,23 +46,18 @@ def scorers_with_front(
     """
     rest = cut.rest
     if not isinstance(rest, Model):
-        engineered = _engineered(fitted, signature, cut, rows)
-        rest = build(rest, engineered)
+        rest = build(rest, _engineered(fitted, signature, cut, rows))
     closed = {s: each for s, each in rest.scorers.items() if not isinstance(each.head, BlackBox)}
     if not closed:
         raise NoFastPath("The model's last step has no closed form.")
     encoder = next(iter(closed.values())).encoder
     columns = rest.signature.features
-    takes_infinity = np.zeros(len(columns), np.bool_)
-    if rest is not cut.rest:
-        takes_infinity = _takes_infinity(cut.rest, rest, engineered)
-    intake = Intake(columns, takes_infinity, encoder)
+    intake = Intake(columns, encoder)
 
     # Dependencies show even on probes that the rest of the model would refuse.
+    anything = {"accepts_missing": True, "accepts_infinity": True}
     lenient = Intake(
-        tuple(column.model_copy(update={"accepts_missing": True}) for column in columns),
-        np.ones(len(columns), np.bool_),
-        unguarded(encoder),
+        tuple(each.model_copy(update=anything) for each in columns), unguarded(encoder)
     )
     shape = (len(columns), len(signature.features))
     bound = Bound(
@@ -104,7 +95,7 @@ def _transform(
 ) -> Floats:
     def columns(given: Any) -> Floats:
         found = intake.read(code(given))
-        if len(found) != len(given):
+        if len(found) != np.shape(given)[0]:
             raise ValueError("a step drops rows")
         return found
 
@@ -118,39 +109,18 @@ def _feed(fitted: Any, signature: Signature, rows: Rows, call: Callable[[Any], F
 
 
 def _engineered(fitted: Any, signature: Signature, cut: Cut, rows: Rows) -> Table:
-    """The front's output for the background, less the rows that no table can hold."""
+    """The front's output for the background."""
     outputs = []
 
     def keep(given: Any) -> Floats:
         outputs.append(cut.code(given))
-        return np.zeros((len(given), 1))
+        return np.zeros((np.shape(given)[0], 1))
 
     _feed(fitted, signature, rows, keep)
     output = max(outputs, key=lambda each: np.shape(each)[0])  # kinds of row may come apart
     if np.shape(output)[1] > MAX_FEATURES:
         raise NoFastPath("The steps before the model make too many columns.")
-    if is_pandas(output, "DataFrame"):
-        is_huge = (output.select_dtypes("floating").abs() > LARGEST).any(axis=1).to_numpy(bool)
-        return as_table(output[~is_huge].reset_index(drop=True))
-    output = output.toarray() if sparse.issparse(output) else np.asarray(output)
-    if output.dtype.kind == "f":
-        output = output[~(np.abs(output) > LARGEST).any(axis=1)]
-    return as_table(output)
-
-
-def _takes_infinity(fitted: Any, model: Model, background: Table) -> Flags:
-    """For each column, whether the library takes infinity there, as a ratio may give it."""
-    signature = model.signature
-    truth = partial(source_for(fitted).predict, fitted, signature, scale=signature.default_scale)
-    values, unseen = RowParser(signature.features).parse_whole(background)
-    numbers = np.flatnonzero([feature.type == "number" for feature in signature.features])
-    is_taken = np.zeros(values.shape[1], np.bool_)
-    for start in range(0, len(numbers), _COLUMNS_PER_TRIAL):
-        tried = numbers[start : start + _COLUMNS_PER_TRIAL]
-        rows = Rows(np.where(tried[:, None] == np.arange(len(is_taken)), np.inf, values[0]), unseen)
-        outputs = answers(truth, rows, max(1, len(signature.targets)))
-        is_taken[tried] = np.isfinite(outputs).all(axis=1)
-    return is_taken
+    return as_table(output.toarray() if sparse.issparse(output) else output)
 
 
 def _find_reads(

@@ -22,7 +22,7 @@ def through_steps(steps: Sequence[Any], absent_is_missing: bool, given: Any) -> 
 
 def ebm_terms(ebm: Any, given: Any) -> Any:
     """The scores of an explainable boosting machine's terms, each term's classes side by side."""
-    return ebm.eval_terms(given).reshape(len(given), -1)
+    return ebm.eval_terms(given).reshape(np.shape(given)[0], -1)
 
 
 def design_matrix(results: Any, given: Any) -> Any:

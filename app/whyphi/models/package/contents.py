@@ -53,7 +53,6 @@ class _StoredScorer(Request):
 
 class _StoredIntake(Request):
     columns: tuple[Feature, ...]
-    takes_infinity: Any
     encoder: Any
 
 
@@ -91,15 +90,13 @@ def dump_intake(intake: Intake, members: dict[str, bytes]) -> dict[str, Any]:
     """As JSON. Its arrays are added to `members`."""
     return _StoredIntake(
         columns=intake.columns,
-        takes_infinity=portable.dump(intake.takes_infinity, Flags, members),
         encoder=portable.dump(intake.encoder, Steps, members),
     ).model_dump(mode="json")
 
 
 def load_intake(stored: Any, members: Mapping[str, bytes]) -> Intake:
     stored = _StoredIntake.model_validate(stored)
-    takes_infinity = portable.load(stored.takes_infinity, Flags, members)
-    return Intake(stored.columns, takes_infinity, portable.load(stored.encoder, Steps, members))
+    return Intake(stored.columns, portable.load(stored.encoder, Steps, members))
 
 
 def _dump_front(fronted: dict[Scale, Scorer], members: dict[str, bytes]) -> _StoredFront | None:
