@@ -19,7 +19,8 @@ from threadpoolctl import threadpool_limits
 
 import whyphi
 from benchmarks.data import as_numbers, load
-from benchmarks.serving import KEY, heading, line, timed, whyphi_server
+from benchmarks.output import heading, line
+from benchmarks.serving import KEY, timed, whyphi_server
 from benchmarks.tree_models import draw
 
 TOLERANCE = 1e-9  # in log-odds
