@@ -113,7 +113,7 @@ def test_a_developer_tries_a_row_and_takes_it_to_a_shell(open_page, any_server):
         enter(page, any_server, key)
         page.get_by_role("link", name="Models").click()
         page.get_by_role("link", name="coded", exact=True).click()
-        expect_charts(page, 1)  # and none that shows rows
+        expect_charts(page, 2)  # and none that shows rows
         typical = float(page.get_by_label("debt").input_value())
         assert abs((credit().background.debt < typical).mean() - 0.5) < 0.05
 
@@ -198,7 +198,7 @@ def test_awkward_names_stay_text_and_within_the_screen(open_page, any_server, sc
             f"/console/compare?a={issued['id']}&b={issued['id']}": 1,
             f"{record}/report": 1,
             record: 1,
-            f"/console/models/{name}/1": 3,
+            f"/console/models/{name}/1": 4,
         }.items():
             page.goto(path)
             expect_charts(page, charts)

@@ -165,7 +165,7 @@ def _offset_scores(trees: Forest, wanted: Integers, hybrids: Hybrids) -> Floats:
 
 
 def estimator_recipe(estimator: Estimator, *, version: int) -> Recipe:
-    """The recipe of a sampling method. Raise `version` whenever its draws, or its pairs', change."""
+    """The recipe of a sampling method. Raise `version` when its draws or its pairs' change."""
 
     def objection(context: SolverContext) -> str | None:
         count = count_players_read(context)
