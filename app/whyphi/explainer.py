@@ -73,6 +73,9 @@ class Explainer:
     offset
         The column that a booster's training got as `base_margin`, `init_score` or `baseline`,
         such as ``{"feature": "exposure", "transform": "log"}``. Without it, none is applied.
+    explain_after
+        The name of a pipeline's step. Rows are still given raw, and the players are that step's
+        output columns, whose values are in each result's `engineered`.
     threads
         For batches. By default, one for each core.
     memory_budget
@@ -93,6 +96,7 @@ class Explainer:
         dtypes: Mapping[str, str] | None = None,
         missing: float | None = None,
         offset: Offset | Mapping[str, str] | None = None,
+        explain_after: str | None = None,
         threads: int | None = None,
         memory_budget: int = DEFAULT_MEMORY_BUDGET,
     ) -> None:
@@ -104,6 +108,7 @@ class Explainer:
             "dtypes": dtypes,
             "missing": missing,
             "offset": offset,
+            "explain_after": explain_after,
             "groups": groups,
             "summary": summary,
             "threads": threads,
@@ -189,7 +194,8 @@ class Explainer:
         """One block of rows, unless progress is shown: then blocks grow to about half a second."""
         rows, errors = parsed
         total, done, started = len(rows.values), 0, time.monotonic()
-        size = self._threads if is_shown and not errors else total
+        # Each block of engineered rows would have codes of its own for new labels.
+        size = self._threads if is_shown and not (errors or self.signature.engineered) else total
         parts: list[Explanations] = []
         with closing(ProgressBar(is_shown)) as bar:
             while done < total or not parts:

@@ -33,10 +33,12 @@ class Demo(NamedTuple):
 
 
 @contextmanager
-def running_demo(data_dir, stop):
+def running_demo(data_dir, stop, **settings):
     command = [sys.executable, "-m", "whyphi", "demo", "--port", "0", "--data-dir", data_dir]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8"}
-    with subprocess.Popen(command, env=CLEAN, start_new_session=True, **pipes) as process:
+    with subprocess.Popen(
+        command, env=CLEAN | settings, start_new_session=True, **pipes
+    ) as process:
         try:
             out = ""
             while "Serving until" not in out:
@@ -94,9 +96,17 @@ def test_a_second_run_registers_nothing_twice(first_run, demo):
         [loans] = client.model("loans").versions
         assert [each.name for each in loans.backgrounds] == ["all", "near-cutoff"]
         assert all("Synthetic" in each.description for each in loans.backgrounds)
+        assert issued[0].engineered["debt_to_income"] == 13000 / 31000
         for name in ("diabetes", "wine", "breast-cancer"):
             [version] = client.model(name).versions
             assert client.explain(name, [1] * len(version.features)).explainer.exact
+
+
+def test_it_runs_where_no_models_code_may(tmp_path):
+    with running_demo(tmp_path, press_ctrl_c, WHYPHI_MODEL_CODE="forbidden") as demo:
+        assert "does without its ratio" in demo.out
+        with demo.client() as client:
+            assert "debt" in client.search(decision_id="demo-1").items[0].phi
 
 
 def test_what_it_prints_works_when_pasted(demo, tmp_path):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from whyphi.explain.engine import Engine
+from whyphi.explain.engineered import engineered_values
 from whyphi.explain.methods import RECIPES
 from whyphi.explain.plan import Plan
 from whyphi.explain.result import Explanations
@@ -140,6 +141,8 @@ def compare(evidence: Evidence, again: Explanations, engine: Engine) -> Replay:
         cause = "The values differ."
     elif not _pairs_agree(record, again, allowed[0], within_errors):
         cause = "The pairs differ."
+    elif not _engineered_values_agree(record, again, engine.signature.tolerance):
+        cause = "The engineered values differ."
     elif not reasons_agree:
         cause = "The reasons differ."
     elif not _outcome_agrees(record, again, engine.signature.tolerance):
@@ -184,6 +187,16 @@ def _outcome_agrees(record: dict[str, Any], again: Explanations, tolerance: floa
         ruled.cutoff,
     ) and math.isclose(
         record["decision_score"], ruled.scores[0], rel_tol=tolerance, abs_tol=tolerance
+    )
+
+
+def _engineered_values_agree(record: dict[str, Any], again: Explanations, tolerance: float) -> bool:
+    then, now = record.get("engineered") or {}, (engineered_values(again) or [{}])[0]
+    return then.keys() == now.keys() and all(
+        math.isclose(cell, then[name], rel_tol=tolerance, abs_tol=tolerance**2)
+        if isinstance(cell, int | float) and isinstance(then[name], int | float)
+        else cell == then[name]
+        for name, cell in now.items()
     )
 
 

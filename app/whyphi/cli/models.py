@@ -49,6 +49,10 @@ def register(
         str | None,
         typer.Option(help="A booster's offset column: log:exposure or identity:prior_score."),
     ] = None,
+    explain_after: Annotated[
+        str | None,
+        typer.Option(help="A pipeline's step, whose output columns are then the players."),
+    ] = None,
     spec: Annotated[
         str | None,
         typer.Option(
@@ -67,6 +71,7 @@ def register(
         if model is None:
             raise typer.BadParameter("Name a model file; or, for a remote model, give --name.")
         name = re.sub(r"[^A-Za-z0-9._-]+", "-", model.stem).strip("._-")
+    after: dict[str, Any] = {} if explain_after is None else {"explain_after": explain_after}
     registration = client.register(
         name,
         model,
@@ -75,7 +80,7 @@ def register(
         background_name=background_name,
         summary=_summary(summary),
         weight_column=weight_column,
-        **_read_spec(spec) | _offset(offset),
+        **_read_spec(spec) | _offset(offset) | after,
     )
     if as_json:
         say_json(registration)
@@ -182,6 +187,9 @@ def _say_version(version: "ModelVersion") -> None:
     say(f"Model: {version.source}, with the features {_some([f.name for f in version.features])}")
     if version.classes:
         say(f"Classes: {_some(version.classes)}")
+    if version.explain_after:
+        columns = _some([column.name for column in version.engineered])
+        say(f"Explained after the step {version.explain_after}, which makes {columns}")
     if version.offset:
         say(f"Offset: {version.offset.feature} ({version.offset.transform})")
     if version.rule:

@@ -89,7 +89,8 @@ class BatchExplanation(BatchViews, explanations.BatchExplanation):
             part._rows = self._rows.iloc[chosen]
         elif self._rows is not None:
             part._rows = [self._rows[at] for at in chosen]
-        part.__dict__.pop("_cells", None)
+        for cached in ("_cells", "_engineered_cells"):
+            part.__dict__.pop(cached, None)
         return part
 
     def _row(self, at: int) -> Explanation | RowFailure:
@@ -132,12 +133,19 @@ class BatchExplanation(BatchViews, explanations.BatchExplanation):
         if self._rows is None:
             return {}
         table, players = as_table(self._rows), self.players
+        if self._engineered_cells:  # the players are other columns, so all of the rows' are kept
+            players = list(table.columns or ())
         if table.columns is not None:
             columns = {name: table.column(name) for name in players if table.find(name)}
         else:
             is_matched = table.n_columns == len(players)
             columns = dict(zip(players, table.data, strict=True)) if is_matched else {}
         return {name: list(map(_as_answered, cells(column))) for name, column in columns.items()}
+
+    @cached_property
+    def _engineered_cells(self) -> dict[str, list[Cell]]:
+        rows = [getattr(result, "engineered", None) or {} for result in self.results]
+        return {name: [row.get(name) for row in rows] for name in next(filter(None, rows), ())}
 
     def _attributions(self) -> Attributions:
         players = self.players
@@ -156,7 +164,7 @@ class BatchExplanation(BatchViews, explanations.BatchExplanation):
             prediction=totals[1],
             sampling_error=None if self.explainer.exact else errors,
             targets=[getattr(result, "target", None) for result in self.results],
-            cells=self._cells,
+            cells=self._engineered_cells or self._cells,
             groups={},
             model=self.model,
             background=self.background,

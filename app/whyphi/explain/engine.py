@@ -17,6 +17,7 @@ import numpy as np
 
 from whyphi.explain.background.rows import Background
 from whyphi.explain.decision import Boundary, boundary_of
+from whyphi.explain.engineered import engineer_background, engineer_request, with_raw_rows
 from whyphi.explain.fronts import EncodedRows
 from whyphi.explain.methods import RECIPES
 from whyphi.explain.methods.games import GameSolver
@@ -35,7 +36,7 @@ from whyphi.shapley.arrays import Floats, Integers
 from whyphi.shapley.game import Budget, Game, Solution
 from whyphi.shapley.pairs import Pairs, count_pairs, largest_of_matrix
 from whyphi.tables.parser import RowParser
-from whyphi.tables.rows import ParsedRows, Rows
+from whyphi.tables.rows import ParsedRows, Rows, find_refused
 
 DEFAULT_MEMORY_BUDGET = 256 * 2**20
 
@@ -63,11 +64,19 @@ class Engine:
         self.model = model
         self.signature = model.signature
         self.background = background
-        self.players = form_players(model.signature.features, groups)
+        self.players = form_players(model.signature.explained, groups)
         self.parser = RowParser(model.signature.features, background.rows.unseen)
-        traits = {scale: scorer.traits for scale, scorer in model.scorers.items()}
+        # With `explain_after`, the game is that of the model's second half, on engineered rows.
+        self._explained, self._explained_parser = model, self.parser
+        self.explained_background = background
+        if model.engineering is not None:
+            self._explained = model.engineering.rest
+            self._explained_parser = RowParser(model.signature.explained)
+            self.explained_background = engineer_background(model.engineering, background)
+        traits = {scale: scorer.traits for scale, scorer in self._explained.scorers.items()}
         self.budgets = budgets or {scale: each.default_budget for scale, each in traits.items()}
         self.runs_in = {each.runs_in for each in traits.values()}
+        self.runs_in |= {scorer.traits.runs_in for scorer in model.scorers.values()}
         # What a lone row last took, for callers that decide where to run the next one.
         self.row_seconds: dict[Hashable, float] = {}
         # What searches for plans have worked out, which only saves later ones time.
@@ -117,6 +126,7 @@ class Engine:
         row whose values a job has summed from many blocks; it has them by index in `plan.parts`.
         """
         with np.errstate(all="ignore"):  # numbers that are not finite become the rows' errors
+            raw_rows, parsed = parsed.rows, self._engineered(parsed)
             result = self._attribute(plan, parsed, enumerated.get(0), threads)
             for index in expected.keys() - result.errors.keys():
                 try:
@@ -131,17 +141,20 @@ class Engine:
                     source = self._attribute(plan.adverse, parsed, enumerated.get(1), threads)
                     result.errors = source.errors | result.errors
                 result.reasons = catalogued_reasons(
-                    source, plan.catalogue, self.players, self.background.typical, count
+                    source, plan.catalogue, self.players, self.explained_background.typical, count
                 )
             elif count:
                 result.reasons = plain_reasons(result, self.players, self._typical, count)
-        return result
+        if self.model.engineering is None:
+            return result
+        return with_raw_rows(result, self.background.stand_in(raw_rows, parsed.errors))
 
     def games(self, plan: Plan, rows: Rows, *, predict: bool = True) -> Iterator[Game]:
         """The game that `exact` would enumerate for each row, so that a job can split it.
 
         Without `predict` the head isn't called, and a game only tells which players differ.
         """
+        rows = self._engineered(ParsedRows(rows, {})).rows
         if self.prepared(plan.scale).front:
             for row in rows.values:
                 yield self._game_behind_front(plan, rows._replace(values=row[None]), predict)
@@ -161,11 +174,11 @@ class Engine:
         """The background as the model sees it on this scale. It is computed on first use."""
         if scale not in self._scales:
             solvers = 1 if self._is_mirrored(scale) else max(len(self.signature.targets), 1)
-            scorer, memory = self.model.scorers[scale], self._memory_budget // solvers
+            scorer, memory = self._explained.scorers[scale], self._memory_budget // solvers
             with self._locks[scale]:
                 if scale not in self._scales:
                     self._scales[scale] = PreparedScale(
-                        scorer, self.background, self.players, memory
+                        scorer, self.explained_background, self.players, memory
                     )
         return self._scales[scale]
 
@@ -190,19 +203,22 @@ class Engine:
         """The memory held by the background, and by what has been prepared so far."""
         scales = sum(scale.nbytes for scale in list(self._scales.values()))
         solvers = sum(solver.nbytes for solver in list(self._solvers.values()))
-        return self.background.rows.values.nbytes + scales + solvers
+        backgrounds = {self.background, self.explained_background}
+        return sum(each.rows.values.nbytes for each in backgrounds) + scales + solvers
 
     @cached_property
     def _typical(self) -> dict[str, Cell]:
-        return self.background.anonymous_typical(self.signature.features)
+        return self.explained_background.anonymous_typical(self.signature.explained)
 
     @cached_property
     def _whole(self) -> "Engine":
         """The same model as a black box, for the rows that have no usable mixtures."""
         reason = "For this row, the steps before the model mix too many features."
-        scorers = {scale: each.without_front(reason) for scale, each in self.model.scorers.items()}
-        model = self.model._replace(scorers=scorers)
-        return Engine(model, self.background, self._groups, budgets=self.budgets)
+        scorers = {
+            scale: each.without_front(reason) for scale, each in self._explained.scorers.items()
+        }
+        model = self._explained._replace(scorers=scorers)
+        return Engine(model, self.explained_background, self._groups, budgets=self.budgets)
 
     def _game_behind_front(self, plan: Plan, row: Rows, predict: bool) -> Game:
         with suppress(InvalidInput):
@@ -217,6 +233,11 @@ class Engine:
             if mixtures := encoded.mixtures[0]:
                 return solver.mixed_game(mixtures, prediction)
         return next(self._whole.games(plan, row, predict=predict))
+
+    def _engineered(self, parsed: ParsedRows) -> ParsedRows:
+        if (engineering := self.model.engineering) is None:
+            return parsed
+        return engineer_request(engineering, parsed, self.background, self.explained_background)
 
     def _attribute(
         self, plan: Plan, parsed: ParsedRows, known: Solution | InvalidInput | None, threads: int
@@ -241,14 +262,14 @@ class Engine:
         self, plan: Plan, parsed: ParsedRows, known: Solution | InvalidInput | None, threads: int
     ) -> Explanations:
         errors: dict[int, WhyphiError] = dict(parsed.errors)
-        rows = self.background.stand_in(parsed.rows, errors) if errors else parsed.rows
+        rows = self.explained_background.stand_in(parsed.rows, errors) if errors else parsed.rows
         prepared = self.prepared(plan.scale)
         try:
             encoded = prepared.encode(rows)
             result = self._predict(plan, rows, encoded.rows, errors)
         except InvalidInput:
             self._find_refused_rows(plan, rows, errors)
-            rows = self.background.stand_in(rows, errors)
+            rows = self.explained_background.stand_in(rows, errors)
             encoded = prepared.encode(rows)
             result = self._predict(plan, rows, encoded.rows, errors)
         if plan.options.interactions:
@@ -279,7 +300,7 @@ class Engine:
         self, plan: Plan, rows: Rows, encoded: Rows, errors: dict[int, WhyphiError]
     ) -> Explanations:
         """A result that has everything but its Shapley values."""
-        scorers, prepared = self.model.scorers, self.prepared(plan.scale)
+        scorers, prepared = self._explained.scorers, self.prepared(plan.scale)
         structure = prepared.front.structure if prepared.front else None
         scores = prepared.scorer.scores(encoded)
         outputs: dict[Scale, Floats] = {}
@@ -336,19 +357,10 @@ class Engine:
         return Outcomes(boundary.scale, target, boundary.cutoff, listed, names)
 
     def _find_refused_rows(self, plan: Plan, rows: Rows, errors: dict[int, WhyphiError]) -> None:
-        """Add to `errors` each row that the model refuses, found by halving the batch."""
-        spans, encoder = [(0, len(rows.values))], self.prepared(plan.scale).scorer.encoder
-        while spans:
-            start, stop = spans.pop()
-            part = rows._replace(values=rows.values[start:stop])
-            try:
-                self._predict(plan, part, encoder.encode(part), {})
-            except InvalidInput as error:
-                middle = (start + stop) // 2
-                if middle == start:
-                    errors.setdefault(start, error)
-                else:
-                    spans += [(start, middle), (middle, stop)]
+        """Add to `errors` each row that the model refuses."""
+        encode = self.prepared(plan.scale).scorer.encoder.encode
+        refused = find_refused(lambda part: self._predict(plan, part, encode(part), {}), rows)
+        errors.update(refused | errors)
 
     def _solve_rows(
         self,
@@ -394,7 +406,7 @@ class Engine:
         engine, structure = self, result.stats[index].structure
         if mixtures is None and index in encoded.mixtures:
             engine, structure, row = self._whole, None, raw
-        reported_seed, seed = _seeds(self.parser.cells(raw)[0], options.seed)
+        reported_seed, seed = _seeds(self._explained_parser.cells(raw)[0], options.seed)
 
         def attempt(choice: Choice) -> Solution:
             solver = engine._solver(plan.scale, choice.method, target)
@@ -516,7 +528,7 @@ class Engine:
         """
         if self.signature.task != "classification" or len(self.signature.targets) != 2:
             return False
-        return scale == "probability" or self.model.scorers[scale].link.kind == "margin"
+        return scale == "probability" or self._explained.scorers[scale].link.kind == "margin"
 
     def _mirrored(self, scale: Scale, target: int, prediction: float) -> float:
         """Turn a prediction for `target` into one for the class that is solved."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from whyphi.explain.decision import check_adverse
+from whyphi.explain.engineered import explained_values
 from whyphi.explain.prepared import Players
 from whyphi.explain.result import Explanations, ReasonJSON, SolverStats
 from whyphi.schemas.base import Cell
@@ -35,7 +36,7 @@ def check_catalogue(catalogue: ReasonCatalogue, signature: Signature, players: P
             raise invalid_field(
                 field, f"There is no such player.{did_you_mean(player, features_of)}"
             )
-        _check_variants(entry, [signature.features[at] for at in features_of[player]], field)
+        _check_variants(entry, [signature.explained[at] for at in features_of[player]], field)
         # A variant may word its entry's code differently, but a code has one text of its own.
         for each in (entry, *(other for other in entry.variants if other.code != entry.code)):
             if text_of.setdefault(each.code, each.text) != each.text:
@@ -102,7 +103,7 @@ def catalogued_reasons(
     reasons = []
     pushes = result.phi if is_toward else -result.phi
     grouping = _Grouping.of(plain_codes)
-    for push, stats, cells in zip(pushes, result.stats, result.values, strict=True):
+    for push, stats, cells in zip(pushes, result.stats, explained_values(result), strict=True):
         if varying:
             codes = plain_codes.copy()
             for player in varying:
@@ -171,7 +172,7 @@ def plain_reasons(
     """For each row, its `count` largest contributions in either direction, put in words."""
 
     def fact(feature: int, cell: Cell) -> str:
-        name = result.signature.features[feature].name
+        name = result.signature.explained[feature].name
         usually = f" (typically {_worded(typical[name])})" if name in typical else ""
         return f"{name} is {_worded(cell)}{usually}"
 
@@ -187,7 +188,9 @@ def plain_reasons(
             reason(player, float(phi[player]), cells, certain)
             for player, certain in _strongest(np.abs(phi), stats.standard_error, stats, count)
         ]
-        for phi, stats, cells in zip(result.phi, result.stats, result.values, strict=True)
+        for phi, stats, cells in zip(
+            result.phi, result.stats, explained_values(result), strict=True
+        )
     ]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from whyphi.models import offsets
+from whyphi.models import engineering, offsets
 from whyphi.models.adapters import function, library_of, source_for
 from whyphi.models.containers import with_container
 from whyphi.models.encoders import unchanged
@@ -44,6 +44,8 @@ def build_model(
 
     With `may_cut`, a model that has no portable form may get a fast path behind a `Front`.
     """
+    if facts.explain_after is not None:
+        return _build_in_halves(fitted, background, facts, facts.explain_after)
     if facts.offset is not None:
         return _build_with_offset(fitted, background, facts, facts.offset)
     hints = hints_from(background, facts)
@@ -90,6 +92,43 @@ def _read_signature(source: Source, fitted: Any, hints: Hints) -> Signature:
     with refusing(f"This {type(fitted).__name__} is not a fitted model that can be read"):
         # Until the model has been tried, every number may be infinite.
         return taking_infinity(with_container(source.signature(fitted, hints), fitted, hints))
+
+
+def _build_in_halves(fitted: Any, background: Table, facts: ModelFacts, step: str) -> Model:
+    """The model split after `step`, once the two halves together have reproduced the whole."""
+    if facts.offset is not None:
+        raise invalid_field("explain_after", "It can't be combined with `offset`. Leave one out.")
+    split = engineering.split(fitted, step)
+    own = build_model(fitted, background, facts.model_copy(update={"explain_after": None}))
+    rows = sample_of(background, own.signature)
+    table, names = split.table(own.signature, rows)
+    rest = build_model(split.rest, table, ModelFacts(features=names, classes=facts.classes))
+    added: dict[str, Any] = {"explain_after": step, "engineered": rest.signature.features}
+    if rest.signature.precision == "float32":
+        added["precision"] = "float32"
+    signature = own.signature.model_copy(update=added)
+    prober, transform = Prober(signature.features, rows), split.transform(signature)
+
+    def difference(model: Model) -> str | None:
+        probes = probes_for(model.scorers[signature.default_scale], prober)
+        found = (
+            discrepancy(
+                scorer, engineering.truth(fitted, signature, scale), signature, prober, probes
+            )
+            for scale, scorer in model.scorers.items()
+        )
+        return next(filter(None, found), None)
+
+    with quietly(), refusing(f"The model can't be split after {step!r}"):
+        transform(rows)
+        with suppress(NoFastPath):
+            model = engineering.join(signature, split.steps(signature), rest)
+            if difference(model) is None:
+                return model
+        model = engineering.join(signature, transform, rest)
+        if reason := difference(model):
+            raise ModelRefused(f"Split after {step!r}, the model is not the same. {reason}")
+    return model
 
 
 def _build_with_offset(fitted: Any, background: Table, facts: ModelFacts, offset: Offset) -> Model:

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from whyphi.models.cuts import Intake
-from whyphi.models.encoders import Encoder, unchanged
+from whyphi.models.encoders import Encoder, Steps, unchanged
 from whyphi.models.links import Link
 from whyphi.models.sums import Sum
 from whyphi.schemas.base import Scale
@@ -150,3 +150,12 @@ class Model(NamedTuple):
     signature: Signature
     scorers: dict[Scale, Scorer]  # the same scales as `signature.units`
     has_workers: bool = False  # its owner's code runs in other processes, where it may hang
+    engineering: "Engineering | None" = None  # with `explain_after`
+
+
+class Engineering(NamedTuple):
+    """A model in two halves, of which only the second is explained."""
+
+    transform: Callable[[Rows], Rows]  # raw rows to engineered ones; raises `InvalidInput`
+    steps: Steps | None  # the same, if it is portable
+    rest: Model

@@ -1,14 +1,21 @@
 """What `Explainer` returns: the engine's result, with a notebook's conveniences."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self, overload
 
 import numpy as np
 from pydantic import Field
 
+from whyphi.explain.engineered import (
+    EngineeredExplanations,
+    engineered_values,
+    explained_values,
+    fields_of,
+)
 from whyphi.explain.result import Explanations
 from whyphi.notebook.views import Attributions, BatchViews, RowViews, positions
+from whyphi.schemas.base import Cell
 from whyphi.schemas.explanations import (
     BackgroundLabel,
     ExplainerLabel,
@@ -39,7 +46,7 @@ class LocalExplanation(RowViews, Explanation):
 
 
 @dataclass(kw_only=True, eq=False)
-class LocalExplanations(BatchViews, Explanations):
+class LocalExplanations(BatchViews, EngineeredExplanations):
     """`result[0]` is one row's explanation. A slice, a list or a mask selects rows."""
 
     background: BackgroundLabel = field(repr=False)
@@ -52,7 +59,12 @@ class LocalExplanations(BatchViews, Explanations):
         if later:
             whole.extend(later)
             whole.reasons = whole.reasons and [row for each in parts for row in each.reasons or ()]
-        return cls(**_fields(whole), **labels)
+        return cls(**fields_of(whole), **labels)
+
+    @property
+    def engineered(self) -> list[dict[str, Cell]] | None:
+        """With `explain_after`, each row's engineered values by name."""
+        return engineered_values(self)
 
     @overload
     def __getitem__(self, key: int) -> LocalExplanation: ...
@@ -62,7 +74,9 @@ class LocalExplanations(BatchViews, Explanations):
         chosen = positions(key, len(self))
         if isinstance(chosen, int):
             return self[chosen : chosen + 1]._only_row()
-        return replace(self, **{name: _take(each, chosen) for name, each in _fields(self).items()})
+        return replace(
+            self, **{name: _take(each, chosen) for name, each in fields_of(self).items()}
+        )
 
     def __iter__(self) -> Iterator[LocalExplanation]:
         return (self[at] for at in range(len(self)))
@@ -86,6 +100,7 @@ class LocalExplanations(BatchViews, Explanations):
             else Interactions.model_validate({"index": "SII", "pairs": pairs[0]}),
             warnings=self.warnings.get(0, []),
             values=dict(zip(names, self.values[0], strict=True)),
+            engineered=next(iter(self.engineered or ()), None),
             groups=self.groups,
             background=self.background,
             output=self._output(),
@@ -109,7 +124,7 @@ class LocalExplanations(BatchViews, Explanations):
         )
 
     def _attributions(self) -> Attributions:
-        rows = self.values
+        rows = explained_values(self)
         return Attributions(
             players=self.players,
             phi=self.phi,
@@ -119,7 +134,7 @@ class LocalExplanations(BatchViews, Explanations):
             targets=self.target,
             cells={
                 feature.name: [row[place] for row in rows]
-                for place, feature in enumerate(self.signature.features)
+                for place, feature in enumerate(self.signature.explained)
             },
             groups=self.groups,
             model=None,
@@ -127,10 +142,6 @@ class LocalExplanations(BatchViews, Explanations):
             output=self._output(),
             explainer=self._explainer(),
         )
-
-
-def _fields(result: Explanations) -> dict[str, Any]:
-    return {each.name: getattr(result, each.name) for each in fields(Explanations) if each.init}
 
 
 def _take(whole: Any, rows: Integers) -> Any:

@@ -72,7 +72,7 @@ class RowViews:
             values=np.array(list(row.phi.values())),
             base_values=row.base_value,
             data=_as_written(
-                [None if each in self._groups() else row.values.get(each) for each in players]
+                [None if each in self._groups() else row.explained.get(each) for each in players]
             ),
             error_std=errors and np.array([errors[player] for player in players]),
         )

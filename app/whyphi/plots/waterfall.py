@@ -31,7 +31,7 @@ def waterfall(
     entries = [
         Entry(
             player,
-            wording.player_value(player, explanation.values, typical or {}, groups or {}),
+            wording.player_value(player, explanation.explained, typical or {}, groups or {}),
             wording.with_error(wording.signed(step), error),
         )
         for player, step, error in zip(shown, steps, errors, strict=True)

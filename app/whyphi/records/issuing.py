@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NotRequired, TypedDict, final
 import orjson
 
 from whyphi import __version__
+from whyphi.explain.engineered import engineered_values
 from whyphi.explain.methods import RECIPES
 from whyphi.explain.result import Explanations, PairJSON, ReasonJSON
 from whyphi.records.record import IdHasher, Kind, Record, salted
@@ -82,6 +83,7 @@ class ExplanationJSON(_OpeningKeys, _ClosingKeys):
     probability: float | None
     base_value: float
     values: dict[str, Cell]
+    engineered: dict[str, Cell] | None
     phi: dict[str, float]
     sampling_error: dict[str, float] | None
     additivity_error: float
@@ -247,6 +249,7 @@ def _answers(
 ) -> Iterator[RowJSON]:
     names, players = [feature.name for feature in result.signature.features], result.players
     # As lists, which give up their numbers far faster than arrays do.
+    engineered = engineered_values(result)
     values, phi, gaps = result.values, result.phi.tolist(), result.additivity_error.tolist()
     predictions, base_values = result.prediction.tolist(), result.base_value.tolist()
     probabilities = None if result.probability is None else result.probability.tolist()
@@ -294,6 +297,7 @@ def _answers(
             "probability": None if probabilities is None else probabilities[index],
             "base_value": base_values[index],
             "values": dict(zip(names, values[index], strict=True)),
+            "engineered": engineered[index] if engineered else None,
             "phi": dict(zip(players, phi[index], strict=True)),
             "sampling_error": None
             if errors is None

@@ -245,6 +245,9 @@ class Attribution(Response):
     prediction: float
     probability: float | None = Field(description="Of the target, where the model has one.")
     base_value: float = Field(description="The mean output over the background.")
+    engineered: dict[str, Cell] | None = Field(
+        default=None, description="With `explain_after`, the values of the columns that it makes."
+    )
     phi: dict[str, float]
     sampling_error: dict[str, float] | None = Field(description="One standard error per player.")
     additivity_error: float
@@ -280,6 +283,11 @@ class Explanation(Attribution):
     explainer: ExplainerLabel
     values: dict[str, Cell]
     catalogue_revision: int | None = Field(description="Of the reason catalogue in force.")
+
+    @property
+    def explained(self) -> dict[str, Cell]:
+        """The values behind the players: the engineered ones if there are any, else the row's."""
+        return self.engineered or self.values
 
 
 Line = Annotated[

@@ -54,6 +54,15 @@ class VersionFacts(Response):
     default_scale: Scale
     budgets: dict[Scale, int]
     offset: Offset | None = None
+    explain_after: str | None = None
+    engineered: list[Feature] = Field(
+        default=[], description="The columns that the step `explain_after` makes."
+    )
+
+    @property
+    def explained(self) -> list[Feature]:
+        """The columns of which players are formed."""
+        return self.engineered or self.features
 
 
 class ModelVersion(VersionFacts):

@@ -100,6 +100,15 @@ class Signature(Response):
         default={}, description="Each feature's levels, if the model gets MultiIndex columns."
     )
     threshold: Threshold | None = None
+    explain_after: str | None = None
+    engineered: tuple[Feature, ...] = Field(
+        default=(), description="The columns that the step `explain_after` makes."
+    )
+
+    @property
+    def explained(self) -> tuple[Feature, ...]:
+        """The columns of which players are formed."""
+        return self.engineered or self.features
 
     @property
     def default_scale(self) -> Scale:

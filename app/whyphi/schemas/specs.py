@@ -91,6 +91,11 @@ class ModelFacts(Request):
         default=None, description="XGBoost's `missing`, which its files leave out."
     )
     offset: Offset | None = None
+    explain_after: Text | None = Field(
+        default=None,
+        description="The name of a pipeline's step. Requests still send raw columns, and the "
+        "players are that step's output columns.",
+    )
 
 
 class ModelSpec(ModelFacts):

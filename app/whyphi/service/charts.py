@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from importlib import import_module
 from typing import TYPE_CHECKING, Concatenate
 
+from whyphi.explain.engineered import explained_rows
 from whyphi.schemas.base import Cell
 from whyphi.schemas.errors import NotFound
 from whyphi.schemas.keys import Caller
@@ -64,9 +65,10 @@ def beeswarm(caller: Caller, overview: Overview, *, narrow: bool) -> "Figure":
     caller.require("investigate")
     importance, version, measured, _ = overview
     phi = dict(zip(version.players, measured.explanations.phi.T, strict=True))
+    rows = explained_rows(measured.explanations)
     numbers = {
         feature.name: column
-        for feature, column in zip(version.features, measured.rows.values.T, strict=True)
+        for feature, column in zip(version.explained, rows.values.T, strict=True)
         if feature.type == "number" and feature.name not in version.groups
     }
     return beeswarm(importance, phi, numbers, narrow=narrow)
@@ -88,15 +90,15 @@ def dependence(caller: Caller, overview: Overview, name: str, *, narrow: bool) -
 
     caller.require("investigate")
     importance, version, measured, pairs = overview
-    names = [feature.name for feature in version.features]
+    names = [feature.name for feature in version.explained]
     if name not in names:
         raise NotFound("The model has no such feature.")
 
+    rows = explained_rows(measured.explanations)
+
     def column(name: str) -> tuple[Feature, list[Cell]]:
-        feature, values = version.features[names.index(name)], measured.rows.values
-        return feature, [
-            measured.rows.cell(feature, x) for x in values[:, names.index(name)].tolist()
-        ]
+        feature, values = version.explained[names.index(name)], rows.values
+        return feature, [rows.cell(feature, x) for x in values[:, names.index(name)].tolist()]
 
     feature, cells = column(name)
     player = next((group for group, members in version.groups.items() if name in members), name)

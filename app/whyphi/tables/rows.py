@@ -1,7 +1,7 @@
 """Typed rows: the one form in which data moves through the engine."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -60,6 +60,22 @@ class ParsedRows(NamedTuple):
 
     rows: Rows
     errors: dict[int, InvalidInput]
+
+
+def find_refused(call: Callable[[Rows], object], rows: Rows) -> dict[int, InvalidInput]:
+    """The error of each row on which `call` raises one, found by halving the batch."""
+    errors, spans = {}, [(0, len(rows.values))]
+    while spans:
+        start, stop = spans.pop()
+        try:
+            call(rows._replace(values=rows.values[start:stop]))
+        except InvalidInput as error:
+            middle = (start + stop) // 2
+            if middle == start:
+                errors[start] = error
+            else:
+                spans += [(start, middle), (middle, stop)]
+    return errors
 
 
 def to_cells(rows: Rows, features: Sequence[Feature]) -> list[list[Cell]]:

@@ -34,11 +34,15 @@ from tests.support.models import (
     quietly,
     take,
 )
-from tests.support.oracle import brute_force
+from tests.support.oracle import brute_force, brute_force_pairs
+from whyphi.explain.background.rows import build_background
+from whyphi.explain.engine import Engine
+from whyphi.models.building import build_model
 from whyphi.models.model import BlackBox
 from whyphi.models.package import open_package, pack, read_manifest
 from whyphi.models.package.structure import check_scorer
 from whyphi.models.policy import ModelPolicy
+from whyphi.schemas.explanations import Options
 from whyphi.tables.rows import Rows
 from whyphi.tables.table import as_table
 
@@ -67,7 +71,7 @@ def reopened(model, background):
     return opened
 
 
-def check(model, table, expected, *, portable=True):
+def check(model, table, expected):
     """`expected` has each scale, the default first, with its method and the library's output."""
     background, rows = take(table, slice(0, 12)), take(table, slice(20, 23))
     explainer = whyphi.Explainer(model, background, threads=1)
@@ -75,8 +79,7 @@ def check(model, table, expected, *, portable=True):
     for scale, (method, output) in expected.items():
         result = assert_matches(explainer, background, rows, output, scale=scale)
         assert result.explainer == method, explainer.why(scale)
-    if portable:
-        reopened(model, background)
+    reopened(model, background)
     return explainer
 
 
@@ -207,12 +210,28 @@ def test_a_stack_of_margins_with_the_columns_passed_through(kind):
     check(model, table, expected)
 
 
+@pytest.mark.parametrize(("other", "method"), [(Ridge(), "tree"), (SVR(), "quadrature")])
+def test_the_members_pairs_add_up(other, method):
+    table, score = numbers()
+    members = [("a", ensemble.RandomForestRegressor(max_depth=4, **FEW)), ("b", other)]
+    model = fit(ensemble.VotingRegressor(members, weights=[3, 1]), table, score)
+    built, rows = build_model(model, as_table(table[:12])), as_table(table[:12])
+    engine = Engine(built, build_background(rows, built.signature.features), {})
+    plan = engine.plan(Options(interactions=6))
+    result = engine.explain(plan, engine.parser.parse_any(table[20]))
+    assert result.explainer == method
+    above = np.triu_indices(4, 1)
+    expected = brute_force_pairs(model.predict, table[20], table[:12])
+    [halves] = result.pair_values.matrices(result.phi)
+    np.testing.assert_allclose(2 * halves[above], expected[above], atol=1e-9)
+
+
 def test_they_stay_exact_behind_a_step_that_mixes_columns():
     table, score = numbers()
     ratio = FunctionTransformer(lambda rows: np.column_stack([rows, rows[:, 0] / rows[:, 3]]))
     members = [("a", ensemble.RandomForestRegressor(max_depth=4, **FEW)), ("b", Ridge())]
     stack = fit(make_pipeline(ratio, ensemble.StackingRegressor(members, cv=2)), table, score)
-    check(stack, table, {"raw": ("tree", stack.predict)}, portable=False)
+    check(stack, table, {"raw": ("tree", stack.predict)})
 
     model = make_pipeline(ratio, CalibratedClassifierCV(BOOSTER, cv=2))
     margin = mean_of_folds(fit(model, table, outcome(score, 2))[-1], decisions)
@@ -220,7 +239,7 @@ def test_they_stay_exact_behind_a_step_that_mixes_columns():
         "probability": ("exact", model.predict_proba),
         "raw": ("tree", lambda rows: margin(ratio.transform(rows))),
     }
-    check(model, table, expected, portable=False)
+    check(model, table, expected)
 
 
 @pytest.mark.parametrize("options", [{}, {"max_features": 0.5, "contamination": 0.1}])

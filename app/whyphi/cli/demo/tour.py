@@ -13,8 +13,10 @@ from whyphi.cli.display import present
 from whyphi.cli.terminal import say
 from whyphi.client import Client, Explanation
 from whyphi.client.access import DEFAULT_URL, find_data_dir
-from whyphi.schemas.errors import Conflict
+from whyphi.models.runtimes.worker.pool import require_code_allowed
+from whyphi.schemas.errors import Conflict, ModelRefused
 from whyphi.schemas.keys import ADMIN_KEY_FILE
+from whyphi.service.settings import read_settings
 
 _DECISION = "demo-1"
 
@@ -23,7 +25,7 @@ def run(port: int, given_dir: Path | None) -> None:
     data_dir = find_data_dir(given_dir)
     with running(port, data_dir) as server:
         say(f"Starting the server at {server.url}, with its data and its log in {data_dir}.")
-        fitted = examples()
+        fitted = examples(_may_run_code())
         server.wait_for("/healthz")
         say("Waiting for it to compile its kernels. Only the first start is slow.")
         server.wait_for("/readyz")
@@ -38,13 +40,27 @@ def run(port: int, given_dir: Path | None) -> None:
         server.serve()
 
 
+def _may_run_code() -> bool:
+    """The server has the same settings and the same machine, and so will find the same."""
+    try:
+        require_code_allowed(read_settings().model_policy())
+    except ModelRefused as error:
+        say(f"The model `loans` does without its ratio of debt to income. {error.detail}")
+        return False
+    return True
+
+
 def _register(client: Client, fitted: dict[str, Example]) -> None:
     """Adds only what is missing, so a run that was cut short is completed by the next."""
-    versions = {listing.name: client.model(listing.name).versions[0] for listing in client.models()}
-    for name in fitted.keys() & versions.keys():
-        if versions[name].backgrounds[0].description != fitted[name].backgrounds[0].description:
+    versions = {}
+    for name in fitted.keys() & {listing.name for listing in client.models()}:
+        earlier, first = client.model(name).versions, fitted[name].backgrounds[0]
+        if earlier[0].backgrounds[0].description != first.description:
             raise Conflict(f"A model of yours is called {name}. Give the demo another --data-dir.")
-    for name, (model, (first, *others), reasons, decision) in fitted.items():
+        for each in reversed(earlier):  # another release's demo may have taken other columns
+            if [feature.name for feature in each.features] == list(first.rows):
+                versions[name] = each
+    for name, (model, (first, *others), reasons, decision, explain_after) in fitted.items():
         if name not in versions:
             say(f"Registering {name}. {first.description}.")
             versions[name] = client.register(
@@ -55,7 +71,10 @@ def _register(client: Client, fitted: dict[str, Example]) -> None:
                 background_name=first.name,
                 reasons=reasons,
                 decision=decision,
+                explain_after=explain_after,
             )
+            if "default" not in versions[name].aliases:
+                client.set_alias(name, "default", versions[name].version)
         else:
             say(f"Already registered: {name}.")
             if decision and versions[name].decision is None:

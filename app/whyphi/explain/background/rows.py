@@ -132,13 +132,20 @@ def build_background(
 
     if not shares.all():
         rows, shares = Rows(rows.values[shares > 0], rows.unseen), shares[shares > 0]
+    whole = replace(
+        background_of(rows, shares, features), left_out=left_out, source_rows=len(table)
+    )
+    return summarised(whole, features, summary)
+
+
+def background_of(rows: Rows, shares: Floats, features: Sequence[Feature]) -> Background:
+    """From rows that are already typed, and positive weights that sum to 1."""
     rows = _tidy_labels(rows, features)
     middle = Rows(typical_row(rows.values, shares, features)[None], rows.unseen)
     typical = tuple(to_cells(middle, features)[0])
     floats = long_integers.nearest(*rows)
     bounds = np.array([np.fmin.reduce(floats), np.fmax.reduce(floats)])
-    whole = Background(rows, shares, typical, left_out, len(table), bounds)
-    return summarised(whole, features, summary)
+    return Background(rows, shares, typical, (), len(shares), bounds)
 
 
 def summarised(

@@ -1,11 +1,11 @@
 """The model package: a model in one versioned file, which is checked whenever it is opened."""
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from whyphi.models import offsets
+from whyphi.models import engineering, offsets
 from whyphi.models.adapters import function, library_of, source_for
 from whyphi.models.building import (
     black_boxes,
@@ -16,6 +16,7 @@ from whyphi.models.building import (
     sample_of,
     verified_scorers,
 )
+from whyphi.models.engineering import FirstHalf
 from whyphi.models.fitted_dtypes import with_text_codes
 from whyphi.models.formats import (
     MANIFEST,
@@ -24,8 +25,8 @@ from whyphi.models.formats import (
     read_archive,
     write_archive,
 )
-from whyphi.models.model import BlackBox, Model, Scorer
-from whyphi.models.package.code import dump_code, worker_scorers
+from whyphi.models.model import BlackBox, Engineering, Model, Scorer
+from whyphi.models.package.code import dump_code, worker_scorers, worker_transform
 from whyphi.models.package.contents import (
     Contents,
     LibraryFile,
@@ -33,6 +34,7 @@ from whyphi.models.package.contents import (
     from_members,
     has_storable_front,
     is_portable,
+    is_remote,
     load_library_file,
     module_for,
     to_members,
@@ -81,8 +83,12 @@ def pack(fitted: Any, background: Table, facts: ModelFacts = ModelFacts()) -> by
     model = build_model(fitted, background, facts)
     if library_of(fitted) == "function":
         fitted = function.wrap(fitted, hints_from(background, facts))
+    return _save(fitted, model, background)
+
+
+def _save(fitted: Any, model: Model, background: Table) -> bytes:
     contents = _contents(fitted, model, background)
-    needs_no_file = contents.portable.keys() == model.scorers.keys()
+    needs_no_file = _needs_no_file(contents)
     try:
         origin = None if needs_no_file else dump_library_file(fitted)
         data = _to_bytes(fitted, model.signature, contents._replace(origin=origin))
@@ -116,7 +122,7 @@ def pack_file(
         return pack(fitted, background, facts)
     model = build_model(fitted, background, facts)
     contents = _contents(fitted, model, background)
-    origin = None if contents.portable.keys() == model.scorers.keys() else file
+    origin = None if _needs_no_file(contents) else file
     return _to_bytes(fitted, model.signature, contents._replace(origin=origin))
 
 
@@ -154,20 +160,30 @@ def pack_remote(
 def open_package(data: bytes, policy: ModelPolicy) -> Model:
     """Raises `ModelRefused` unless the model predicts here what it did where it was packed."""
     manifest, contents = _read(data, policy)
-    if (model := _open_here(manifest, contents, policy)) is not None:
+    rest = None if contents.rest is None else open_package(contents.rest, policy)
+    if (model := _open_here(manifest, contents, policy, rest)) is not None:
         return model
     assert isinstance(contents.origin, LibraryFile)
     signature = manifest.signature
-    scorers = worker_scorers(contents.origin, manifest.requirements, contents, signature, policy)
+    file, requirements = contents.origin, manifest.requirements
     try:
-        return _checked(scorers, contents, signature)._replace(has_workers=True)
+        if rest is None:
+            scorers = worker_scorers(file, requirements, contents, signature, policy)
+            model = _checked(scorers, contents, signature)
+        else:
+            front = worker_transform(file, requirements, signature, policy)
+            model = _joined(front, rest, contents, signature)
+        return model._replace(has_workers=True)
     except RemoteFailure as error:
         raise ModelRefused(error.detail) from error
 
 
 def open_without_code(data: bytes, policy: ModelPolicy) -> Model | None:
     """As `open_package`, but None if all that is left to check needs workers."""
-    return _open_here(*_read(data, policy), policy)
+    (manifest, contents), rest = _read(data, policy), None
+    if contents.rest is not None and (rest := open_without_code(contents.rest, policy)) is None:
+        return None
+    return _open_here(manifest, contents, policy, rest)
 
 
 def _read(data: bytes, policy: ModelPolicy) -> tuple[Manifest, Contents]:
@@ -179,13 +195,27 @@ def _read(data: bytes, policy: ModelPolicy) -> tuple[Manifest, Contents]:
             f"format {CODE_FORMAT}. Upgrade whyphi here, or make the package with this release."
         )
     with quietly(), refusing("The package is damaged, or from a later release of whyphi"):
-        return manifest, from_members(members, manifest.signature)
+        contents = from_members(members, manifest.signature)
+        if contents.rest is not None:
+            whole, rest = manifest.signature, read_manifest(contents.rest).signature
+            require(
+                (rest.features, rest.targets, rest.units.keys(), rest.explain_after)
+                == (whole.engineered, whole.targets, whole.units.keys(), None)
+                and not is_remote(read_archive(contents.rest, policy.max_unpacked_mb)),
+                "its halves don't agree",
+            )
+        return manifest, contents
 
 
-def _open_here(manifest: Manifest, contents: Contents, policy: ModelPolicy) -> Model | None:
+def _open_here(
+    manifest: Manifest, contents: Contents, policy: ModelPolicy, rest: Model | None
+) -> Model | None:
+    """`rest` is the second half of a model with `explain_after`."""
     signature, requirements = manifest.signature, manifest.requirements
     try:
         with quietly(), refusing(_FAILS):
+            if rest is not None:
+                return _joined(_first_half(contents, signature, policy), rest, contents, signature)
             return _checked(_from_origin(contents, signature, policy), contents, signature)
     except UnreviewedTypes:
         return None
@@ -199,6 +229,19 @@ def _open_here(manifest: Manifest, contents: Contents, policy: ModelPolicy) -> M
         raise ModelRefused(f"{error.detail} {changes}") from error
 
 
+def _first_half(contents: Contents, signature: Signature, policy: ModelPolicy) -> FirstHalf:
+    if contents.first_steps is not None:
+        return contents.first_steps
+    fitted = load_library_file(cast(LibraryFile, contents.origin), policy)
+    return engineering.split(fitted, cast(str, signature.explain_after)).transform(signature)
+
+
+def _joined(front: FirstHalf, rest: Model, contents: Contents, signature: Signature) -> Model:
+    model = engineering.join(signature, front, rest)
+    _checked(model.scorers, contents._replace(portable={}), signature)
+    return model
+
+
 def _checked(scorers: dict[Scale, Scorer], contents: Contents, signature: Signature) -> Model:
     """The model of these scorers and the portable ones, once they have reproduced the probes."""
     scorers = scorers | contents.portable
@@ -208,8 +251,28 @@ def _checked(scorers: dict[Scale, Scorer], contents: Contents, signature: Signat
     return Model(signature, {scale: scorers[scale] for scale in signature.units})
 
 
+def _needs_no_file(contents: Contents) -> bool:
+    return contents.first_steps is not None or contents.portable.keys() == contents.expected.keys()
+
+
+def _contents_in_halves(
+    fitted: Any, model: Model, halves: Engineering, background: Table
+) -> Contents:
+    """The second half is a package of its own. The probes are those of the whole."""
+    signature = model.signature
+    split = engineering.split(fitted, cast(str, signature.explain_after))
+    truths = {scale: engineering.truth(fitted, signature, scale) for scale in signature.units}
+    with quietly():
+        probes, expected = examples(truths, signature, background)
+    table, _ = split.table(signature, sample_of(background, signature))
+    rest = _save(split.rest, halves.rest, table)
+    return Contents({}, {}, None, probes, expected, rest=rest, first_steps=halves.steps)
+
+
 def _contents(fitted: Any, model: Model, background: Table) -> Contents:
     """All but the origin."""
+    if model.engineering is not None:
+        return _contents_in_halves(fitted, model, model.engineering, background)
     signature = model.signature
     through_library = black_boxes(fitted, signature, dict.fromkeys(signature.units, ""))
     truths = {scale: scorer.predict for scale, scorer in through_library.items()}

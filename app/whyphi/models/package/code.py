@@ -1,8 +1,11 @@
 """A model that needs its owner's code: pickled where it was fitted, and called through workers."""
 
 from base64 import b64encode
+from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
+
+import numpy as np
 
 from whyphi.models.adapters import front_calls, function, library_of
 from whyphi.models.encoders import unchanged
@@ -13,8 +16,9 @@ from whyphi.models.runtimes.worker import pickling
 from whyphi.models.runtimes.worker.pool import WorkerPool
 from whyphi.models.runtimes.worker.requirements import Requirements
 from whyphi.schemas.base import Scale
-from whyphi.schemas.errors import ModelRefused
+from whyphi.schemas.errors import ModelRefused, RemoteFailure
 from whyphi.schemas.signature import Signature
+from whyphi.tables.rows import Rows
 
 _NO_REASON = "The model's own code computes this scale."
 
@@ -78,3 +82,23 @@ def worker_scorers(
         front = front._replace(transform=partial(pool.call, "front", len(front.reads)))
         scorers |= {scale: each._replace(encoder=front) for scale, each in contents.fronted.items()}
     return scorers
+
+
+def worker_transform(
+    file: LibraryFile, requirements: Requirements | None, signature: Signature, policy: ModelPolicy
+) -> Callable[[Rows], Rows]:
+    """Start a pool of workers that make the signature's engineered columns."""
+    task = {"format": file.format, "signature": signature.model_dump(mode="json")}
+    pool, columns = WorkerPool(task, file.data, requirements, policy), signature.engineered
+    is_label = np.array([column.type != "number" for column in columns])
+    counts = np.array([len(column.categories) for column in columns])[is_label]
+
+    def transform(rows: Rows) -> Rows:
+        made = pool.transform("engineered", len(columns), rows)
+        codes = made.values[:, is_label]  # which will be used as indices
+        is_stray = (codes < -len(made.unseen)) | (codes >= counts) | (codes % 1 > 0)
+        if is_stray.any() or not all(isinstance(each, str | int | float) for each in made.unseen):
+            raise RemoteFailure("The model's code gave labels that it lacks.", code="model_crashed")
+        return made
+
+    return transform

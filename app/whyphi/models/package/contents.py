@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from importlib import import_module
 from types import ModuleType
-from typing import Any, NamedTuple, cast, get_args
+from typing import Annotated, Any, NamedTuple, cast, get_args
 
 from pydantic import Field
 
@@ -15,7 +15,7 @@ from whyphi.models.formats import LibraryFormat, UnreviewedTypes, member_for
 from whyphi.models.links import Link
 from whyphi.models.model import BlackBox, Front, Scorer
 from whyphi.models.package import portable
-from whyphi.models.package.structure import check_scorer, require
+from whyphi.models.package.structure import check_encoder, check_scorer, require
 from whyphi.models.policy import ModelPolicy
 from whyphi.schemas.base import Label, Request, Scale
 from whyphi.schemas.errors import ModelRefused
@@ -25,6 +25,7 @@ from whyphi.shapley.arrays import Flags, Floats
 from whyphi.tables.rows import Rows
 
 _LAYOUT = "model.json"
+_REST = "rest.whyphi"
 
 
 class LibraryFile(NamedTuple):
@@ -41,6 +42,8 @@ class Contents(NamedTuple):
     probes: Rows
     expected: dict[Scale, Floats]  # the model's own (probes, targets) predictions
     fronted: dict[Scale, Scorer] = {}  # these share one `Front`, whose code is in a pickle
+    rest: bytes | None = None  # with `explain_after`, the package of the steps that follow it
+    first_steps: Steps | None = None  # and those up to it, unless `origin` computes them
 
 
 class _StoredScorer(Request):
@@ -57,12 +60,13 @@ class _StoredIntake(Request):
 
 
 class _StoredFront(Request):
-    """A front, less its code, and the one head that reads it."""
+    """A front, less its code, and the heads that read it."""
 
     intake: _StoredIntake
     reads: Any
     is_known: bool
-    head: Any
+    heads: list[Any]
+    head_of: dict[Scale, Annotated[int, Field(ge=0)]]
     links: dict[Scale, Any]
 
 
@@ -75,6 +79,7 @@ class _Layout(Request):
     probes: Any
     unseen: tuple[Label, ...]
     expected: dict[Scale, Any]
+    first_steps: Any = None
     front: _StoredFront | None = None  # only in format 2
 
 
@@ -102,13 +107,15 @@ def load_intake(stored: Any, members: Mapping[str, bytes]) -> Intake:
 def _dump_front(fronted: dict[Scale, Scorer], members: dict[str, bytes]) -> _StoredFront | None:
     if not fronted:
         return None
-    front, head, _ = next(iter(fronted.values()))
+    front = next(iter(fronted.values())).encoder
+    heads = {id(scorer.head): scorer.head for scorer in fronted.values()}
     assert isinstance(front, Front)
     return _StoredFront(
         intake=dump_intake(front.intake, members),
         reads=portable.dump(front.reads, Flags, members),
         is_known=front.is_known,
-        head=portable.dump(head, portable.PortableHead, members),
+        heads=[portable.dump(each, portable.PortableHead, members) for each in heads.values()],
+        head_of={scale: list(heads).index(id(each.head)) for scale, each in fronted.items()},
         links={scale: portable.dump(each.link, Link, members) for scale, each in fronted.items()},
     )
 
@@ -119,9 +126,9 @@ def _load_front(stored: _StoredFront | None, members: Mapping[str, bytes]) -> di
         return {}
     reads = portable.load(stored.reads, Flags, members)
     front = Front(_needs_workers, load_intake(stored.intake, members), reads, stored.is_known)
-    head = portable.load(stored.head, portable.PortableHead, members)
+    heads = [portable.load(each, portable.PortableHead, members) for each in stored.heads]
     return {
-        scale: Scorer(front, head, portable.load(link, Link, members))
+        scale: Scorer(front, heads[stored.head_of[scale]], portable.load(link, Link, members))
         for scale, link in stored.links.items()
     }
 
@@ -156,9 +163,15 @@ def to_members(contents: Contents) -> dict[str, bytes]:
         },
         front=_dump_front(contents.fronted, members),
     )
+    if contents.rest is not None:
+        steps = contents.first_steps
+        stored = None if steps is None else portable.dump(steps, Steps, members)
+        layout = layout.model_copy(update={"first_steps": stored})
+        members[_REST] = contents.rest
     if isinstance(origin, LibraryFile):
         members[member_for(origin.format)] = origin.data
-    absent = None if layout.front else {"front"}  # an earlier release refuses the key
+    # An earlier release refuses these keys.
+    absent = {key for key in ("front", "first_steps") if getattr(layout, key) is None}
     return {_LAYOUT: layout.model_dump_json(exclude=absent).encode(), **members}
 
 
@@ -184,6 +197,8 @@ def from_members(members: Mapping[str, bytes], signature: Signature) -> Contents
             scale: portable.load(each, Floats, members) for scale, each in layout.expected.items()
         },
         fronted=_load_front(layout.front, members),
+        rest=None if signature.explain_after is None else members[_REST],
+        first_steps=layout.first_steps and portable.load(layout.first_steps, Steps, members),
     )
     _check(contents, signature)
     return contents
@@ -195,7 +210,11 @@ def _check(contents: Contents, signature: Signature) -> None:
     require(len(set(signature.targets)) == len(signature.targets), "its classes are repeated")
     scales, probes = signature.units.keys(), contents.probes.values
     require(scales and contents.expected.keys() == scales, "its scales lack predictions")
-    require(contents.origin or contents.portable.keys() == scales, "a scale has no model")
+    require((contents.rest is None) == (not signature.engineered), "its halves don't agree")
+    if (steps := contents.first_steps) is not None:
+        require(len(steps.sources) == len(signature.engineered), "its first steps don't fit")
+        check_encoder(steps, signature, contents.probes)
+    require(contents.origin or steps or contents.portable.keys() == scales, "a scale has no model")
     require(probes.shape[1:] == (len(names),) and len(probes), "its probes have the wrong shape")
     shape = (len(probes), max(1, len(signature.targets)))
     require(

@@ -108,6 +108,8 @@ def _source(fitted: Any, contents: Contents) -> str:
 def _may_embed_rows(contents: Contents) -> bool:
     """The boosters' own files hold only trees. Any other file may hold anything."""
     origin = contents.origin
+    if contents.rest is not None and read_manifest(contents.rest).embeds_training_rows:
+        return True
     return (
         isinstance(origin, LibraryFile) and origin.format in ("skops", "onnx", "pickle")
     ) or any(_has_support_vectors(scorer.head) for scorer in contents.portable.values())

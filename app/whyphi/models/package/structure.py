@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from whyphi.models.encoders import Steps
+from whyphi.models.encoders import Encoder, Steps
 from whyphi.models.model import OffsetForest, Scorer
 from whyphi.models.sums import Member, Sum
 from whyphi.models.verify.threshold_search import unguarded
@@ -22,18 +22,22 @@ def require(condition: object, fault: str) -> None:
 
 def check_scorer(scorer: Scorer, signature: Signature, probes: Rows) -> None:
     """Raises `ValueError` or `IndexError` with the fault."""
-    sources = scorer.encoder.sources
-    require(sources.ndim == 1, "the encoder's sources are not a vector")
-    require(within(sources, len(signature.features)), "the encoder reads a feature that is absent")
-    if isinstance(scorer.encoder, Steps):
-        _check_steps(scorer.encoder, signature, probes)
-    width = _check_head(scorer.head, len(sources))
+    check_encoder(scorer.encoder, signature, probes)
+    width = _check_head(scorer.head, len(scorer.encoder.sources))
     targets = max(1, len(signature.targets))
     spreads = scorer.link.kind in ("margin", "logistic")
     require(
         (width, targets) == (1, 2) if spreads else width == targets,
         f"the head's {width} scores don't fit the model's {targets} outputs",
     )
+
+
+def check_encoder(encoder: Encoder, signature: Signature, probes: Rows) -> None:
+    sources = encoder.sources
+    require(sources.ndim == 1, "the encoder's sources are not a vector")
+    require(within(sources, len(signature.features)), "the encoder reads a feature that is absent")
+    if isinstance(encoder, Steps):
+        _check_steps(encoder, signature, probes)
 
 
 def check_tree_links(left: NDArray[Any], right: NDArray[Any], is_split: NDArray[np.bool_]) -> None:

@@ -5,6 +5,7 @@ from hashlib import sha256
 from whyphi.explain.background.correlation import correlated_groups
 from whyphi.explain.background.rows import Background, build_background, summarised
 from whyphi.explain.engine import Engine
+from whyphi.explain.engineered import engineer_background
 from whyphi.explain.plan import fitting_methods
 from whyphi.models.building import check_on_background
 from whyphi.models.offsets import may_lack_offset
@@ -59,7 +60,8 @@ def register(
     revisions.check_spec(spec, engine)
     facts = _facts(spec, engine, upload or package, package)
     # Not from a summary, which hides which features move together.
-    suggested_groups = correlated_groups(whole, features, spec.groups) or None
+    compared = whole if model.engineering is None else engineer_background(model.engineering, whole)
+    suggested_groups = correlated_groups(compared, model.signature.explained, spec.groups) or None
     described = _store_background(service, engine, spec.background, stored, skipped)
 
     for file in {package, upload or package}:
@@ -133,6 +135,8 @@ def _facts(spec: ModelSpec, engine: Engine, upload: bytes, package: bytes) -> Ve
         default_scale=signature.default_scale,
         budgets=engine.budgets,
         offset=signature.offset,
+        explain_after=signature.explain_after,
+        engineered=signature.engineered,
     )
 
 

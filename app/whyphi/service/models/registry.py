@@ -15,6 +15,7 @@ from whyphi.schemas.registry import (
     RegisteredModel,
     VersionFacts,
 )
+from whyphi.schemas.signature import Feature
 from whyphi.service.core import Service, use_case
 from whyphi.store.blobs import get_blob
 
@@ -109,7 +110,22 @@ def registered_typical(service: Service, version: VersionFacts, sha256: str) -> 
     return service.memory.recall(key) or service.memory.learn(key, read)
 
 
+def engineered_typical(
+    service: Service, version: VersionFacts, background: str | Background
+) -> Typical:
+    """The typical values of the engineered columns, which only the model can make."""
+    if isinstance(background, str):
+        engine = service.cache.get(version, background).engine
+    else:
+        engine = service.cache.engine(version, background, tables=False)
+    return _typical(version.engineered, engine.explained_background)
+
+
 def typical_of(version: VersionFacts, background: Background) -> Typical:
-    names = [feature.name for feature in version.features]
+    return _typical(version.features, background)
+
+
+def _typical(features: list[Feature], background: Background) -> Typical:
+    names = [feature.name for feature in features]
     everything = dict(zip(names, background.typical, strict=True))
-    return Typical(everything, background.anonymous_typical(version.features))
+    return Typical(everything, background.anonymous_typical(features))

@@ -3,10 +3,11 @@
 import re
 from typing import Any, NamedTuple
 
+from whyphi.explain.background.rows import Background
 from whyphi.records import search
 from whyphi.registry.resolve import find_version, read_inline_background
 from whyphi.schemas.base import Cell
-from whyphi.schemas.errors import Conflict, NotFound, Unavailable
+from whyphi.schemas.errors import Conflict, NotFound, RemoteFailure, Unavailable
 from whyphi.schemas.explanations import RECORD_ID_PATTERN, InlineBackground
 from whyphi.schemas.keys import Caller
 from whyphi.schemas.records import ExplanationRecord, RecordSearch, RefusalRecord
@@ -14,7 +15,13 @@ from whyphi.schemas.recourse import RecourseRecord
 from whyphi.schemas.registry import ModelVersion, RegisteredModel
 from whyphi.schemas.validation import validate
 from whyphi.service.core import Service, use_case
-from whyphi.service.models.registry import Typical, read_model, registered_typical, typical_of
+from whyphi.service.models.registry import (
+    Typical,
+    engineered_typical,
+    read_model,
+    registered_typical,
+    typical_of,
+)
 
 
 class RecordView(NamedTuple):
@@ -64,14 +71,20 @@ def view_record(
 
 
 def _typical(service: Service, version: ModelVersion, record: ExplanationRecord) -> Typical:
-    if record.background.name is not None:
-        try:
-            return registered_typical(service, version, record.background.sha256)
-        except Unavailable:
-            return Typical({}, {})  # the record can be read without them
-    if "rows" not in (inline := record.request["background"]):  # erased
-        return Typical({}, {})
-    return typical_of(version, read_inline_background(version, InlineBackground(**inline)))
+    """Of the columns that the record explains."""
+    background: str | Background = record.background.sha256
+    if record.background.name is None:
+        if "rows" not in (inline := record.request["background"]):  # erased
+            return Typical({}, {})
+        background = read_inline_background(version, InlineBackground(**inline))
+    try:
+        if version.engineered:
+            return engineered_typical(service, version, background)
+        if isinstance(background, str):
+            return registered_typical(service, version, background)
+    except (Unavailable, RemoteFailure):
+        return Typical({}, {})  # the record can be read without them
+    return typical_of(version, background)
 
 
 @use_case("read")

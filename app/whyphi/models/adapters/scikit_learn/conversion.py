@@ -70,6 +70,20 @@ def may_have_head(final: Any) -> bool:
     return is_known or structure.is_booster(final) or heads.is_linear(final)
 
 
+def convert_steps(fitted: Any, steps: Sequence[Any], signature: Signature) -> Steps:
+    """A pipeline's first steps alone, which make the signature's engineered columns."""
+    if any(column.type != "number" for column in signature.engineered):
+        raise NoFastPath("Portable steps make only numbers.")
+    table = _raw(signature.features)
+    for step in steps:
+        table = transform(step, table)
+    columns = [
+        checked(table.take([place]), allows_missing=column.accepts_missing).separate()[0]
+        for place, column in enumerate(signature.engineered)
+    ]
+    return compile_columns(columns, signature.features, find_uses(fitted, len(signature.features)))
+
+
 def first_trees(fitted: Any, features: Sequence[Feature]) -> tuple[Any, Scorer]:
     """The first model of trees at any depth, and its scores, even inside a black box."""
     waiting = [(fitted, _raw(features))]

@@ -69,7 +69,7 @@ def is_ebm(estimator: Any) -> bool:
     return type(estimator).__module__.startswith("interpret.") and hasattr(estimator, "eval_terms")
 
 
-def _unwrapped(estimator: Any) -> Any:
+def unwrapped(estimator: Any) -> Any:
     while (name := kind(estimator)) in _WRAPPERS:
         inner = getattr(estimator, _WRAPPERS[name], None)
         if inner is None:
@@ -81,7 +81,7 @@ def _unwrapped(estimator: Any) -> Any:
 
 def stages(estimator: Any) -> list[Any]:
     """What data passes through, in order, with nested pipelines and wrappers opened."""
-    estimator = _unwrapped(estimator)
+    estimator = unwrapped(estimator)
     if estimator is None or isinstance(estimator, str):
         return []
     origin = (type(estimator).__module__.partition(".")[0], type(estimator).__name__)
@@ -167,7 +167,7 @@ def everything_in(estimator: Any) -> Iterator[Any]:
 
 def named_steps(estimator: Any) -> Iterator[tuple[str, Any]]:
     """The parts of pipelines, ColumnTransformers and unions, each before the parts inside it."""
-    estimator = _unwrapped(estimator)
+    estimator = unwrapped(estimator)
     for attribute in ("steps", "transformers_", "transformer_list"):
         if type(estimator).__module__.startswith(("sklearn.", "imblearn.")):
             for name, step, *_ in getattr(estimator, attribute, ()):

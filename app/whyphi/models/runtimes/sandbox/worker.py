@@ -141,6 +141,7 @@ def _refuse_other_facts(facts: ModelFacts, signature: Signature) -> None:
             packed["dtypes"] = {EVERY_NUMBER: narrow[0]}
     packed["missing"] = signature.missing
     packed["offset"] = signature.offset
+    packed["explain_after"] = signature.explain_after
     for field, own in packed.items():
         if getattr(facts, field) not in (None, own):
             raise invalid_field(

@@ -6,6 +6,7 @@ from typing import Any
 
 from whyphi.models.adapters.function import Function
 from whyphi.models.building import black_boxes
+from whyphi.models.engineering import split
 from whyphi.models.formats import NO_LIMIT_MB
 from whyphi.models.fronts import transform_of
 from whyphi.models.package.contents import load_intake
@@ -15,8 +16,8 @@ from whyphi.shapley.arrays import Floats
 from whyphi.tables.rows import Rows
 
 
-def load(task: dict[str, Any], data: bytes) -> dict[str, Callable[[Rows], Floats]]:
-    """The model's own prediction on each scale, by the scale's name, and any `front`."""
+def load(task: dict[str, Any], data: bytes) -> dict[str, Callable[[Rows], Floats | Rows]]:
+    """The model's own prediction on each scale, by the scale's name, and any first half."""
     signature = Signature(**task["signature"])
     if task["format"] == "pickle":
         saved = pickling.loads(data)
@@ -25,8 +26,10 @@ def load(task: dict[str, Any], data: bytes) -> dict[str, Callable[[Rows], Floats
         from whyphi.models.package import skops
 
         fitted = skops.load(data, NO_LIMIT_MB, trust_all=True)
+    if signature.explain_after is not None:
+        return {"engineered": split(fitted, signature.explain_after).transform(signature)}
     scorers = black_boxes(fitted, signature, dict.fromkeys(signature.units, ""))
-    functions: dict[str, Callable[[Rows], Floats]] = {
+    functions: dict[str, Callable[[Rows], Floats | Rows]] = {
         scale: scorer.predict for scale, scorer in scorers.items()
     }
     if "intake" in task:

@@ -26,11 +26,11 @@ def serve(server: socket.socket) -> None:
             header, body = channel.receive(server)
             # The server ends a call that takes too long. This does if the server has died.
             signal.alarm(math.ceil(header["seconds"]) + 5)
-            outcome: dict[str, Any] = {"ok": True}
+            outcome: dict[str, Any] = {"ok": True, "unseen": ()}
             answer = b""
             try:
                 if functions:
-                    answer = _call(functions[header["name"]], header, body)
+                    answer, outcome["unseen"] = _call(functions[header["name"]], header, body)
                 else:
                     functions = _load(header, bytes(body))
             except Exception as error:
@@ -52,14 +52,19 @@ def _load(task: dict[str, Any], data: bytes) -> dict[str, Callable[[Any], Any]]:
     return load(task, data)
 
 
-def _call(function: Callable[[Any], Any], header: dict[str, Any], body: bytearray) -> bytes:
+def _call(
+    function: Callable[[Any], Any], header: dict[str, Any], body: bytearray
+) -> tuple[bytes, Any]:
+    """The numbers that a function gives, and their unseen labels if they are rows."""
     import numpy as np
 
     from whyphi.tables.rows import Rows
 
     rows = Rows(np.frombuffer(body).reshape(header["rows"], -1), tuple(header["unseen"]))
     with np.errstate(all="ignore"):
-        return np.asarray(function(rows), np.float64).tobytes()
+        found = function(rows)
+    values, unseen = found if isinstance(found, Rows) else (found, ())
+    return np.asarray(values, np.float64).tobytes(), unseen
 
 
 def _described(error: Exception, what: str) -> dict[str, Any]:

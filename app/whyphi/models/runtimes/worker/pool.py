@@ -86,8 +86,12 @@ class WorkerPool:
 
     def call(self, name: str, width: int, rows: Rows) -> Floats:
         """The (rows, width) outputs of one of the functions that `loading.load` returned."""
+        return self.transform(name, width, rows).values
+
+    def transform(self, name: str, width: int, rows: Rows) -> Rows:
+        """As `call`, for a function that gives rows. Their codes have not been checked."""
         if not len(rows.values):
-            return np.empty((0, width))
+            return Rows(np.empty((0, width)))
         worker = self._take()
         try:
             return worker.call(name, width, rows)
@@ -188,21 +192,24 @@ class _Worker:
             self.stop()
             raise ModelRefused(error.detail) from None
 
-    def call(self, name: str, width: int, rows: Rows) -> Floats:
+    def call(self, name: str, width: int, rows: Rows) -> Rows:
         count, seconds = len(rows.values), self._policy.code_seconds
         header = {"name": name, "rows": count, "unseen": rows.unseen}
         body = rows.values.astype(np.float64, copy=False).tobytes()
-        answer = self._ask(header, body, 8 * count * width, seconds, "WHYPHI_CODE_SECONDS")
-        return np.frombuffer(answer, np.float64).reshape(count, width)
+        answer, unseen = self._ask(header, body, 8 * count * width, seconds, "WHYPHI_CODE_SECONDS")
+        return Rows(np.frombuffer(answer, np.float64).reshape(count, width), tuple(unseen))
 
     def _ask(
         self, header: dict[str, Any], body: bytes, size: int, seconds: float, setting: str
-    ) -> bytearray:
-        """Send a message, and return the `size` bytes of its answer."""
+    ) -> tuple[bytearray, list[Any]]:
+        """Send a message, and return the `size` bytes of its answer and the labels with them."""
+        labels = 2 * size + sum(12 * len(str(label)) + 4 for label in header.get("unseen", ()))
         deadline = time.monotonic() + seconds
         try:
             channel.send(self._channel, header | {"seconds": seconds}, body, deadline)
-            outcome, answer = channel.receive(self._channel, size + _MESSAGE_BYTES, deadline)
+            outcome, answer = channel.receive(
+                self._channel, size + labels + _MESSAGE_BYTES, deadline
+            )
         except TimeoutError:
             self.stop()
             raise RemoteTimeout(
@@ -215,8 +222,8 @@ class _Worker:
         except (ValueError, RecursionError):
             outcome, answer = None, bytearray()
         match outcome:
-            case {"ok": True} if len(answer) == size:
-                return answer
+            case {"ok": True, "unseen": list(unseen)} if len(answer) == size:
+                return answer, unseen
             case {"refusal": str(detail), "code": "invalid_value" | "model_rejected_input" as code}:
                 raise InvalidInput(detail[:2000], code=code)
         self.stop()
