@@ -147,7 +147,7 @@ def test_bad_input_names_its_field(any_server, change, field, words):
         (b'{"model": "credit", "row": [NaN, 1, 1, "own"]}', "null"),
         (b'{"model": "credit", "row": {"debt": 1, "debt" : 2}}', "repeats the key 'debt'"),
         (b'{"model": "credit", "row": ' + b"[" * 253 + b"]" * 253 + b"}", "nested"),
-        (b"[" * 100_000, "not valid JSON"),
+        (b"[" * 100_000, "nested too deeply"),
         (b"[]", "body"),
     ],
     ids=range(7),

@@ -16,7 +16,8 @@ from whyphi.schemas.jobs import Job
 
 
 def without_ids(answer):
-    return {key: value for key, value in answer.items() if key not in ("id", "created_at")}
+    assert answer["decided_at"] == answer["created_at"]
+    return {k: v for k, v in answer.items() if k not in ("id", "created_at", "decided_at")}
 
 
 def test_a_job_gives_the_inline_answer_and_records_it_once(server):
@@ -32,7 +33,8 @@ def test_a_job_gives_the_inline_answer_and_records_it_once(server):
     assert job["result"].items() <= record.items()
     assert record["request"] == body
     assert ok(server.http.get(f"/jobs/{job['id']}/result")) == job["result"]
-    assert without_ids(job["result"]) == without_ids(ok(server.http.post("/explain", json=body)))
+    inline = ok(server.http.post("/explain", json=body))
+    assert without_ids(inline) == without_ids(job["result"]) | {"repeat_of": record["id"]}
 
 
 def test_a_batch_of_few_rows_but_many_cells_is_a_job(any_server):
