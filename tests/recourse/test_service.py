@@ -1,12 +1,15 @@
 """`POST /recourse` on a real server: its answers, its records and its jobs."""
 
+import asyncio
+import json
 import zipfile
 
 import pytest
 
+import whyphi
 from tests.support.console import fresh
 from tests.support.examples import APPLICANT, credit, neighbours, register
-from tests.support.server import ok, problem
+from tests.support.server import ADMIN_KEY, ok, problem
 from whyphi.audit.bundle_check import verify_bundle
 from whyphi.models.policy import ModelPolicy
 
@@ -146,3 +149,33 @@ def test_a_large_search_is_a_job_with_the_same_answer(server):
     assert ok(ask(server.http, key, **asked, max_evaluations=10**7)) == answer
     replaying = ok(server.http.post(f"/explanations/{answer['id']}/replay"), 202)
     assert result_of(server, replaying)["outcome"] == "match"
+
+
+def test_both_clients_and_the_library_agree(any_server):
+    model, example = loans(any_server), credit()
+    local = whyphi.Explainer(example.model, example.background).recourse(APPLICANT, decision=RULE)
+
+    async def through_a_job():
+        async with whyphi.AsyncClient(any_server.url, ADMIN_KEY) as client:
+            return await client.recourse(model, APPLICANT, max_evaluations=10**7)
+
+    with whyphi.Client(any_server.url, ADMIN_KEY) as client:
+        found = client.recourse(model, example.frame(APPLICANT), changeable=DEBT)
+        assert found.plans == local.plans == asyncio.run(through_a_job()).plans
+        assert client.record(found.id).plans == found.plans
+        assert client.recourses(model=model).items[1].id == found.id
+    assert json.loads(found.model_dump_json())["plans"][0]["changes"]["debt"]["from"] == 14000.5
+
+
+def test_the_owners_code_is_searched_by_calling_it(any_server):
+    name, rows = fresh("own"), neighbours().background
+    rule = {"adverse_direction": "lower", "cutoff": 1.5}
+    with whyphi.Client(any_server.url, ADMIN_KEY) as client:
+        client.register(name, lambda t: t.f0 * t.f1, rows, description="Rows", decision=rule)
+        row = {**neighbours().row(0), "f0": 0.5, "f1": 0.5}
+        changeable = {each: {"step": 0.01, "max": 3} for each in ("f0", "f1", "f2")}
+        [plan, *_] = client.recourse(name, row, changeable=changeable).plans
+        to = row | {feature: change.to for feature, change in plan.changes.items()}
+        assert "f2" not in plan.changes
+        assert to["f0"] * to["f1"] == pytest.approx(plan.prediction)
+        assert 1.5 < plan.prediction < 1.53

@@ -12,6 +12,7 @@ from whyphi.client import Client, Explanation
 from whyphi.client.files import replacing
 from whyphi.plots import wording
 from whyphi.schemas.errors import invalid_field
+from whyphi.schemas.recourse import CAUTION, Recourse
 
 _MOST_PLAYERS = 20
 _HALF_BAR = 12
@@ -44,6 +45,18 @@ def present(
         _say_explanation(explanation, groups)
     if plot is not None:
         _save_plot(explanation, groups, plot)
+
+
+def present_plans(found: Recourse, *, as_json: bool = False) -> None:
+    if as_json:
+        say_json(found)
+        return
+    say(found.describe())
+    for number, plan in enumerate(found.plans, 1):
+        say(f"  {number}. {plan.describe()}. {found.describe_score(plan)}")
+    if found.plans:
+        say(CAUTION)
+    say(f"Recorded as {found.id}, for {found.model.name} version {found.model.version}.")
 
 
 def _save_plot(explanation: Explanation, groups: Groups, plot: Path) -> None:

@@ -14,6 +14,7 @@ from whyphi.cli.terminal import moment, say, say_json, say_table, warn
 if TYPE_CHECKING:
     from whyphi.client import Client
     from whyphi.client.auditing import Record
+    from whyphi.schemas.recourse import RecourseRecord
 
 commands = typer.Typer()
 
@@ -129,6 +130,16 @@ def _refuse(options: dict[str, Any], why: str) -> None:
             )
 
 
+def read_row(client: "Client", model: str, version: str | None, source: str) -> Any:
+    """A row from JSON text, from a file of one row, or from stdin."""
+    from whyphi.cli.rows import only_row, seekable
+
+    if is_json(source):
+        return parse_json(source, "row")
+    with seekable(source) as path:
+        return only_row(path, client.version(model, version or "default").features)
+
+
 def _explain_row(
     client: "Client",
     model: str,
@@ -138,14 +149,9 @@ def _explain_row(
     plot: Path | None,
 ) -> None:
     from whyphi.cli.display import check_plot_name, present
-    from whyphi.cli.rows import only_row, seekable
 
     check_plot_name(plot)
-    if is_json(source):
-        row = parse_json(source, "row")
-    else:
-        with seekable(source) as path:
-            row = only_row(path, client.version(model, options["version"]).features)
+    row = read_row(client, model, options["version"], source)
     present(client, client.explain(model, row, **options), as_json=as_json, plot=plot)
 
 
@@ -187,12 +193,14 @@ def show(
     ] = False,
 ) -> None:
     """Show an explanation as it was issued."""
-    from whyphi.cli.display import check_plot_name, present
+    from whyphi.cli.display import check_plot_name, present, present_plans
 
     check_plot_name(plot)
     record, *others = _find(client, id)
     if record.kind == "explanation":
         present(client, record, as_json=as_json, plot=plot)
+    elif record.kind == "recourse":
+        present_plans(record, as_json=as_json)
     elif as_json:
         say_json(record)
     else:
@@ -266,7 +274,7 @@ def search(
         say("There are more: use --output." if found else "No record matches.")
 
 
-def _find(client: "Client", id: str) -> list["Record"]:
+def _find(client: "Client", id: str) -> list["Record | RecourseRecord"]:
     """The record itself, or a decision's first records, beginning with the one issued."""
     from whyphi.schemas.errors import NotFound
     from whyphi.schemas.explanations import RECORD_ID_PATTERN

@@ -56,8 +56,9 @@ def wait(
     as_json: AsJson = False,
 ) -> None:
     """Follow a job to its end, and show or save its result. Ctrl-C leaves it running."""
-    from whyphi.cli.display import present
+    from whyphi.cli.display import present, present_plans
     from whyphi.client import Explanation
+    from whyphi.schemas.recourse import Recourse
 
     if output is not None:
         client.save_result(id, output)
@@ -68,8 +69,10 @@ def wait(
     result = client.wait(id)
     if isinstance(result, Explanation):
         present(client, result, as_json=as_json)
-        return
-    say_json(result)
+    elif isinstance(result, Recourse):
+        present_plans(result, as_json=as_json)
+    else:
+        say_json(result)
 
 
 @jobs.command()

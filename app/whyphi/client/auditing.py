@@ -16,19 +16,20 @@ from whyphi.schemas.audit import ActPage, Checkpoint, Erasure, Hold, HoldList, V
 from whyphi.schemas.errors import InvalidInput
 from whyphi.schemas.keys import Key, KeyList, NewKey, Role
 from whyphi.schemas.records import RefusalRecord, Replay
+from whyphi.schemas.recourse import RecoursePage, RecourseRecord
 from whyphi.schemas.sessions import SignInLink
 
 Record = ExplanationRecord | RefusalRecord
 
 
-class _AnyRecord(RootModel[Record]):
+class _AnyRecord(RootModel[Record | RecourseRecord]):
     pass
 
 
 class Auditing(Session):
     @operation
-    def record(self, record_id: str) -> Steps[Record]:
-        """An explanation as it was issued, or the refusal that was issued in its place."""
+    def record(self, record_id: str) -> Steps[Record | RecourseRecord]:
+        """An explanation as it was issued, the refusal that was issued in its place, or plans."""
         return (yield from self._get(_AnyRecord, route("explanations", record_id))).root
 
     @operation
@@ -42,6 +43,19 @@ class Auditing(Session):
         """A page of records. Pass its `next_cursor` for the next, or see `records`."""
         query = search_query(filters)
         return self._get(RecordPage, "/explanations", cursor=cursor, limit=limit, **query)
+
+    @operation
+    def recourses(
+        self,
+        *,
+        explanation: str | None = None,
+        cursor: str | None = None,
+        limit: int | None = None,
+        **filters: Unpack[RecordFilters],
+    ) -> Steps[RecoursePage]:
+        """A page of recorded plans. Pass its `next_cursor` for the next."""
+        paging = {"explanation": explanation, "cursor": cursor, "limit": limit}
+        return self._get(RecoursePage, "/recourse", **paging, **filters)
 
     @operation
     def replay(self, record_id: str) -> Steps[Replay]:

@@ -24,6 +24,7 @@ from whyphi.client.files import FilePath, replacing
 from whyphi.client.options import (
     BatchOptions,
     FileOptions,
+    PlanOptions,
     RowOptions,
     SearchFilters,
     given,
@@ -36,6 +37,7 @@ from whyphi.schemas.errors import invalid_field
 from whyphi.schemas.explanations import DecisionColumns, RowFacts
 from whyphi.schemas.jobs import Job, JobPage
 from whyphi.schemas.records import Replay
+from whyphi.schemas.recourse import Recourse
 from whyphi.schemas.registry import ModelVersion
 from whyphi.schemas.signature import Feature
 from whyphi.tables.columns import plain_value
@@ -80,6 +82,21 @@ class Explaining(Session):
         batch = yield from self._ask(call, BatchExplanation)
         batch.remember(rows)
         return batch
+
+    @operation
+    def recourse(
+        self,
+        model: str | None = None,
+        row: Any = None,
+        *,
+        explanation: str | None = None,
+        **options: Unpack[PlanOptions],
+    ) -> Steps[Recourse]:
+        """Find what would have to change, for a model and a row or for an explanation's id."""
+        if model is not None and row is not None:
+            row = json_row(row, (yield from self._features_for(row, model, options)))
+        content = given({"model": model, "row": row, "explanation": explanation, **options})
+        return (yield from self._ask(_json_call("/recourse", content), Recourse))
 
     def _features(self, model: str, options: Mapping[str, Any]) -> Steps[list[Feature]]:
         path = route("models", model, "versions", options.get("version") or "default")
@@ -152,13 +169,14 @@ class Explaining(Session):
         return self._get(Job, route("jobs", job_id))
 
     @operation
-    def wait(self, job_id: str) -> Steps[Explanation | BatchExplanation | Replay]:
+    def wait(self, job_id: str) -> Steps[Explanation | BatchExplanation | Replay | Recourse]:
         """Follow a job to its end, and return its result or raise its error."""
         job = yield from self._follow(job_id)
-        kinds: dict[str, type[Explanation | BatchExplanation | Replay]] = {
+        kinds: dict[str, type[Explanation | BatchExplanation | Replay | Recourse]] = {
             "explanation": Explanation,
             "batch": BatchExplanation,
             "replay": Replay,
+            "recourse": Recourse,
         }
         result: Any = yield from self._get(kinds[job.kind], route("jobs", job_id, "result"))
         return result  # type: ignore[no-any-return]

@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any, Literal, TypedDict
 
 from whyphi.schemas.base import Label, Method, Scale
-from whyphi.schemas.decisions import DecisionRule, Outcome
+from whyphi.schemas.decisions import Changeable, DecisionRule, Outcome
 from whyphi.schemas.explanations import ExpectedPrediction, InlineBackground
 from whyphi.schemas.signature import Offset
 from whyphi.schemas.specs import ReasonCatalogue, RemoteSpec, Summary
@@ -38,6 +38,18 @@ class RowOptions(QuestionOptions, total=False):
     decided_at: datetime | str | None
     tags: Tags | None
     protected: Tags | None
+
+
+class PlanOptions(TypedDict, total=False):
+    changeable: Mapping[str, Changeable | Mapping[str, Any] | None] | None
+    max_changes: int | None
+    plans: int | None
+    max_evaluations: int | None
+    version: int | str | None
+    background: str | None
+    decision_id: Id | None
+    subject_id: Id | None
+    idempotency_key: str | None
 
 
 class FileOptions(QuestionOptions, total=False):
