@@ -7,11 +7,11 @@ from typing import Annotated
 import typer
 
 from whyphi import __version__
-from whyphi.cli import audit, cohorts, demo, explain, jobs, keys, models, operations
+from whyphi.cli import audit, cohorts, demo, explain, jobs, keys, models, operations, recourse
 from whyphi.cli.failures import report
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for module in (demo, models, explain, cohorts, jobs, keys, audit, operations):
+for module in (demo, models, explain, recourse, cohorts, jobs, keys, audit, operations):
     app.add_typer(module.commands)
 
 

@@ -12,6 +12,7 @@ from whyphi.jobs import job_store
 from whyphi.jobs.dispatcher import Dispatcher
 from whyphi.jobs.worker import WorkerConfig
 from whyphi.records.erasure import expire
+from whyphi.recourse.search import compile_search
 from whyphi.schemas.errors import Unavailable
 from whyphi.service.core import Service
 
@@ -54,6 +55,7 @@ class BackgroundTasks:
     def _warm_up(self) -> None:
         try:
             compile_kernels()
+            compile_search()
         except Exception:
             logger.exception("The kernels don't compile, so the server stops")
             logging.shutdown()
