@@ -37,7 +37,7 @@ def present(
     client: Client, explanation: Explanation, *, as_json: bool = False, plot: Path | None = None
 ) -> None:
     groups: Groups = {}
-    if explanation.phi.keys() != explanation.values.keys() and (plot or not as_json):
+    if explanation.phi.keys() != explanation.explained.keys() and (plot or not as_json):
         groups = client.version(explanation.model.name, explanation.model.version).groups
     if as_json:
         say_json(explanation)
@@ -113,7 +113,7 @@ def _lines(explanation: Explanation, groups: Groups) -> list[tuple[str, str, str
     ranked = wording.by_size(phi)
     shown = ranked if len(ranked) <= _MOST_PLAYERS + 1 else ranked[:_MOST_PLAYERS]
     lines = [
-        (player, wording.player_value(player, explanation.values, {}, groups), phi[player])
+        (player, wording.player_value(player, explanation.explained, {}, groups), phi[player])
         for player in shown
     ]
     if rest := ranked[len(shown) :]:

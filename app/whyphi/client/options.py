@@ -93,6 +93,7 @@ class ModelOptions(BackgroundOptions, total=False):
     dtypes: Mapping[str, str] | None
     missing: float | Literal["nan"] | None
     offset: Offset | Mapping[str, str] | None
+    explain_after: str | None
     remote: RemoteSpec | Mapping[str, Any] | None
 
 
