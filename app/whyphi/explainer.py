@@ -32,7 +32,7 @@ from whyphi.schemas.recourse import RecourseOptions, RecourseResult
 from whyphi.schemas.signature import Offset
 from whyphi.schemas.specs import ModelFacts, Summary
 from whyphi.schemas.validation import validate
-from whyphi.tables.rows import ParsedRows
+from whyphi.tables.rows import ParsedRows, Rows
 
 _METHODS = get_args(Method)
 _BLOCK_SECONDS = 0.5
@@ -184,7 +184,7 @@ class Explainer:
             if needed > _MAX_EVALUATIONS_PER_ROW * len(parsed.rows.values):
                 message = f"Enumeration would take about 2^{needed.bit_length()} evaluations."
                 raise invalid_field("explainer", f"{message} Use 'auto'.", code="too_costly")
-        is_shown = is_watched() if progress is None else progress
+        is_shown = len(parsed.rows.values) > 1 and (is_watched() if progress is None else progress)
         parts = self._explain_blocks(plan, parsed, is_shown)
         return LocalExplanations.joined(parts, background=self._background, groups=self._groups)
 
@@ -199,7 +199,7 @@ class Explainer:
         parts: list[Explanations] = []
         with closing(ProgressBar(is_shown)) as bar:
             while done < total or not parts:
-                block = ParsedRows(rows._replace(values=rows.values[done : done + size]), errors)
+                block = ParsedRows(Rows(rows.values[done : done + size], rows.unseen), errors)
                 parts.append(part := self._engine.explain(plan, block, threads=self._threads))
                 if part.errors:
                     index = min(part.errors)

@@ -105,7 +105,7 @@ def test_a_served_slice_has_its_own_importance_index_and_failures(client):
 def test_our_charts_and_the_display_keep_text_as_text(result):
     hostile = result[ROWS.home == HOSTILE]
     figures = [result.bar(), result.beeswarm(), *map(result.dependence, ROWS)]
-    drawings = [render(figure, "svg") for figure in figures] + [hostile[0]._repr_svg_()]
+    drawings = [each._repr_svg_() for each in (*figures, hostile[0])]
     texts = ["".join(ElementTree.fromstring(each).itertext()) for each in drawings]
     assert "<b>pay</b>" in texts[0]
     assert "<img src=x" in texts[3]

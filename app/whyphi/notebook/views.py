@@ -1,6 +1,7 @@
 """Charts, a notebook's display and `to_shap`, for one row and for many."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from html import escape
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -56,12 +57,10 @@ class RowViews:
     def waterfall(self) -> "Figure":
         from whyphi.plots.waterfall import waterfall
 
-        return waterfall(cast(Explanation, self), groups=self._groups())
+        return _shown(waterfall(cast(Explanation, self), groups=self._groups()))
 
     def _repr_svg_(self) -> str:
-        from whyphi.plots.rendering import render
-
-        return render(self.waterfall(), "svg").decode()
+        return _svg(self.waterfall())
 
     def to_shap(self) -> "shap.Explanation":
         """For shap's plots. A group has no value of its own, so its `data` is NaN."""
@@ -88,7 +87,7 @@ class BatchViews:
         """Each player's mean |phi|."""
         from whyphi.plots.importance import importance_bars
 
-        return importance_bars(self._overview()[0])
+        return _shown(importance_bars(self._overview()[0]))
 
     def beeswarm(self) -> "Figure":
         """Every row's contributions, coloured by the features' values."""
@@ -100,7 +99,8 @@ class BatchViews:
             for player in found.players
             if (cells := _own_cells(found, player)) and not _has_text(cells)
         }
-        return beeswarm(overview, dict(zip(found.players, found.phi.T, strict=True)), numbers)
+        phi = dict(zip(found.players, found.phi.T, strict=True))
+        return _shown(beeswarm(overview, phi, numbers))
 
     def dependence(self, feature: str) -> "Figure":
         """One feature's values against its contribution, or against that of its group."""
@@ -113,7 +113,7 @@ class BatchViews:
             raise invalid_field("feature", f"This result has no values of {feature!r}.{hint}")
         cells, phi = found.cells[feature], found.phi[:, list(found.players).index(player)]
         described = Feature(name=feature, type="category" if _has_text(cells) else "number")
-        return dependence(overview, described, player, cells, phi)
+        return _shown(dependence(overview, described, player, cells, phi))
 
     def to_shap(self) -> "shap.Explanation":
         """For shap's plots: (rows, players).
@@ -205,6 +205,18 @@ def positions(key: Any, count: int) -> int | Integers:
         return range(count)[key]
     chosen = key if isinstance(key, slice) else np.asarray(key, None if len(key) else np.int64)
     return np.arange(count)[chosen]
+
+
+def _svg(figure: "Figure") -> str:
+    from whyphi.plots.rendering import render
+
+    return render(figure, "svg").decode()
+
+
+def _shown(figure: "Figure") -> "Figure":
+    """A notebook draws a plain figure only once pyplot has been used there."""
+    vars(figure)["_repr_svg_"] = partial(_svg, figure)
+    return figure
 
 
 def _own_cells(found: Attributions, player: str) -> Sequence[Cell] | None:
