@@ -21,7 +21,18 @@ def notices(rows, background_rows=BACKGROUND, summary=None):
 
 
 def test_extremes_gaps_known_categories_and_new_text_are_ordinary():
-    assert notices([[1234, 67, "rent", "new"], [None, None, None, None]]) == {}
+    assert notices([[1234, 67, "rent", "new"], [None, 30, "own", None]]) == {}
+
+
+def test_a_gap_is_unexpected_only_where_the_background_has_none():
+    rows = [[2000, 30, "own", "a"], [None, None, None, None], [-5, None, "own", "a"]]
+    found = notices(rows)
+    assert {row: [notice.code for notice in each] for row, each in found.items()} == {
+        1: ["unexpected_missing"],
+        2: ["outside_background_range", "unexpected_missing"],
+    }
+    assert "no value for age, home, which" in found[1][0].message
+    assert notices(rows[:2], summary=Summary(method="mean")) == {}
 
 
 def test_each_kind_names_its_features_once_and_quotes_no_one_elses_value():

@@ -44,6 +44,10 @@ _MESSAGES = {
         "This row lies outside the background's range of {names}. "
         "Check the value and its unit, and that the background suits this row."
     ),
+    "unexpected_missing": (
+        "This row has no value for {names}, which the background always has. "
+        "Check that it was meant to be missing."
+    ),
 }
 
 
@@ -62,16 +66,21 @@ class RowWarnings:
             low, high = background.bounds
             self._low = np.where(self._is_number, low, self._low)
             self._high = np.where(self._is_number, high, self._high)
+        # A mean or a median says nothing of the gaps in the rows that it was made from.
+        compared = background.rows.values
+        self._always_given = ~np.isnan(compared).any(axis=0) & (len(compared) > 1)
 
     def __call__(self, rows: Rows) -> dict[int, list[Notice]]:
         """The notices of each row that has any, by the row's place."""
         values = long_integers.nearest(*rows) if rows.unseen else rows.values
         unusual = (values < self._low) | (values > self._high)
-        if not np.count_nonzero(unusual):
-            return {}
+        gaps = np.isnan(values) & self._always_given
         notices: dict[int, list[Notice]] = {}
-        for code, applies in zip(_MESSAGES, (~self._is_number, self._is_number), strict=True):
-            self._add(notices, code, unusual & applies)
+        if np.count_nonzero(unusual):
+            self._add(notices, "unseen_category", unusual & ~self._is_number)
+            self._add(notices, "outside_background_range", unusual & self._is_number)
+        if np.count_nonzero(gaps):
+            self._add(notices, "unexpected_missing", gaps)
         return notices
 
     def _add(self, notices: dict[int, list[Notice]], code: str, flags: Flags) -> None:
