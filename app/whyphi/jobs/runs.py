@@ -221,7 +221,7 @@ class JobRun:
         errors = block.chunk.parsed.errors
         erased = [records[row].id for row in errors if errors[row].code == ERASED_ROW.code]
         with self.lease.write(self._database, rows_done=rows_done, **self._progress()) as store:
-            insert_marking_repeats(store, records)
+            repeats = insert_marking_repeats(store, records)
             blank(store, SERVICE, erased, "erasure while its job was open")
             if block.needs_sums:
                 job_store.wipe(store, job_store.parts_of(job.id, "sums"))
@@ -232,7 +232,7 @@ class JobRun:
             if rows_done == job.rows:
                 is_good = job.kind == "batch" or records[0].kind == job.kind
                 job_store.end(store, job.id, "succeeded" if is_good else "failed")
-        self._recorder.count_committed(records)
+        self._recorder.count_committed(records, repeats)
         self._sums = {}
         self.has_ended = rows_done == job.rows
 

@@ -96,6 +96,16 @@ def answer_text(payload: bytes) -> bytes:
     return payload[len(b'{"answer":') : end.end()]
 
 
+def outcome_and_warnings(payload: bytes) -> tuple[str | None, list[str]]:
+    """Of a new explanation's payload, with the warnings as codes. Far quicker than parsing it."""
+    # No feature's value is a list, and a quote inside any text is escaped, so these are the keys.
+    start = payload.index(b'"warnings":[') + len(b'"warnings":')
+    end = payload.index(b'],"interactions":', start) + 1
+    outcome = payload.index(b',"outcome":', end) + len(b',"outcome":')
+    codes = [each["code"] for each in orjson.loads(payload[start:end])]
+    return orjson.loads(payload[outcome : payload.index(b",", outcome)]), codes
+
+
 def hash_payload(salt: bytes, payload: bytes) -> bytes:
     return sha256(salt + payload).digest()
 

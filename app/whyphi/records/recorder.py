@@ -16,7 +16,7 @@ from sqlalchemy import Connection, delete, insert, select, update
 from sqlalchemy.exc import IntegrityError
 
 from whyphi.records.erasure import blank
-from whyphi.records.record import Record
+from whyphi.records.record import Record, outcome_and_warnings
 from whyphi.records.repeats import Repeats, insert_marking_repeats
 from whyphi.records.trace import current_trace
 from whyphi.schemas.errors import Conflict, Overloaded, Unavailable
@@ -88,6 +88,12 @@ class Recorder:
         self.evaluations = Counter(
             "whyphi_evaluations", "Model rows evaluated for them.", ["explainer"], registry=None
         )
+        self.decisions = Counter(
+            "whyphi_decisions", "Decisions as issued.", ["model", "outcome"], registry=None
+        )
+        self.warnings = Counter(
+            "whyphi_warnings", "Warnings on those decisions.", ["model", "code"], registry=None
+        )
         self._database = database
         self._waiting: SimpleQueue[_Submission | None] = SimpleQueue()
         self._committing_since: float | None = None
@@ -144,9 +150,11 @@ class Recorder:
                 close_batch(connection, batch_id)
             raise
 
-    def count_committed(self, records: Iterable[Record]) -> None:
+    def count_committed(self, records: Iterable[Record], repeats: Repeats) -> None:
         """Add to the metrics. Jobs commit their own records, and then call this."""
         rows = collections.Counter[str]()
+        outcomes: dict[tuple[str | None, str], int] = collections.defaultdict(int)
+        warnings: dict[tuple[str | None, str], int] = collections.defaultdict(int)
         for record in records:
             if explainer := _explainer_of(record):
                 rows[explainer] += 1
@@ -154,8 +162,16 @@ class Recorder:
                 if explainer not in _WITHOUT_EVALUATIONS:
                     label = orjson.loads(record.payload)["answer"]["explainer"]
                     self.evaluations.labels(explainer).inc(label["evaluations"])
+                if record.derived_from is None and record.id not in repeats:
+                    outcome, codes = outcome_and_warnings(record.payload)
+                    outcomes[record.model, outcome or "unknown"] += 1
+                    for code in codes:
+                        warnings[record.model, code] += 1
         for explainer, number in rows.items():
             self.explanations.labels(explainer).inc(number)
+        for counter, counts in ((self.decisions, outcomes), (self.warnings, warnings)):
+            for labels, number in counts.items():
+                counter.labels(*labels).inc(number)
 
     def close(self) -> None:
         self._waiting.put(None)
@@ -201,7 +217,7 @@ class Recorder:
             for entry in group:
                 entry.done.set_exception(error)
         else:
-            self.count_committed(records)
+            self.count_committed(records, repeats)
             for entry in group:
                 entry.done.set_result(repeats)
 

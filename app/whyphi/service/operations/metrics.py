@@ -11,16 +11,19 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import orjson
-from prometheus_client import Counter, Histogram, Metric, ProcessCollector
+from prometheus_client import Counter, Histogram, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
 from whyphi.audit.sealer import count_unsealed
 from whyphi.jobs.job_store import count_open
 from whyphi.schemas.errors import Unavailable
+from whyphi.schemas.keys import Caller
 from whyphi.service.core import Service
+from whyphi.service.operations.shifts import ShiftGauges
 
 _SECONDS = (0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 _OF_THE_PROCESS = ("process_resident_memory_bytes", "process_cpu_seconds", "process_open_fds")
@@ -45,6 +48,7 @@ class Metrics:
             buckets=_SECONDS,
             registry=None,
         )
+        self._shifts = ShiftGauges(service.database)
         self._process = ProcessCollector(registry=None)
         self._file = shared and shared / f"{os.getpid()}-{time.time_ns()}.json"
         self._sharing = threading.Lock()
@@ -56,8 +60,12 @@ class Metrics:
         self._requests.labels(method, route, status).inc()
         self._latency.labels(method, route, explainer).observe(seconds)
 
-    def collect(self) -> Iterable[Metric]:
-        """The sums over all workers. Reads the store."""
+    def text(self, caller: Caller) -> bytes:
+        """In Prometheus's format, less the models that this key doesn't reach. Reads the store."""
+        metrics = list(_summed(self._gather(caller), caller))
+        return generate_latest(SimpleNamespace(collect=lambda: metrics))
+
+    def _gather(self, caller: Caller) -> list[dict[str, Any]]:
         # Shared first, so that no later answer from another worker can be lower.
         families = self._share()
         for file in self._file.parent.glob("*.json") if self._file else ():
@@ -70,7 +78,7 @@ class Metrics:
             for name, count in _OF_THE_STORE.items():
                 gauge = GaugeMetricFamily(name, "In the store.", count(connection))
                 families.append(_as_data(gauge))
-        return _summed(families)
+        return families + [_as_data(gauge) for gauge in self._shifts.collect(caller)]
 
     def close(self) -> None:
         self._stopping.set()
@@ -92,7 +100,10 @@ class Metrics:
 
     def _own(self) -> Iterator[Metric]:
         service, recorder = self._service, self._service.recorder
-        for metric in (self._requests, self._latency, recorder.explanations, recorder.evaluations):
+        for metric in (
+            *(self._requests, self._latency, recorder.explanations, recorder.evaluations),
+            *(recorder.decisions, recorder.warnings),
+        ):
             yield from metric.collect()
         yield from (each for each in self._process.collect() if each.name in _OF_THE_PROCESS)
         queues = GaugeMetricFamily("whyphi_queue_depth", "Waiting or running.", labels=["queue"])
@@ -111,13 +122,14 @@ def _as_data(family: Metric) -> dict[str, Any]:
     return {"name": family.name, "help": family.documentation, "type": family.type, "of": samples}
 
 
-def _summed(families: Iterable[dict[str, Any]]) -> Iterator[Metric]:
+def _summed(families: Iterable[dict[str, Any]], caller: Caller) -> Iterator[Metric]:
     sums: dict[tuple[str, str, str], defaultdict[Any, float]] = {}
     for family in families:
         identity = family["name"], family["help"], family["type"]
         totals = sums.setdefault(identity, defaultdict(float))
         for name, labels, value in family["of"]:
-            totals[name, tuple(labels.items())] += value
+            if "model" not in labels or caller.reaches(labels["model"]):
+                totals[name, tuple(labels.items())] += value
     for identity, totals in sums.items():
         metric = Metric(*identity)
         for (name, labels), value in totals.items():
