@@ -11,6 +11,7 @@ from whyphi.schemas.keys import Caller
 from whyphi.schemas.signature import Feature
 from whyphi.service.core import Service
 from whyphi.service.models.importance import Overview
+from whyphi.service.records.traffic import LiveOverview
 from whyphi.service.records.views import RecordView
 from whyphi.service.thread_pools import Parameters
 
@@ -108,3 +109,26 @@ def dependence(caller: Caller, overview: Overview, name: str, *, narrow: bool) -
         partner = Partner(strongest, theirs, other.type == "number")
     phi = measured.explanations.phi[:, version.players.index(player)]
     return dependence(importance, feature, player, cells, phi, partner=partner, narrow=narrow)
+
+
+@_as_svg
+def live_bars(live: LiveOverview, *, narrow: bool) -> "Figure":
+    from whyphi.plots.importance import importance_bars
+
+    return importance_bars(live.importance, narrow=narrow)
+
+
+@_as_svg
+def live_dependence(live: LiveOverview, name: str, *, narrow: bool) -> "Figure":
+    import numpy as np
+
+    from whyphi.plots.dependence import dependence
+
+    version = live.version
+    feature = next((each for each in version.explained if each.name == name), None)
+    if feature is None:
+        raise NotFound("The model has no such feature.")
+    player = next((group for group, members in version.groups.items() if name in members), name)
+    cells = [record.explained[name] for record in live.sample]
+    phi = np.array([record.phi[player] for record in live.sample])
+    return dependence(live.of_sample(), feature, player, cells, phi, narrow=narrow)

@@ -4,7 +4,7 @@ from fastapi import FastAPI
 from starlette.staticfiles import StaticFiles
 
 from whyphi.schemas.errors import NotFound
-from whyphi.web.pages import audit, explanations, jobs, models, signing_in, what_if
+from whyphi.web.pages import audit, explanations, jobs, models, signing_in, traffic, what_if
 from whyphi.web.visits import Pages, Response, Visit
 
 _rest = Pages()
@@ -17,6 +17,6 @@ async def no_such_page(visit: Visit) -> Response:
 
 def add_console(app: FastAPI) -> None:
     app.mount("/console/static", StaticFiles(packages=[("whyphi.web", "static")]))
-    for module in (explanations, what_if, models, jobs, audit, signing_in):
+    for module in (explanations, what_if, models, traffic, jobs, audit, signing_in):
         app.router.routes += module.pages.routes
     app.router.routes += _rest.routes
