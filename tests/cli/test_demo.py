@@ -117,6 +117,15 @@ def test_what_it_prints_works_when_pasted(demo, tmp_path):
         assert [follow_link(browser, link).is_redirect for _ in range(2)] == [True, False]
 
 
+def test_it_has_one_incident_to_find(first_run, demo):
+    assert "Recording a day" in first_run.out
+    assert "Recording a day" not in demo.out
+    with demo.client() as client, httpx.Client(trust_env=False) as browser:
+        follow_link(browser, client.sign_in_link().url)
+        page = browser.get(re.search(r"http\S+/traffic/loans", demo.out)[0]).text
+    assert re.search(r'headline bad"[^>]*>The median of loan_amount went', page)
+
+
 @pytest.mark.parametrize(
     ("page", "role", "expected"),
     [

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from whyphi.cli.demo.examples import APPLICANT, Example, examples
+from whyphi.cli.demo.incident import record_incident
 from whyphi.cli.demo.server import DemoServer, running
 from whyphi.cli.display import present
 from whyphi.cli.terminal import say
@@ -32,6 +33,7 @@ def run(port: int, given_dir: Path | None) -> None:
         key = os.environ.get("WHYPHI_ADMIN_KEY") or (data_dir / ADMIN_KEY_FILE).read_text()
         with Client(server.url, key) as client:
             _register(client, fitted)
+            record_incident(client, fitted["loans"].backgrounds[0].rows)
             say()
             say("Why is this applicant likely to default? (The loans are synthetic.)")
             say()
@@ -115,4 +117,5 @@ def _say_next_steps(server: DemoServer, data_dir: Path, link: str) -> None:
         say(heading)
         say(f"  {line}")
     say()
+    say(f"Then find out why declines rose, at {server.url}/console/traffic/loans")
     say(f"The API is described at {server.url}/docs. Serving until Ctrl-C.")
