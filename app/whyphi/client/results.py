@@ -11,11 +11,12 @@ from pydantic import PrivateAttr
 
 from whyphi.client.encoding import cells
 from whyphi.explain.importance import Importance
-from whyphi.notebook.views import Attributions, BatchViews, RowViews, positions
+from whyphi.notebook.views import Attributions, BatchViews, RowViews, matrix_of, positions
 from whyphi.schemas import explanations, records
 from whyphi.schemas.base import Cell, Label
 from whyphi.schemas.explanations import ExplainerLabel, RowFailure, RowResult
 from whyphi.schemas.flat import flatten
+from whyphi.shapley.arrays import Floats
 from whyphi.tables.spelling import spell
 from whyphi.tables.table import as_table, is_pandas
 
@@ -61,7 +62,11 @@ class BatchExplanation(BatchViews, explanations.BatchExplanation):
         import pandas as pd
 
         labels = self.model_dump(exclude={"results"})
-        columns = flatten(labels, list(map(_as_data, self.results)), self.players)
+        results = list(map(_as_data, self.results))
+        paired = (
+            len(each["interactions"]["pairs"]) for each in results if each.get("interactions")
+        )
+        columns = flatten(labels, results, self.players, next(paired, 0))
         index = self._rows.index if is_pandas(self._rows, "DataFrame") else None
         frame = pd.DataFrame(columns, index=index)
         numbers = [
@@ -147,6 +152,12 @@ class BatchExplanation(BatchViews, explanations.BatchExplanation):
         rows = [getattr(result, "engineered", None) or {} for result in self.results]
         return {name: [row.get(name) for row in rows] for name in next(filter(None, rows), ())}
 
+    def _pair_matrices(self) -> Floats:
+        failed = np.full((len(self.players),) * 2, np.nan)
+        return np.array(
+            [matrix_of(each) if isinstance(each, RowResult) else failed for each in self.results]
+        )
+
     def _attributions(self) -> Attributions:
         players = self.players
         phi = np.full((len(self), len(players)), np.nan)
@@ -183,7 +194,9 @@ def _as_data(result: RowResult | RowFailure) -> dict[str, Any]:
     if isinstance(result, RowFailure):
         return result.model_dump()
     reasons, warnings = map(vars, result.reasons or ()), map(vars, result.warnings)
-    return {**vars(result), "reasons": list(reasons), "warnings": list(warnings)}
+    lists = {"reasons": list(reasons), "warnings": list(warnings)}
+    pairs = result.interactions and {"pairs": list(map(vars, result.interactions.pairs))}
+    return {**vars(result), **lists, "interactions": pairs}
 
 
 def _as_answered(cell: Any) -> Cell:
