@@ -38,6 +38,7 @@ _METHODS = get_args(Method)
 _BLOCK_SECONDS = 0.5
 # Days of work for the cheapest model.
 _MAX_EVALUATIONS_PER_ROW = 10**12
+_MAX_PAIRS = 10**8  # in one result, which then takes about 5 GB with its matrices
 
 
 class _Arguments(ModelFacts):
@@ -159,6 +160,7 @@ class Explainer:
         max_evaluations: int | None = None,
         tolerance: float | None = None,
         seed: int | None = None,
+        interactions: bool | int | None = None,
         reasons: int | None = None,
         progress: bool | None = None,
     ) -> LocalExplanations:
@@ -166,6 +168,8 @@ class Explainer:
 
         The result always has a line for each row, so one row's values are ``result.phi[0]``.
         `progress` shows a bar during long work; by default, on a terminal or in a notebook.
+        `interactions` is how many of the largest `pairs` each row gets, or True for all of them,
+        which also gives the matrices ``result.interactions``.
         Raises `WhyphiError` for the first row that can't be explained.
         """
         options = _options(
@@ -177,8 +181,12 @@ class Explainer:
             seed=seed,
             reasons=reasons,
         )
+        options = _with_pairs(options, interactions, len(self.players))
         plan = self._engine.plan(options)
         parsed = self._engine.parser.parse_any(rows)
+        if self._engine.count_pairs(plan) * len(parsed.rows.values) > _MAX_PAIRS:
+            message = f"That is over {_MAX_PAIRS:,} pairs. Ask for the largest few, or fewer rows."
+            raise invalid_field("interactions", message, code="too_costly")
         if explainer == "exact" and not parsed.errors:
             needed = sum(evaluations_by_row(self._engine, plan, parsed))
             if needed > _MAX_EVALUATIONS_PER_ROW * len(parsed.rows.values):
@@ -253,6 +261,15 @@ class Explainer:
             raise errors[0]
         question = settle_question(self._engine, rule, options)
         return RecourseSearch(self._engine, question).find(rows)
+
+
+def _with_pairs(options: Options, wanted: bool | int | None, n_players: int) -> Options:
+    """Unlike `POST /explain`, this allows any number of pairs, and True for all."""
+    if (wanted := _plain(wanted)) is None or wanted is False:
+        return options
+    if not isinstance(wanted, int) or wanted < 1:
+        raise invalid_field("interactions", "It is True for all pairs, or how many of the largest.")
+    return options.model_copy(update={"interactions": n_players**2 if wanted is True else wanted})
 
 
 def _options(**given: Any) -> Options:

@@ -14,7 +14,7 @@ from whyphi.explain.engineered import (
     fields_of,
 )
 from whyphi.explain.result import Explanations
-from whyphi.notebook.views import Attributions, BatchViews, RowViews, positions
+from whyphi.notebook.views import Attributions, BatchViews, RowViews, positions, too_few_pairs
 from whyphi.schemas.base import Cell
 from whyphi.schemas.explanations import (
     BackgroundLabel,
@@ -24,7 +24,7 @@ from whyphi.schemas.explanations import (
     OutputLabel,
     Reason,
 )
-from whyphi.shapley.arrays import Integers
+from whyphi.shapley.arrays import Floats, Integers
 from whyphi.shapley.pairs import Pairs
 from whyphi.tables.rows import Rows
 
@@ -45,7 +45,7 @@ class LocalExplanation(RowViews, Explanation):
         return self.groups
 
 
-@dataclass(kw_only=True, eq=False)
+@dataclass(kw_only=True, eq=False, slots=True)
 class LocalExplanations(BatchViews, EngineeredExplanations):
     """`result[0]` is one row's explanation. A slice, a list or a mask selects rows."""
 
@@ -122,6 +122,11 @@ class LocalExplanations(BatchViews, EngineeredExplanations):
             converged=bool(self.converged.all()),
             structure=next(filter(None, self.structure), None),
         )
+
+    def _pair_matrices(self) -> Floats:
+        if self.interactions is None:
+            raise too_few_pairs(len(self.players))
+        return self.interactions.copy()
 
     def _attributions(self) -> Attributions:
         rows = explained_values(self)

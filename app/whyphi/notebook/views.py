@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 from html import escape
+from math import comb
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
@@ -10,8 +11,9 @@ import numpy as np
 from whyphi.explain.importance import Importance
 from whyphi.plots import wording
 from whyphi.schemas.base import Cell, Label
-from whyphi.schemas.errors import did_you_mean, invalid_field
+from whyphi.schemas.errors import InvalidInput, did_you_mean, invalid_field
 from whyphi.schemas.explanations import (
+    Attribution,
     BackgroundLabel,
     ExplainerLabel,
     Explanation,
@@ -62,18 +64,23 @@ class RowViews:
     def _repr_svg_(self) -> str:
         return _svg(self.waterfall())
 
-    def to_shap(self) -> "shap.Explanation":
-        """For shap's plots. A group has no value of its own, so its `data` is NaN."""
+    def to_shap(self, *, interactions: bool = False) -> "shap.Explanation":
+        """For shap's plots. A group has no value of its own, so its `data` is NaN.
+
+        With `interactions`, the values are the (players, players) matrix of pairs.
+        """
         row = cast(Explanation, self)
         players, errors = list(row.phi), row.sampling_error
         return _shap(
             players,
-            values=np.array(list(row.phi.values())),
+            values=matrix_of(row) if interactions else np.array(list(row.phi.values())),
             base_values=row.base_value,
             data=_as_written(
                 [None if each in self._groups() else row.explained.get(each) for each in players]
             ),
-            error_std=errors and np.array([errors[player] for player in players]),
+            error_std=None
+            if interactions or not errors
+            else np.array([errors[player] for player in players]),
         )
 
 
@@ -81,6 +88,9 @@ class BatchViews:
     """For a result of many rows. A notebook shows a table of the first ones."""
 
     def _attributions(self) -> Attributions:
+        raise NotImplementedError
+
+    def _pair_matrices(self) -> Floats:
         raise NotImplementedError
 
     def bar(self) -> "Figure":
@@ -115,8 +125,8 @@ class BatchViews:
         described = Feature(name=feature, type="category" if _has_text(cells) else "number")
         return _shown(dependence(overview, described, player, cells, phi))
 
-    def to_shap(self) -> "shap.Explanation":
-        """For shap's plots: (rows, players).
+    def to_shap(self, *, interactions: bool = False) -> "shap.Explanation":
+        """For shap's plots: (rows, players), or with `interactions` (rows, players, players).
 
         Some of them take only finite numbers and NaN. So in `data` a text is its rank among its
         column's texts, and `display_data` has the values themselves.
@@ -132,11 +142,11 @@ class BatchViews:
                 display = np.column_stack([each.astype(object) for each in written])
         return _shap(
             found.players,
-            values=found.phi.copy(),
+            values=self._pair_matrices() if interactions else found.phi.copy(),
             base_values=found.base_value.copy(),
             data=data,
             display_data=display,
-            error_std=found.sampling_error,
+            error_std=None if interactions else found.sampling_error,
         )
 
     def _overview(self) -> tuple[ModelImportance, Attributions]:
@@ -217,6 +227,23 @@ def _shown(figure: "Figure") -> "Figure":
     """A notebook draws a plain figure only once pyplot has been used there."""
     vars(figure)["_repr_svg_"] = partial(_svg, figure)
     return figure
+
+
+def matrix_of(row: Attribution) -> Floats:
+    """One row's pairs in shap's layout."""
+    place = {player: at for at, player in enumerate(row.phi)}
+    if row.interactions is None or len(row.interactions.pairs) < comb(len(place), 2):
+        raise too_few_pairs(len(place))
+    halves = np.zeros((len(place), len(place)))
+    for pair in row.interactions.pairs:
+        first, second = (place[player] for player in pair.players)
+        halves[first, second] = halves[second, first] = pair.value / 2
+    return halves + np.diag(list(row.phi.values()) - halves.sum(axis=1))
+
+
+def too_few_pairs(n_players: int) -> InvalidInput:
+    message = f"A matrix needs every pair. Explain with interactions={max(comb(n_players, 2), 1)}."
+    return invalid_field("interactions", message)
 
 
 def _own_cells(found: Attributions, player: str) -> Sequence[Cell] | None:
