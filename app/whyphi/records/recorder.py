@@ -163,7 +163,10 @@ class Recorder:
                     label = orjson.loads(record.payload)["answer"]["explainer"]
                     self.evaluations.labels(explainer).inc(label["evaluations"])
                 if record.derived_from is None and record.id not in repeats:
-                    outcome, codes = outcome_and_warnings(record.payload)
+                    try:
+                        outcome, codes = outcome_and_warnings(record.payload)
+                    except ValueError:  # a metric must never stop the commits
+                        outcome, codes = None, []
                     outcomes[record.model, outcome or "unknown"] += 1
                     for code in codes:
                         warnings[record.model, code] += 1
