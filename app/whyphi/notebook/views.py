@@ -238,7 +238,7 @@ def matrix_of(row: Attribution) -> Floats:
     for pair in row.interactions.pairs:
         first, second = (place[player] for player in pair.players)
         halves[first, second] = halves[second, first] = pair.value / 2
-    return halves + np.diag(list(row.phi.values()) - halves.sum(axis=1))
+    return np.asarray(halves + np.diag(list(row.phi.values()) - halves.sum(axis=1)))
 
 
 def too_few_pairs(n_players: int) -> InvalidInput:
