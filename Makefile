@@ -20,6 +20,7 @@ test: $(VENV)/.installed-test
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 soak: $(VENV)/.installed-test
+	$(BIN)/python $(INSTALL) interpret-core optbinning
 	$(BIN)/pytest -m soak --timeout 1800
 
 lint: $(VENV)/.installed-test

@@ -140,7 +140,7 @@ def test_imbalanced_learn_ensembles(name):
 )
 @pytest.mark.parametrize("is_scorecard", [False, True])
 def test_optbinning(is_scorecard):
-    optbinning = pytest.importorskip("optbinning")
+    import optbinning
 
     bins = optbinning.BinningProcess(list(TABLE), categorical_variables=["home"])
     model = make_pipeline(bins, LogisticRegression())
@@ -155,7 +155,7 @@ def test_optbinning(is_scorecard):
 )
 @pytest.mark.parametrize("task", ["binary", "classes", "value", "log"])
 def test_explainable_boosting_machines(task):
-    glassbox = pytest.importorskip("interpret.glassbox")
+    from interpret import glassbox
 
     options = {
         "interactions": [(0, 1), (2, 3), (0, 2, 5)],
