@@ -1,4 +1,4 @@
-"""Search, erasure and verification in a large store of real records.
+"""Search, cohorts, erasure and verification in a large store of real records.
 
 python -m benchmarks.records [RECORDS]
 """
@@ -6,6 +6,7 @@ python -m benchmarks.records [RECORDS]
 import statistics
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -32,6 +33,7 @@ def _fill(server, count):
         ids = {
             "decision_id": [f"decision-{number}" for number in numbers],
             "subject_id": [f"subject-{number % (count // 5)}" for number in numbers],
+            "tags": [{"half": "ab"[2 * number // count]} for number in numbers],
         }
         server.post(
             "/explain/batch", json={"model": "busy", "rows": rows, **ids}
@@ -45,8 +47,35 @@ def _report(label, call, repeats):
         started = time.perf_counter()
         response = call(turn).raise_for_status()
         seconds.append(time.perf_counter() - started)
-    print(f"| {label} | {1000 * statistics.median(seconds):,.1f} |", flush=True)
+    print(f"| {label} | {1000 * statistics.median(seconds):,.2f} |", flush=True)
     return response
+
+
+def _cohorts(server):
+    halves = {"baseline": {"tags": {"half": "a"}}, "current": {"tags": {"half": "b"}}}
+
+    def ask(route, body):
+        return lambda turn: server.post(f"/models/busy/{route}", json=body, timeout=None)
+
+    _report("A summary of all, the first time", ask("summary", {}), 1)
+    _report("A summary of all", ask("summary", {}), 5)
+    _report("A summary of all, by a tag", ask("summary", {"by": "tags.half"}), 5)
+    _report("A summary of all, by hour", ask("summary", {"by": "hour"}), 5)
+    _report("A comparison of its halves", ask("compare", halves), 5)
+
+    def explain(turn):
+        return server.post("/explain", json={"model": "busy", "row": [0.0] * 10})
+
+    def keep_comparing():
+        while not done.is_set():
+            ask("compare", halves)(0).raise_for_status()
+
+    _report("`/explain`", explain, 2000)
+    done = threading.Event()
+    (asking := threading.Thread(target=keep_comparing)).start()
+    _report("`/explain`, beside unbroken comparisons", explain, 2000)
+    done.set()
+    asking.join()
 
 
 def main():
@@ -74,6 +103,7 @@ def main():
             "By model and time, 50 records", lambda turn: {"model": "busy", "since": "2020-01-01"}
         )
         search("The oldest page, by cursor", lambda turn: {"cursor": first["id"][:-1] + "f"})
+        _cohorts(server)
         _report(
             "Export a subject",
             lambda turn: server.post(

@@ -50,6 +50,7 @@ ALLOWED = {
     "POST /v1/models/{name}:explain": EXPLAINING,
     "POST /models/{name}/summary": INVESTIGATING,
     "POST /models/{name}/compare": INVESTIGATING,
+    "POST /models/{name}/backtest": INVESTIGATING,
     "GET /jobs": ROLES,
     "GET /jobs/{id}": ROLES,
     "GET /jobs/{id}/result": ROLES,

@@ -1,43 +1,27 @@
 """Summaries and comparisons over HTTP, against sums of the answers that the callers got."""
 
-import uuid
+import subprocess
+import sys
 from collections import Counter
 
 import numpy as np
 import pytest
 
-from tests.support.examples import APPLICANT, CATALOGUE, credit, register
+from tests.support.cohorts import (
+    AFTER,
+    BEFORE,
+    MONDAY,
+    RULE,
+    TUESDAY,
+    applicants,
+    compare,
+    new_model,
+    send,
+    summary,
+)
+from tests.support.examples import APPLICANT, credit
 from tests.support.server import ADMIN_KEY, ok, problem
 from whyphi import Client
-
-MONDAY, TUESDAY = "2026-03-02T10:30:00Z", "2026-03-03T00:00:00Z"
-BEFORE, AFTER = {"until": TUESDAY}, {"since": TUESDAY}
-RULE = {"adverse_class": "bad", "cutoff": 0.5}
-
-
-def new_model(server):
-    name = f"m{uuid.uuid4().hex[:8]}"
-    register(server, name, credit(), reasons=CATALOGUE, decision=RULE)
-    return name
-
-
-def send(server, name, rows, when=None, **more):
-    times = {"decided_at": [when] * len(rows)} if when else {}
-    body = {"model": name, "rows": rows, **times, **more}
-    return ok(server.http.post("/explain/batch", json=body))["results"]
-
-
-def applicants(start, stop, **changes):
-    return [credit().row(index) | changes for index in range(start, stop)]
-
-
-def summary(server, name, **body):
-    return ok(server.http.post(f"/models/{name}/summary", json=body))
-
-
-def compare(server, name, baseline, current):
-    body = {"baseline": baseline, "current": current}
-    return server.http.post(f"/models/{name}/compare", json=body)
 
 
 def mean_phi(answers, player):
@@ -157,3 +141,22 @@ def test_protected_groups_are_for_auditors(any_server):
 )
 def test_a_bad_cohort_is_refused(any_server, body, status):
     problem(any_server.http.post("/models/credit/summary", json=body), status)
+
+
+def test_the_commands(any_server):
+    server, name = any_server, new_model(any_server)
+    send(server, name, applicants(0, 100), MONDAY, tags=[{"channel": "shop"}] * 100, reasons=2)
+    send(server, name, applicants(100, 180, debt=None), tags=[{"channel": "web"}] * 80)
+
+    def run(*arguments):
+        connection = ["--url", server.url, "--key", ADMIN_KEY]
+        command = [sys.executable, "-m", "whyphi", *arguments, *connection]
+        done = subprocess.run(command, capture_output=True, text=True)
+        print(done.stdout + done.stderr)
+        return done.stdout + done.stderr
+
+    assert "web against shop: adverse-rate ratio" in run("summary", name, "--by", "tags.channel")
+    compared = run("compare", name, "--baseline", "tags.channel=shop", "--current", "since=1h")
+    assert compared.startswith("debt is missing in 100% of rows")
+    assert "0 of 80 decisions would flip" in run("backtest", name, "1", "--where", "since=1h")
+    assert "tags.NAME" in run("summary", name, "--where", "channel=web")

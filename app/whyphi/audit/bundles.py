@@ -87,7 +87,7 @@ class BundleWriter:
             sealed = records.c.position + 0 <= (head.last_position if head else 0)
             found = connection.execute(
                 select(records.c.position, records.c.id)
-                .where(*conditions, sealed, records.c.kind != "request")
+                .where(*conditions, sealed, records.c.kind.not_in(("request", "backtest")))
                 .limit(MAX_RECORDS + 1)
             ).all()
             if not found:

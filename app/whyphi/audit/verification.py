@@ -8,9 +8,9 @@ from sqlalchemy import Column, Select, select
 
 from whyphi.audit.sealer import last_seal
 from whyphi.audit.seals import NO_SEAL, Mark, Seal
-from whyphi.records.erasure import ERASURE_ACT
+from whyphi.records.erasure import ERASURE_ACT, PERSONAL_KINDS
 from whyphi.records.record import IdHasher, answer_text, hash_envelope, hash_payload
-from whyphi.records.search import ROW_KINDS, StoredRow
+from whyphi.records.search import StoredRow
 from whyphi.schemas.audit import Finding, FindingKind, Verification
 from whyphi.store.database import Database
 from whyphi.store.tables import records, seals
@@ -176,7 +176,7 @@ class _Walk:
     def _is_indexed_rightly(self, row: _Row) -> bool:
         """Also takes note of erasures. An act always follows the records that it erased."""
         try:
-            if row.kind not in ROW_KINDS:
+            if row.kind not in PERSONAL_KINDS:
                 content = orjson.loads(row.payload)
                 if row.kind == "act" and content["action"] == ERASURE_ACT:
                     for position in content["details"]["positions"]:

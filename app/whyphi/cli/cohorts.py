@@ -1,4 +1,4 @@
-"""`whyphi summary` and `whyphi compare`."""
+"""`whyphi summary`, `whyphi compare` and `whyphi backtest`."""
 
 import re
 from datetime import UTC, datetime, timedelta
@@ -18,6 +18,7 @@ commands = typer.Typer()
 _CONDITION = "A condition, such as since=2027-01-02, since=6h, version=2 or tags.channel=web."
 _UNITS = {"m": "minutes", "h": "hours", "d": "days"}
 _MOST_PLAYERS = 15
+_MOST_FLIPS = 10
 
 Conditions = Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help=_CONDITION)]
 
@@ -113,6 +114,40 @@ def compare(
         say(f"Shifts, medians and categories are from samples of {found.sample_rows:,} decisions.")
     for notice in found.warnings:
         warn(f"Warning: {notice.message}")
+
+
+@commands.command()
+@connected
+def backtest(
+    client: "Client",
+    model: str,
+    version: Annotated[str, typer.Argument(help="The version to try: a number or an alias.")],
+    where: Conditions = None,
+    background: Annotated[str | None, typer.Option(help="One of that version's.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Rerun past decisions on another version, and show who would flip."""
+    from whyphi.plots.wording import signed
+
+    cohort = _cohort(where, datetime.now(UTC))
+    found = client.backtest(model, version, cohort, background=background)
+    if as_json:
+        say_json(found)
+        return
+    say(found.headline)
+    say()
+    _say_figures([("As issued", found.baseline), (f"Version {version}", found.current)])
+    say()
+    moves = [(p.player, signed(p.change), _number(p.mean_abs_change)) for p in found.players]
+    say_table(("Player", "Change", "Mean |change|"), moves[:_MOST_PLAYERS])
+    if flips := found.flips[:_MOST_FLIPS]:
+        say()
+        rows = [
+            (each.decision_id or each.id, each.outcome, next(iter(each.changes))) for each in flips
+        ]
+        say_table(("Decision", "Becomes", "Moved most"), rows, whole=("Decision",))
+    if len(found.flips) > _MOST_FLIPS:
+        say("Add --json for more of them.")
 
 
 def _cohort(conditions: list[str] | None, now: datetime) -> Any:

@@ -9,7 +9,7 @@ from whyphi.client.options import given
 from whyphi.client.session import Session, json_call
 from whyphi.client.steps import Steps, operation
 from whyphi.schemas.base import Label, Scale
-from whyphi.schemas.cohorts import CohortSummary, Comparison
+from whyphi.schemas.cohorts import Backtest, CohortSummary, Comparison
 
 
 class CohortOptions(TypedDict, total=False):
@@ -53,3 +53,18 @@ class Cohorts(Session):
         content = {"baseline": given(baseline), "current": given(current)}
         call = json_call("POST", route("models", model, "compare"), content, repeatable=True)
         return self._ask(call, Comparison)
+
+    @operation
+    def backtest(
+        self,
+        model: str,
+        version: int | str,
+        cohort: CohortOptions | None = None,
+        *,
+        background: str | None = None,
+    ) -> Steps[Backtest]:
+        """Rerun a cohort on another version, and wait to see who flips. It issues no decisions."""
+        content = given(
+            {"cohort": given(cohort or {}), "version": version, "background": background}
+        )
+        return self._ask(json_call("POST", route("models", model, "backtest"), content), Backtest)

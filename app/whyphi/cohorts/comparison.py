@@ -18,8 +18,8 @@ from whyphi.cohorts.gaps import FEWEST_DECISIONS, gap_between
 from whyphi.cohorts.tally import Sums, Tally, tallies
 from whyphi.plots.wording import counted, number, quantity, signed
 from whyphi.schemas.base import Notice
-from whyphi.schemas.cohorts import Basis, Comparison, GroupGap, PlayerChange
-from whyphi.schemas.errors import invalid_field
+from whyphi.schemas.cohorts import Averages, Basis, Comparison, GroupGap, PlayerChange
+from whyphi.schemas.errors import InvalidInput, invalid_field
 from whyphi.schemas.explanations import OutputLabel
 from whyphi.shapley.arrays import Floats
 
@@ -102,13 +102,17 @@ def _read(tables: Iterable[pa.Table], field: str) -> tuple[Tally, _Part | None]:
         return whole, None
     main = max(by_basis, key=lambda text: by_basis[text].count)
     if by_basis[main].count < (1 - _MOST_LEFT_OUT) * whole.count:
-        parts = "; ".join(f"{sums.count:,} of {_name(b)}" for b, sums in whole.largest_parts()[:5])
-        message = (
-            f"This cohort mixes decisions whose numbers can't be averaged: {parts}. "
-            "Narrow it with `version`, `background`, `scale` or `target`."
-        )
-        raise invalid_field(field, message, code="mixed_cohort")
+        raise mixed_cohort(field, whole.figures().parts)
     return whole, _Part(read_basis(main), by_basis[main], whole.parts[main], samples[main].table())
+
+
+def mixed_cohort(field: str, parts: Sequence[Averages]) -> InvalidInput:
+    listed = "; ".join(f"{each.count:,} of {_name(each.basis)}" for each in parts[:5] if each.basis)
+    message = (
+        f"This cohort mixes decisions whose numbers can't be averaged: {listed}. "
+        "Narrow it with `version`, `background`, `scale` or `target`."
+    )
+    return invalid_field(field, message, code="mixed_cohort")
 
 
 class _Sample:

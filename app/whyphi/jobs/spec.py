@@ -22,11 +22,14 @@ from whyphi.schemas.registry import VersionFacts
 from whyphi.schemas.specs import ReasonCatalogue
 from whyphi.store.ids import MAX_ROWS
 
+MANY_ROWS = ("batch", "backtest")
+"""The kinds of job that carry on when one row fails or is erased."""
+
 
 class ExplainSpec(BaseModel):
     """The stored form of a `ResolvedRequest`. With a `question`, it is a search for plans."""
 
-    kind: Literal["explanation", "batch", "recourse"]
+    kind: Literal["explanation", "batch", "recourse", "backtest"]
     version: VersionFacts
     catalogue: ReasonCatalogue | None
     heading: dict[str, Any]  # a `RequestMetadata`

@@ -15,7 +15,7 @@ from whyphi.explain.plan import Plan, estimator_for, fitting_methods
 from whyphi.jobs import job_store
 from whyphi.jobs.pieces import Piece
 from whyphi.jobs.settings import JobSettings
-from whyphi.jobs.spec import JobSpec, write_spec
+from whyphi.jobs.spec import MANY_ROWS, JobSpec, write_spec
 from whyphi.records.issuing import Chunk
 from whyphi.records.record import IdHasher, Record, insert_records
 from whyphi.records.recorder import AlreadyRecorded, require_parents
@@ -181,7 +181,7 @@ class Staging:
 
     def _accepted(self, spec: JobSpec) -> dict[str, Any]:
         cost = self._cost
-        evaluations = cost.split_evaluations or (0 if spec.kind == "batch" else cost.evaluations)
+        evaluations = cost.split_evaluations or (0 if spec.kind in MANY_ROWS else cost.evaluations)
         evaluations = spec.question.max_evaluations if spec.question else evaluations
         return {
             "status": "queued",

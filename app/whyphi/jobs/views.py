@@ -5,6 +5,7 @@ from typing import Any
 import orjson
 from sqlalchemy import ColumnElement, select
 
+from whyphi.cohorts import backtest
 from whyphi.records.batches import read_pieces, render_batch
 from whyphi.records.erasure import ERASED_ROW
 from whyphi.records.issuing import RequestMetadata, RowJSON
@@ -57,9 +58,9 @@ def describe(database: Database, job: StoredRow, *, with_result: bool = True) ->
     result: dict[str, Any] | None = None
     error = job.error and orjson.loads(job.error)
     if job.status == "failed" and error is None:
-        error = _result(database, job)["error"]  # it may quote the row, so it is a record
+        error = read_result(database, job)["error"]  # it may quote the row, so it is a record
     elif job.status == "succeeded" and with_result and job.rows <= _ROWS_IN_A_RESULT:
-        found = _result(database, job)
+        found = read_result(database, job)
         result, error = (None, found["error"]) if "error" in found else (found, None)
     return {
         "id": job.id,
@@ -95,7 +96,9 @@ def check_ended(job: StoredRow) -> None:
         raise Conflict(detail, code="job_not_finished")
 
 
-def _result(database: Database, job: StoredRow) -> dict[str, Any]:
+def read_result(database: Database, job: StoredRow) -> dict[str, Any]:
+    if job.kind == "backtest":
+        return backtest.read_result(database, job.id, job.model, job.rows).model_dump()
     if job.kind in ("explanation", "recourse"):
         return dict(read_answer(database, job.id))
     if job.kind == "replay":

@@ -13,7 +13,7 @@ from typing import TypeVar
 from sqlalchemy import ColumnElement, Connection, delete, exists, insert, or_, select, update
 
 from whyphi.records.acts import SERVICE, record_act
-from whyphi.records.record import ERASABLE, IdHasher
+from whyphi.records.record import ERASABLE, IdHasher, Record
 from whyphi.records.search import ROW_KINDS, StoredRow
 from whyphi.schemas.audit import Hold, HoldRequest
 from whyphi.schemas.errors import Conflict, NotFound
@@ -22,6 +22,7 @@ from whyphi.store.database import Database
 from whyphi.store.ids import MAX_ROWS, created_at, first_id_at, new_id, request_id_of, row_id
 from whyphi.store.tables import OPEN_STATUSES, holds, jobs, models, open_batches, records
 
+PERSONAL_KINDS = (*ROW_KINDS, "backtest")
 ERASURE_ACT = "records.erased"
 ERASED_ROW = NotFound("This row was erased.", code="erased")
 
@@ -91,6 +92,13 @@ def blank(connection: Connection, caller: Caller, record_ids: Sequence[str], cau
         _record_erasure(connection, caller, cause, positions + _blank_unused(connection, requests))
 
 
+def orphans(connection: Connection, derived: Sequence[Record]) -> list[str]:
+    """The ids of those that derive from a record which has expired, or been erased."""
+    parents = records.c.id.in_({record.derived_from for record in derived})
+    gone = set(connection.scalars(select(records.c.id).where(parents, records.c.salt.is_(None))))
+    return [record.id for record in derived if record.derived_from in gone]
+
+
 def free_keys(connection: Connection, request_ids: Iterable[str]) -> None:
     """Let these requests' idempotency keys be used afresh."""
     chosen = update(records).where(records.c.id.in_(request_ids))
@@ -149,7 +157,7 @@ def _live_rows(connection: Connection, which: ColumnElement[bool]) -> dict[str, 
 
 
 def _is_live_row() -> ColumnElement[bool]:
-    return records.c.salt.is_not(None) & records.c.kind.in_(ROW_KINDS)
+    return records.c.salt.is_not(None) & records.c.kind.in_(PERSONAL_KINDS)
 
 
 def _pieces(items: Sequence[Item]) -> Iterator[Sequence[Item]]:

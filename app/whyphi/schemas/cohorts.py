@@ -181,3 +181,40 @@ class Comparison(Gap):
         "at most this many decisions of each cohort. Counts and means never do."
     )
     warnings: list[Notice]
+
+
+class BacktestRequest(Request):
+    cohort: Cohort
+    version: VersionName = Field(description="The one to try: a number or an alias.")
+    background: Name | None = Field(default=None, description="By default, that version's first.")
+
+
+class Flip(Response):
+    id: str = Field(description="Of the decision's record.")
+    decision_id: str | None
+    subject_id: str | None
+    outcome: Literal["adverse", "favourable"] = Field(description="What it would become.")
+    predictions: tuple[float, float] = Field(description="As issued, and as it would be.")
+    changes: dict[str, float] = Field(description="The three largest changes in its phi.")
+
+
+class PlayerMove(Response):
+    player: str
+    change: float = Field(description="Of its mean phi.")
+    mean_abs_change: float = Field(description="How far its phi moves in a row, on average.")
+
+
+class Backtest(Response):
+    """Both sides have the same rows, so no figure here is subject to the chance of traffic."""
+
+    headline: str
+    count: int = Field(description="The decisions that were rerun, and are not erased.")
+    failures: dict[str, int] = Field(description="Rows that the version refuses, by error code.")
+    to_adverse: int
+    to_favourable: int
+    flips: list[Flip] = Field(description="The first 1,000.")
+    baseline: CohortFigures = Field(description="As issued.")
+    current: CohortFigures = Field(description="As the version would decide.")
+    prediction_change: float | None
+    base_value_change: float | None
+    players: list[PlayerMove] = Field(description="By `mean_abs_change`, largest first.")

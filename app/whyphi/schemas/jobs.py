@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from whyphi.schemas.base import Name, Response
+from whyphi.schemas.cohorts import Backtest
 from whyphi.schemas.errors import Problem
 from whyphi.schemas.explanations import BatchExplanation, Explanation, ModelLabel
 from whyphi.schemas.records import Paging, Replay
@@ -23,14 +24,14 @@ class Progress(Response):
 
 class Job(Response):
     id: str
-    kind: Literal["explanation", "batch", "replay", "recourse"]
+    kind: Literal["explanation", "batch", "replay", "recourse", "backtest"]
     created_at: datetime
     model: ModelLabel
     status: JobStatus
     progress: Progress
-    result: Explanation | BatchExplanation | Replay | Recourse | None = Field(
+    result: Explanation | BatchExplanation | Replay | Recourse | Backtest | None = Field(
         description="What the request would have got inline. `null` in a list, and for a large "
-        "batch: `GET /jobs/{id}/result` always has it."
+        "batch or backtest: `GET /jobs/{id}/result` always has it."
     )
     error: Problem | None
 

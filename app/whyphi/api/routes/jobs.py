@@ -5,6 +5,7 @@ from fastapi import Query, Request, Response
 from whyphi.api.openapi import BINARY
 from whyphi.http.guard import allow, context, new_router
 from whyphi.http.responses import accepted_format, body_response, json_response
+from whyphi.schemas.cohorts import Backtest
 from whyphi.schemas.explanations import BatchExplanation, Explanation
 from whyphi.schemas.jobs import Job, JobPage, JobSearch
 from whyphi.schemas.records import Replay
@@ -65,7 +66,7 @@ async def cancel_job(request: Request, id: str) -> Job:
 
 @router.get(
     "/jobs/{id}/result",
-    response_model=Explanation | BatchExplanation | Replay | Recourse,
+    response_model=Explanation | BatchExplanation | Replay | Recourse | Backtest,
     responses={200: {"content": TABLES}},
     openapi_extra=allow("read"),
 )

@@ -66,6 +66,8 @@ def get_result(service: Service, caller: Caller, job_id: str) -> dict[str, Any] 
     views.check_ended(job)
     if job.kind == "batch" and job.status == "succeeded":
         return None
+    if job.kind == "backtest" and job.status == "succeeded":
+        return views.read_result(service.database, job)
     described = views.describe(service.database, job)
     if described["error"] is not None:
         raise from_problem(Problem(**described["error"]))

@@ -1,4 +1,4 @@
-"""Summaries and comparisons of a model's decisions.
+"""Summaries, comparisons and backtests of a model's decisions.
 
 They show other people's values, so they are for keys that may read anyone's records. Protected
 attributes are for those that may audit.
@@ -6,21 +6,28 @@ attributes are for those that may audit.
 
 from typing import TypeVar
 
+from whyphi.cohorts.backtest import MOST_DECISIONS, read_rows
 from whyphi.cohorts.columns import period
-from whyphi.cohorts.comparison import compare
+from whyphi.cohorts.comparison import compare, mixed_cohort
 from whyphi.cohorts.summary import summarise
-from whyphi.registry.resolve import find_version
+from whyphi.jobs.spec import ExplainSpec
+from whyphi.records.issuing import describe_request
+from whyphi.registry.resolve import find_version, resolve
 from whyphi.schemas.cohorts import (
+    BacktestRequest,
     Cohort,
     CohortSummary,
     Comparison,
     ComparisonRequest,
     SummaryRequest,
 )
-from whyphi.schemas.errors import did_you_mean, invalid_field
+from whyphi.schemas.errors import TooLarge, did_you_mean, invalid_field
+from whyphi.schemas.explanations import CommonRequest
+from whyphi.schemas.jobs import Job
 from whyphi.schemas.keys import Caller
 from whyphi.schemas.registry import RegisteredModel
 from whyphi.service.core import Service, use_case
+from whyphi.service.explain import jobs
 from whyphi.service.models.registry import read_model
 
 AnyCohort = TypeVar("AnyCohort", bound=Cohort)
@@ -46,6 +53,48 @@ def compare_cohorts(
     snapshot = service.decisions.snapshot(name)
     groups = {version.version: version.groups for version in model.versions}
     return compare(snapshot.tables(baseline), snapshot.tables(current), groups)
+
+
+@use_case("investigate", "cohorts")
+def start_backtest(service: Service, caller: Caller, name: str, request: BacktestRequest) -> Job:
+    model = read_model(service, caller, name)
+    cohort = settle(request.cohort, model, caller, "cohort.")
+    if cohort.protected:
+        message = "Investigators can read a backtest, and would learn who is in this group."
+        raise invalid_field("cohort.protected", message)
+    snapshot = service.decisions.snapshot(name)
+    found = summarise(snapshot.tables(cohort))
+    if not found.count:
+        raise invalid_field("cohort", "It has no decisions.", code="empty_cohort")
+    if found.count > MOST_DECISIONS:
+        raise TooLarge(
+            f"This cohort has {found.count:,} decisions, and a backtest takes {MOST_DECISIONS:,}. "
+            "Shorten its period."
+        )
+    if (basis := found.basis) is None:
+        raise mixed_cohort("cohort", found.parts)
+
+    options = CommonRequest(
+        model=name,
+        version=request.version,
+        background=request.background,
+        scale=basis.scale,
+        target=basis.target,
+    )
+    resolved = resolve(service.cache, model, options, found.count)
+    if (unit := resolved.engine.signature.units[basis.scale]) != basis.unit:
+        message = f"It predicts in {unit}, and the cohort is in {basis.unit}. Try another `scale`."
+        raise invalid_field("version", message, code="unlike_cohorts")
+    recorded = {each.name for each in find_version(model, str(basis.version)).features}
+    if lacking := [each.name for each in resolved.version.features if each.name not in recorded]:
+        message = f"It takes features that the cohort's records lack: {', '.join(lacking[:20])}."
+        raise invalid_field("version", message, code="features_not_recorded")
+
+    spec = ExplainSpec.of(resolved, describe_request(resolved, caller, is_batch=True))
+    spec.kind = "backtest"
+    positions = [at for table in snapshot.tables(cohort) for at in table["position"].to_pylist()]
+    chunks = read_rows(service.database, positions, resolved.engine.parser)
+    return jobs.submit(service, caller, spec, resolved.engine, resolved.plan, chunks)
 
 
 def settle(cohort: AnyCohort, model: RegisteredModel, caller: Caller, at: str = "") -> AnyCohort:

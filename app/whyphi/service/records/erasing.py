@@ -7,6 +7,7 @@ from sqlalchemy import Connection, select, update
 
 from whyphi.jobs import job_store
 from whyphi.jobs.pieces import LINK_BYTES, Piece, links_of
+from whyphi.jobs.spec import MANY_ROWS
 from whyphi.records import erasure, search
 from whyphi.records.acts import record_act
 from whyphi.records.erasure import (
@@ -156,7 +157,7 @@ def _check_holds(connection: Connection, job: StoredRow, links: set[bytes]) -> N
 
 def _interrupt(connection: Connection, job: StoredRow, erased_rows: list[int]) -> None:
     """See that nothing computed from these rows is kept, or stored from now on."""
-    if job.kind != "batch":
+    if job.kind not in MANY_ROWS:
         job_store.end(connection, job.id, "cancelled", ERASED_ROW.problem())
     else:
         if job.rows_done in erased_rows:
