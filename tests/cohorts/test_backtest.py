@@ -24,7 +24,7 @@ def test_a_backtest_finds_who_flips_and_forgets_the_erased(server):
 
     with Client(server.url, ADMIN_KEY) as client:
         found = client.backtest(name, 2, {"version": 1})
-        [job] = client.jobs(model=name).items
+        [job] = [each for each in client.jobs().items if each.model.name == name]
         assert [flip.subject_id for flip in found.flips] == [*np.array(people)[old != new]]
         assert found.to_adverse == sum((old == "good") & (new == "bad")) > 0
         assert found.to_favourable == sum((old == "bad") & (new == "good")) > 0
@@ -36,7 +36,7 @@ def test_a_backtest_finds_who_flips_and_forgets_the_erased(server):
         assert summary(server, name)["count"] == 100
         assert {each.id for each in client.records(model=name)} == {each["id"] for each in issued}
         assert client.erase(subject_id=found.flips[0].subject_id).erased == 2
-        after = client.wait(job.id)
+        after = client.job(job.id).result
         assert (after.count, after.flips) == (99, found.flips[1:])
         assert client.verify().ok
 
