@@ -36,7 +36,7 @@ def test_a_backtest_finds_who_flips_and_forgets_the_erased(server):
         assert summary(server, name)["count"] == 100
         assert {each.id for each in client.records(model=name)} == {each["id"] for each in issued}
         assert client.erase(subject_id=found.flips[0].subject_id).erased == 2
-        after = client.job(job.id).result
+        after = client.wait(job.id)
         assert (after.count, after.flips) == (99, found.flips[1:])
         assert client.verify().ok
 

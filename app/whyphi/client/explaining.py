@@ -33,6 +33,7 @@ from whyphi.client.options import (
 from whyphi.client.results import BatchExplanation, Explanation
 from whyphi.client.session import Session
 from whyphi.client.steps import Call, Steps, operation, work
+from whyphi.schemas.cohorts import Backtest
 from whyphi.schemas.errors import invalid_field
 from whyphi.schemas.explanations import DecisionColumns, RowFacts
 from whyphi.schemas.jobs import Job, JobPage
@@ -169,13 +170,16 @@ class Explaining(Session):
         return self._get(Job, route("jobs", job_id))
 
     @operation
-    def wait(self, job_id: str) -> Steps[Explanation | BatchExplanation | Replay | Recourse]:
+    def wait(
+        self, job_id: str
+    ) -> Steps[Explanation | BatchExplanation | Replay | Backtest | Recourse]:
         """Follow a job to its end, and return its result or raise its error."""
         job = yield from self._follow(job_id)
-        kinds: dict[str, type[Explanation | BatchExplanation | Replay | Recourse]] = {
+        kinds: dict[str, type[Explanation | BatchExplanation | Replay | Backtest | Recourse]] = {
             "explanation": Explanation,
             "batch": BatchExplanation,
             "replay": Replay,
+            "backtest": Backtest,
             "recourse": Recourse,
         }
         result: Any = yield from self._get(kinds[job.kind], route("jobs", job_id, "result"))

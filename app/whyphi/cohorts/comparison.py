@@ -43,7 +43,7 @@ class _Part(NamedTuple):
     sample: pa.Table
 
     def phi(self, player: str) -> Floats:
-        if player not in self.sums.players:
+        if PHI + player not in self.sums.columns:
             return np.zeros(len(self.sample))
         return np.asarray(self.sample[PHI + player].to_numpy())
 
