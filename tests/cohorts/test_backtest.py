@@ -1,16 +1,21 @@
 """A backtest, against the two models' own predictions."""
 
+import fcntl
 import uuid
 
 import numpy as np
 import pytest
 import skops.io
 from sklearn.base import clone
+from sqlalchemy import select
 
 from tests.support.cohorts import RULE, applicants, new_model, send, summary
 from tests.support.examples import credit
-from tests.support.server import ADMIN_KEY, ok, problem
+from tests.support.server import ADMIN_KEY, Server, ok, problem
 from whyphi import Client
+from whyphi.records.acts import SERVICE
+from whyphi.records.erasure import blank
+from whyphi.store.tables import records
 
 
 def test_a_backtest_finds_who_flips_and_forgets_the_erased(server):
@@ -52,3 +57,22 @@ def test_a_backtest_that_would_mislead_or_leak_is_refused(any_server):
     assert "who is in this group" in problem(start(protected={"age": "old"}), 422)["detail"]
     send(server, name, applicants(0, 2), scale="probability")
     problem(start(), 422, "mixed_cohort")
+
+
+def test_a_rerun_does_not_outlive_a_decision_that_expired_meanwhile(tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    with (folder / "jobs.lock").open("ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # no job starts until this is released
+        with Server(folder) as server:
+            name = new_model(server)
+            old, young = send(server, name, applicants(0, 2))
+            body = {"cohort": {}, "version": 1}
+            job = ok(server.http.post(f"/models/{name}/backtest", json=body), 202)
+            with server.sql() as store:
+                blank(store, SERVICE, [old["id"]], "retention")
+            assert summary(server, name)["count"] == 1
+            fcntl.flock(lock, fcntl.LOCK_UN)
+            assert ok(server.http.get(f"/jobs/{job['id']}?wait=60"))["result"]["count"] == 1
+            with server.sql() as store:
+                live = select(records.c.derived_from).where(records.c.payload.is_not(None))
+                assert store.scalars(live.filter_by(kind="backtest")).all() == [young["id"]]

@@ -18,7 +18,7 @@ from whyphi.jobs import job_store
 from whyphi.jobs.pieces import Piece
 from whyphi.jobs.worker import HybridRange, Outcome, Sum, Task, WorkerConfig
 from whyphi.records.acts import SERVICE
-from whyphi.records.erasure import ERASED_ROW, blank
+from whyphi.records.erasure import ERASED_ROW, blank, orphans
 from whyphi.records.issuing import Chunk
 from whyphi.records.record import Record
 from whyphi.records.recorder import RECORDS_PER_COMMIT, Recorder
@@ -221,6 +221,8 @@ class JobRun:
         errors = block.chunk.parsed.errors
         erased = [records[row].id for row in errors if errors[row].code == ERASED_ROW.code]
         with self.lease.write(self._database, rows_done=rows_done, **self._progress()) as store:
+            if job.kind == "backtest":  # a decision may have expired since the job began
+                erased += orphans(store, records)
             repeats = insert_marking_repeats(store, records)
             blank(store, SERVICE, erased, "erasure while its job was open")
             if block.needs_sums:

@@ -15,6 +15,7 @@ Kind = Literal[
     "mismatch",  # the caller expected another prediction
     "failure",  # a batch's row that could not be explained
     "recourse",  # the plans that were found for a row
+    "backtest",  # what another version would have answered; only its job reads it
     "request",  # what a request's rows share: a batch's labels, an inline background
     "act",  # something that an administrator or an auditor did
 ]
