@@ -4,7 +4,7 @@ VENV ?= .venv
 PORT ?= 8000
 # The peers' current releases need Python 3.12 or later.
 BENCH_PYTHON ?= $(firstword $(shell for p in python3.12 python3.13 python3.14; do $$p -V >/dev/null 2>&1 && echo $$p; done) $(PYTHON))
-BENCHMARKS ?= trees service growth records enumeration own_code pairs estimates coverage jobs recourse
+BENCHMARKS ?= trees service growth records enumeration own_code pairs estimates coverage jobs recourse incidents
 
 BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt

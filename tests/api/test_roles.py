@@ -43,6 +43,8 @@ ALLOWED = {
     f"PUT {VERSION}/reasons": ADMIN,
     f"PUT {VERSION}/decision": ADMIN,
     f"GET {VERSION}/importance": ROLES,
+    f"GET {VERSION}/document": AUDITING,
+    "PUT /models/{name}/description": ADMIN,
     "GET /explanations/{id}/report": ROLES,
     "GET /explanations/{id}/waterfall.svg": ROLES,
     "POST /sign-in-links": ROLES,

@@ -11,6 +11,7 @@ from zipfile import BadZipFile, ZipFile
 import orjson
 
 from whyphi.audit.bundles import BUNDLE_FORMAT, SIGNED_PREFIX
+from whyphi.audit.periods import SUMMARY, period_findings
 from whyphi.audit.replay import REPLAYABLE_KINDS, Evidence, replay, unavailable
 from whyphi.audit.seals import Seal, is_signed
 from whyphi.audit.verification import MAX_FINDINGS
@@ -77,6 +78,9 @@ def _verify(
     findings += _member_findings(archive, manifest["members"])
     if {"records.jsonl", "seals.jsonl"} <= set(archive.namelist()):
         findings += _record_findings(archive, keys)
+
+    if not findings and SUMMARY in manifest["members"]:
+        findings += period_findings(archive)
 
     outcomes: Counter[str] = Counter()
     not_matched: dict[str, Replay] = {}

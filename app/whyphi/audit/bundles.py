@@ -4,6 +4,7 @@ manifest.json, manifest.sig   what was asked for and each member's hash, and its
 records.jsonl, seals.jsonl    the records, and the seals that cover them, in the chain's order
 versions.json                 each model version's facts, reason catalogues and decision rules
 files/SHA256                  models and backgrounds
+summary.json, decisions.csv   for a period: its counts, and a line for each decision
 index.html                    for reading
 """
 
@@ -17,6 +18,7 @@ import orjson
 from jinja2 import Environment, PackageLoader
 from sqlalchemy import ColumnElement, select
 
+from whyphi.audit import periods
 from whyphi.audit.sealer import Sealer
 from whyphi.audit.seals import Seal
 from whyphi.records.record import ENVELOPE, IdHasher
@@ -62,6 +64,10 @@ class BundleWriter:
             self._add(archive, "records.jsonl", self._record_lines(positions))
             self._add(archive, "seals.jsonl", self._seal_lines(positions))
             left_out = self._add_models(archive, with_data)
+            if not is_personal:
+                summary = orjson.dumps(periods.summary_of(archive), option=orjson.OPT_INDENT_2)
+                self._add(archive, periods.SUMMARY, [summary])
+                self._add(archive, periods.DECISIONS, periods.table_of(archive))
             manifest = {
                 "format": BUNDLE_FORMAT,
                 "created_at": now(),

@@ -285,6 +285,32 @@ def add_background(
         say(f"Warning: These lines were skipped: {added.skipped_lines.describe()}.")
 
 
+@models.command("describe")
+@connected
+def describe(
+    client: "Client",
+    model: Model,
+    owner: Annotated[str, typer.Option(help="A team or a role.")],
+    purpose: Annotated[str, typer.Option(help="What the model is used for.")],
+) -> None:
+    """State a model's owner and purpose, for its document."""
+    client.describe(model, owner=owner, purpose=purpose)
+    say(f"Described {model}.")
+
+
+@models.command("document")
+@connected
+def document(
+    client: "Client",
+    model: Model,
+    output: Annotated[Path, typer.Option(help="The HTML file to write.")],
+    version: Version = "default",
+) -> None:
+    """Write a printable page about a model, for an auditor."""
+    output.write_text(client.document(model, version), encoding="utf-8")
+    say(f"Wrote {output}.")
+
+
 @models.command("retire")
 @connected
 def retire(client: "Client", model: Model, version: int) -> None:

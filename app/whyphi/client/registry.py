@@ -125,6 +125,18 @@ class Registry(Session):
         return self._ask(call, DecisionRevision)
 
     @operation
+    def describe(self, model: str, *, owner: str, purpose: str) -> Steps[None]:
+        """State a model's owner and purpose, for its document."""
+        body = {"owner": owner, "purpose": purpose}
+        yield from self._send(json_call("PUT", route("models", model, "description"), body))
+
+    @operation
+    def document(self, model: str, version: int | str = "default") -> Steps[str]:
+        """A printable page about a model and one of its versions, as HTML."""
+        call = Call("GET", route("models", model, "versions", version, "document"))
+        return (yield from self._send(call)).text
+
+    @operation
     def set_retention(self, model: str, days: int | None) -> Steps[RegisteredModel]:
         """Erase the model's records once they are this old. None keeps them for ever."""
         call = json_call("PUT", route("models", model, "retention"), {"days": days})

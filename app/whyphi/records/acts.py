@@ -3,7 +3,7 @@
 from typing import Any
 
 import orjson
-from sqlalchemy import Connection, select, text
+from sqlalchemy import Connection, Row, select, text
 
 from whyphi.records.record import Record, insert_records, salted
 from whyphi.schemas.audit import Act, ActPage
@@ -14,6 +14,9 @@ from whyphi.store.tables import records
 
 SERVICE = Caller(id="service", name="service", role="admin")
 """Stands for what the service does by itself, such as expiring records."""
+
+# Written out, because a bound value would not match the partial index.
+_ACTS = select(records).where(text("kind = 'act'"), records.c.payload.is_not(None))
 
 
 def record_act(
@@ -26,22 +29,24 @@ def record_act(
 
 
 def list_acts(connection: Connection, caller: Caller, paging: Paging) -> ActPage:
-    # Written out, because a bound value would not match the partial index.
-    query = select(records).where(text("kind = 'act'"), records.c.payload.is_not(None))
+    query = _ACTS
     if caller.models is not None:
         query = query.where((records.c.model + "").in_(caller.models))
     if paging.cursor is not None:
         query = query.where(records.c.id < paging.cursor)
     rows = connection.execute(query.order_by(records.c.id.desc()).limit(paging.limit + 1)).all()
     return ActPage(
-        items=[
-            Act(
-                id=row.id,
-                created_at=created_at(row.id),
-                model=row.model,
-                **orjson.loads(row.payload),
-            )
-            for row in rows[: paging.limit]
-        ],
+        items=[_as_act(row) for row in rows[: paging.limit]],
         next_cursor=rows[-2].id if len(rows) > paging.limit else None,
     )
+
+
+def changes_to(connection: Connection, model: str) -> list[Act]:
+    """The acts that changed a model, oldest first. Those about its records are left out."""
+    rows = connection.execute(_ACTS.where(records.c.model + "" == model).order_by("id"))
+    return [act for act in map(_as_act, rows) if not act.action.startswith(("records.", "hold."))]
+
+
+def _as_act(row: Row[*tuple[Any, ...]]) -> Act:
+    content = orjson.loads(row.payload)
+    return Act(id=row.id, created_at=created_at(row.id), model=row.model, **content)

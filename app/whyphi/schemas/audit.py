@@ -75,6 +75,13 @@ class ActPage(Response):
     next_cursor: str | None
 
 
+class ModelDescription(Request):
+    """What a model's document says first."""
+
+    owner: Text = Field(description="A team or a role. It is sealed, and can't be erased.")
+    purpose: Text
+
+
 class ExportRequest(RecordFilter):
     include_data: bool | None = Field(
         default=None,

@@ -1,4 +1,4 @@
-"""A record as one page that needs nothing else, for a regulator or a customer."""
+"""Printable pages that need nothing else: a record's report, and a model's document."""
 
 from base64 import b64encode
 from hashlib import sha256
@@ -11,7 +11,9 @@ from whyphi.schemas.keys import Caller
 from whyphi.schemas.records import ExplanationRecord
 from whyphi.service import charts
 from whyphi.service.core import Service
+from whyphi.service.models.document import get_document
 from whyphi.service.records.views import view_record
+from whyphi.store.ids import now
 from whyphi.web.templating import templates
 from whyphi.web.visits import secured
 
@@ -38,13 +40,15 @@ async def report_response(
     if isinstance(view.record, ExplanationRecord):
         wide = b64encode(await charts.waterfall(service, view)).decode()
         narrow = b64encode(await charts.waterfall(service, view, narrow=True)).decode()
-    html = await service.pools["light"].run(
-        templates.get_template("report.html").render,
-        view=view,
-        found=found,
-        wide=wide,
-        narrow=narrow,
-        style=_STYLE,
-        policy=_POLICY,
-    )
+    return await _page(service, "report.html", view=view, found=found, wide=wide, narrow=narrow)
+
+
+async def document_response(service: Service, caller: Caller, name: str, version: str) -> Response:
+    document = await get_document(service, caller, name, version)
+    return await _page(service, "model_document.html", now=now(), **document._asdict())
+
+
+async def _page(service: Service, template: str, **content: object) -> Response:
+    render = templates.get_template(template).render
+    html = await service.pools["light"].run(render, style=_STYLE, policy=_POLICY, **content)
     return secured(HTMLResponse(html), f"{_POLICY}; frame-ancestors 'none'")

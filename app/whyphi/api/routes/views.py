@@ -2,15 +2,18 @@ from typing import Annotated
 
 from fastapi import Query, Request, Response
 
+from whyphi.api.openapi import json_request
+from whyphi.http.bodies import json_body
 from whyphi.http.guard import allow, context, new_router
+from whyphi.schemas.audit import ModelDescription
 from whyphi.schemas.explanations import RecordId
 from whyphi.schemas.importance import ImportanceQuery, ModelImportance
 from whyphi.schemas.sessions import SignInLink
 from whyphi.service import charts
 from whyphi.service.access import sessions
-from whyphi.service.models import importance
+from whyphi.service.models import document, importance
 from whyphi.service.records.views import view_record
-from whyphi.web.report import report_response
+from whyphi.web.report import document_response, report_response
 from whyphi.web.visits import chart_response, origin_of
 
 router = new_router("Views")
@@ -51,6 +54,28 @@ async def get_importance(
 ) -> ModelImportance:
     """Mean |phi| over the background's rows, or over a fixed sample of them."""
     return await importance.get_importance(*context(request), name, version, query)
+
+
+@router.get(
+    "/models/{name}/versions/{version}/document",
+    response_class=Response,
+    responses={200: {"content": {"text/html": _TEXT}}},
+    openapi_extra=allow("audit"),
+)
+async def get_model_document(request: Request, name: str, version: str) -> Response:
+    """A page that prints well: owner, purpose, rule, backgrounds, importance, reasons, changes."""
+    return await document_response(*context(request), name, version)
+
+
+@router.put(
+    "/models/{name}/description",
+    status_code=204,
+    openapi_extra=allow("administer", requestBody=json_request(ModelDescription)),
+)
+async def describe_model(request: Request, name: str) -> None:
+    """State a model's owner and purpose, for its document."""
+    description, _ = await json_body(request, ModelDescription)
+    await document.describe_model(*context(request), name, description)
 
 
 @router.post("/sign-in-links", status_code=201, openapi_extra=allow("read"))

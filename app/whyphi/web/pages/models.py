@@ -14,6 +14,7 @@ from whyphi.service.models import registry
 from whyphi.service.models.importance import Overview, get_overview
 from whyphi.tables.spelling import spell
 from whyphi.web.pages.explanations import explain
+from whyphi.web.report import document_response
 from whyphi.web.visits import Pages, Response, Visit, chart_response
 
 pages = Pages()
@@ -33,6 +34,11 @@ async def list_models(visit: Visit) -> Response:
 @pages.get(_VERSION, "read")
 async def show_model(visit: Visit) -> Response:
     return await _page(visit)
+
+
+@pages.get(f"{_VERSION}/document", "audit")
+async def show_document(visit: Visit) -> Response:
+    return await document_response(*visit.context, visit.part("name"), visit.part("version"))
 
 
 @pages.post(_VERSION, "explain")
