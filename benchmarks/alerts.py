@@ -163,4 +163,4 @@ def main(volumes):
 
 
 if __name__ == "__main__":
-    sys.exit(not main([*map(int, sys.argv[1:])] or [60, 600]))
+    sys.exit(not main([*map(int, sys.argv[1:])] or [60, 200, 600]))

@@ -105,6 +105,8 @@ def test_several_workers_count_together_drain_and_follow_their_parent(tmp_path):
         for client in clients:
             eventually(lambda: metric(client, "whyphi_explanations_total") == 10)  # noqa: B023
             assert metric(client, "whyphi_request_seconds_count", route="/explain") == 10
+            assert metric(client, "whyphi_decisions_total", model="line") == 10
+        assert 'model="line"' not in server.client_as("admin", models=["x"]).get("/metrics").text
 
         # A dead worker is replaced, and what it counted stays.
         workers[0].kill()
