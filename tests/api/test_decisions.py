@@ -279,10 +279,11 @@ def test_a_file_says_what_was_decided(server, ruled, as_job):
     )
     assert results[1]["tags"] == {"home": rows.home.iloc[1]}
     assert ok(server.http.get(f"/explanations/{results[0]['id']}"))["protected"] == {"sex": "f"}
-    exposed = server.http.post(
-        "/explain/batch", params={**query, "protected_columns": "Debt"}, **send
-    )
-    assert "other roles" in problem(exposed, 422)["detail"]
+    for column in ("Debt", "at", "result", "score"):
+        exposed = server.http.post(
+            "/explain/batch", params={**query, "protected_columns": column}, **send
+        )
+        assert "other roles" in problem(exposed, 422)["detail"]
 
 
 def test_the_client_sends_facts_as_lists_or_columns(any_server):

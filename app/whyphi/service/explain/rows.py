@@ -115,10 +115,14 @@ def _refuse_exposed_columns(query: FileBatchQuery, parser: RowParser) -> None:
         *(feature.name for feature in parser.features),
         *(query.tag_columns or ()),
         *filter(None, (query.decision_id_column, query.subject_id_column)),
+        *filter(None, (query.outcome_column, query.decided_at_column)),
+        *filter(None, [query.expected_prediction_column]),
     ]
     for column in query.protected_columns or ():
         if fold_name(column) in map(fold_name, shown):
-            message = f"{column!r} is also a feature, a tag or an id, which other roles can read."
+            message = (
+                f"{column!r} is also a feature or in another option, so other roles can read it."
+            )
             raise invalid_field("protected_columns", message)
 
 
