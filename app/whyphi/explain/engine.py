@@ -141,10 +141,17 @@ class Engine:
                     source = self._attribute(plan.adverse, parsed, enumerated.get(1), threads)
                     result.errors = source.errors | result.errors
                 result.reasons = catalogued_reasons(
-                    source, plan.catalogue, self.players, self.explained_background.typical, count
+                    self._with_raw(source, raw_rows, parsed),
+                    plan.catalogue,
+                    self.players,
+                    self.explained_background.typical,
+                    count,
                 )
             elif count:
                 result.reasons = plain_reasons(result, self.players, self._typical, count)
+        return self._with_raw(result, raw_rows, parsed)
+
+    def _with_raw(self, result: Explanations, raw_rows: Rows, parsed: ParsedRows) -> Explanations:
         if self.model.engineering is None:
             return result
         return with_raw_rows(result, self.background.stand_in(raw_rows, parsed.errors))

@@ -45,6 +45,28 @@ def explained_values(result: Explanations) -> list[list[Cell]]:
     return to_cells(explained_rows(result), result.signature.explained)
 
 
+def provided_values(result: Explanations) -> list[list[Cell]]:
+    """As `explained_values`, but a gap that a step has filled in is still a gap.
+
+    A column stands for the raw feature whose name it has, with or without a step's `prefix__`.
+    """
+    signature, explained = result.signature, explained_values(result)
+    if not signature.engineered:
+        return explained
+    places = {feature.name: place for place, feature in enumerate(signature.features)}
+    sources = [
+        places.get(column.name, places.get(column.name.rpartition("__")[2]))
+        for column in signature.engineered
+    ]
+    return [
+        [
+            None if source is not None and raw[source] in (None, signature.missing) else cell
+            for source, cell in zip(sources, cells, strict=True)
+        ]
+        for raw, cells in zip(result.values, explained, strict=True)
+    ]
+
+
 def engineered_values(result: Explanations) -> list[dict[str, Cell]] | None:
     """With `explain_after`, each row's engineered values by name."""
     names = [column.name for column in result.signature.engineered]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from whyphi.explain.decision import check_adverse
-from whyphi.explain.engineered import explained_values
+from whyphi.explain.engineered import explained_values, provided_values
 from whyphi.explain.prepared import Players
 from whyphi.explain.result import Explanations, ReasonJSON, SolverStats
 from whyphi.schemas.base import Cell
@@ -103,7 +103,7 @@ def catalogued_reasons(
     reasons = []
     pushes = result.phi if is_toward else -result.phi
     grouping = _Grouping.of(plain_codes)
-    for push, stats, cells in zip(pushes, result.stats, explained_values(result), strict=True):
+    for push, stats, cells in zip(pushes, result.stats, provided_values(result), strict=True):
         if varying:
             codes = plain_codes.copy()
             for player in varying:
