@@ -197,9 +197,10 @@ def _find_shifts(old: _Part, new: _Part, gap: GroupGap, groups: Groups) -> list[
     for each in gap.players:
         player = each.player
         distance, p_phi = compare_numbers(old.phi(player), new.phi(player), rounding)
+        own = members.get(player, [player])
         features = [
             compare_values(name, old.values(name), new.values(name))
-            for name in members.get(player, [player])
+            for name in own
             if name in shared
         ]
         p_values = min(p for _, p in features) * len(features) if features else p_phi
@@ -208,7 +209,8 @@ def _find_shifts(old: _Part, new: _Part, gap: GroupGap, groups: Groups) -> list[
                 by_values.add(player)
             if p_phi * len(gap.players) < _PHI_RISK:
                 by_phi.add(player)
-        if p_values > _VALUES_RISK:
+        # An engineered column has no values here, so its group may have changed unseen.
+        if p_values > _VALUES_RISK and len(features) in (0, len(own)):
             unchanged.add(player)
         found.append({**vars(each), "distance": distance, "features": [f for f, _ in features]})
 

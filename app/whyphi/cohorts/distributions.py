@@ -91,10 +91,17 @@ def _summarise_numbers(side: Values, numbers: Floats) -> ValueSummary:
     distinct, counts = np.unique(numbers, return_counts=True)
     return ValueSummary(
         missing_rate=side.missing / side.rows,
-        median=float(np.median(numbers)),
-        commonest=float(distinct[counts.argmax()]),
+        median=_as_cell(float(np.median(numbers))),
+        commonest=_as_cell(float(distinct[counts.argmax()])),
         commonest_rate=counts.max() / len(side.sample),
     )
+
+
+def _as_cell(number: float) -> float | str:
+    """Infinity as records spell it. A median may lie half way to it."""
+    if abs(number) < _HUGE / 4:
+        return number
+    return "Infinity" if number > 0 else "-Infinity"
 
 
 def _describe_numbers(name: str, old: ValueSummary, now: ValueSummary) -> str:
@@ -106,6 +113,8 @@ def _describe_numbers(name: str, old: ValueSummary, now: ValueSummary) -> str:
     if old.median is None or now.median is None or cell(old.median) == cell(now.median):
         return f"{name} is spread differently around a median of {cell(now.median)}."
     text = f"The median of {name} went from {cell(old.median)} to {cell(now.median)}"
+    if isinstance(old.median, str) or isinstance(now.median, str):
+        return f"{text}."
     times = now.median / old.median if old.median else 0
     if times >= 2:
         return f"{text}, {times:,.{int(times < 10)}f} times as much."

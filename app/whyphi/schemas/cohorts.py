@@ -150,7 +150,7 @@ class CohortSummary(CohortFigures):
 
 class ValueSummary(Response):
     missing_rate: float
-    median: float | None = Field(description="Of a number.")
+    median: float | str | None = Field(description="Of a number. Infinity is text.")
     commonest: Cell = Field(description="Of the values that are not missing. A label is text.")
     commonest_rate: float
 
