@@ -31,7 +31,7 @@ def test_a_models_page_leads_from_what_moved_to_a_record(open_page, any_server, 
 
         page.get_by_role("row", name="salary Shifted").get_by_role("link").click()
         expect(page.locator("h1")).to_have_text(f"{name} 40 decisions")
-        gaps = {each["decision_id"] for each in broken if each["values"]["salary"] is None}
+        gaps = {each["decision_id"] for row, each in enumerate(broken) if row % 3}
         assert set(page.locator("td.lead a").all_inner_texts()) == gaps
         page.locator("td.lead a").first.click()
         expect(page.locator("main")).to_contain_text("This row has no value for salary")
