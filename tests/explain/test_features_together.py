@@ -17,6 +17,13 @@ from whyphi.schemas.specs import ReasonCatalogue
 TABLE = pd.DataFrame({"income": np.arange(1.0, 41), "debt": np.arange(40.0) % 7})
 
 
+def top_reasons(model, codes, rows):
+    engine = Explainer(model, TABLE, explain_after=model.steps[0][0])._engine
+    plan = engine.plan(Options(reasons=1), ReasonCatalogue(adverse_direction="higher", codes=codes))
+    result = engine.explain(plan, engine.parser.parse(rows))
+    return [reason["text"] for [reason] in result.reasons]
+
+
 @pytest.mark.parametrize("prefix", ["", "simpleimputer__"])
 def test_a_gap_that_a_step_fills_is_not_called_low(prefix):
     fill = SimpleImputer(strategy="constant", fill_value=0)
@@ -27,11 +34,16 @@ def test_a_gap_that_a_step_fills_is_not_called_low(prefix):
         f"{prefix}income": {"code": "R1", "text": "Income", "below": low, "missing": absent},
         f"{prefix}debt": {"code": "R2", "text": "Debt"},
     }
-    catalogue = {"adverse_direction": "higher", "codes": codes}
-    engine = Explainer(model, TABLE, explain_after="fill")._engine
-    plan = engine.plan(Options(reasons=1), ReasonCatalogue(**catalogue))
-    result = engine.explain(plan, engine.parser.parse([[None, 1], [0, 1]]))
-    assert [reason["code"] for [reason] in result.reasons] == ["NONE", "LOW"]
+    assert top_reasons(model, codes, [[None, 1], [0, 1]]) == ["Not stated", "Too low"]
+
+
+def test_a_gap_that_a_step_makes_is_not_blamed_on_the_applicant():
+    step = FunctionTransformer(lambda t: (t.debt / t.income).to_frame("ratio"))
+    fill = SimpleImputer(strategy="constant", fill_value=99)
+    model = Pipeline([("made", step), ("fill", fill), ("last", LinearRegression())])
+    model.fit(TABLE, TABLE.debt / TABLE.income)
+    texts = top_reasons(model, {"ratio": {"code": "R1", "text": "Ratio"}}, [[0, 0], [None, 1]])
+    assert texts == ["Ratio", "No value was provided for ratio"]
 
 
 def test_a_comparison_spells_infinity_as_records_do():

@@ -90,24 +90,29 @@ def catalogued_reasons(
     varying = [player for player, entry in enumerate(entries) if _has_other_codes(entry)]
     plain_codes = [entry.code for entry in entries]
 
-    def wording(player: int, cells: list[Cell]) -> tuple[str, str]:
+    def wording(player: int, cells: list[Cell], raw: list[Cell]) -> tuple[str, str]:
         """The code and the text that are true of this player's value."""
         entry, own = entries[player], features_of[player]
         if all(cells[at] is None or cells[at] == signature.missing for at in own):
-            if entry.missing is None:
+            if entry.missing is not None:
+                return entry.missing.code, entry.missing.text
+            # A step can make a gap of values that were all given, as in 0 / 0.
+            if any(cell in (None, signature.missing) for cell in raw):
                 return entry.code, f"No value was provided for {names[player]}"
-            return entry.missing.code, entry.missing.text
+            return entry.code, entry.text
         variant = _variant(entry, cells[own[0]], typical[own[0]]) or entry
         return variant.code, variant.text
 
     reasons = []
     pushes = result.phi if is_toward else -result.phi
     grouping = _Grouping.of(plain_codes)
-    for push, stats, cells in zip(pushes, result.stats, provided_values(result), strict=True):
+    provided = provided_values(result)
+    sent = result.values if signature.engineered else provided
+    for push, stats, cells, raw in zip(pushes, result.stats, provided, sent, strict=True):
         if varying:
             codes = plain_codes.copy()
             for player in varying:
-                codes[player] = wording(player, cells)[0]
+                codes[player] = wording(player, cells, raw)[0]
             grouping = _Grouping.of(codes)
         # The errors of one code's players may move together, so their sum is the safe bound.
         error = None if stats.standard_error is None else grouping.sum(stats.standard_error)
@@ -117,7 +122,7 @@ def catalogued_reasons(
         summed, listed = grouping.sum(push), list[ReasonJSON]()
         for at, certain in _strongest(summed, error, stats, count, always):
             members = grouping.members[at]
-            code, text = wording(max(members, key=push.__getitem__), cells)
+            code, text = wording(max(members, key=push.__getitem__), cells, raw)
             listed.append(
                 {
                     "code": code,
