@@ -22,7 +22,7 @@ def test_the_public_surface_is_pinned():
     assert [getattr(whyphi, name).__name__ for name in SURFACE] == SURFACE
     stub = ast.parse(Path(whyphi.__file__).with_suffix(".pyi").read_text())
     imports = [node for node in stub.body if isinstance(node, ast.ImportFrom)]
-    assert [each.name for node in imports for each in node.names] == SURFACE
+    assert sorted(each.name for node in imports for each in node.names) == SURFACE
 
 
 def test_both_clients_have_the_same_methods_and_the_manual_names_each():

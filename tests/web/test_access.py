@@ -37,6 +37,7 @@ ROLES = {
     f"POST {VERSION}": EXPLAINERS,
     f"GET {VERSION}/importance": EVERYONE,
     f"GET {VERSION}/bars.svg": EVERYONE,
+    f"GET {VERSION}/document": AUDITORS,
     f"GET {VERSION}/pairs": EVERYONE,
     f"GET {VERSION}/pairs.svg": EVERYONE,
     f"GET {VERSION}/beeswarm.svg": INVESTIGATORS,
@@ -83,8 +84,18 @@ def test_the_table_of_roles_has_every_page_and_openapi_has_none():
         for route in app.routes
         if getattr(getattr(route, "endpoint", None), "__module__", "").startswith("whyphi.web")
     }
-    assert ours == {*ROLES, *OPEN, "GET /console{rest:path}"}
+    what_if = (f"POST {RECORD}/{name}" for name in ("edited", "plans", "planned"))
+    assert ours == {*ROLES, *OPEN, *what_if, "GET /console{rest:path}"}
     assert not [path for path in app.openapi()["paths"] if path == "/" or "console" in path]
+
+
+@pytest.mark.parametrize("role", sorted(EVERYONE))
+def test_roles_on_the_forms_that_need_a_decision_rule(any_server, role):
+    """They name no record here, so a role that may use them gets as far as a 404."""
+    session = Session(any_server, any_server.new_key(role)["key"])
+    for name in ("edited", "plans", "planned"):
+        status = session.post(f"/console/explanations/nothing/{name}").status_code
+        assert status == (404 if role in EXPLAINERS else 403), name
 
 
 @pytest.mark.parametrize("role", sorted(EVERYONE))

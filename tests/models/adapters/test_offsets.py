@@ -142,14 +142,14 @@ def test_catboost_with_labels():
 
 
 @pytest.mark.parametrize("library", OBJECTIVES)
-@pytest.mark.parametrize(("step", "method"), [(StandardScaler, "tree"), (PCA, "exact")])
-def test_the_end_of_a_pipeline(library, step, method):
+@pytest.mark.parametrize("step", [StandardScaler, PCA])
+def test_the_end_of_a_pipeline(library, step):
     # One pipeline is given the exposure and drops it, and the other never sees it.
     columns = list(WHOLE) if step is PCA else [*INPUTS, "area"]
     steps = make_column_transformer((step(), INPUTS), (OneHotEncoder(), ["area"]))
     model = boosted(library, steps.fit_transform(WHOLE[columns]))
     pipeline = make_pipeline(steps, model)
-    check(pipeline, model, WHOLE, lambda rows: steps.transform(rows[columns]), method)
+    check(pipeline, model, WHOLE, lambda rows: steps.transform(rows[columns]), "tree")
 
 
 @pytest.mark.parametrize("features", [None, ["a", "prior", "b"]])

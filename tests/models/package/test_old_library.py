@@ -34,6 +34,7 @@ from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import *
 from sklearn.linear_model import LogisticRegression
+from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
@@ -58,7 +59,8 @@ for name, estimator in {
     "machine": prepared(SVR()),
     "isotonic": prepared(CalibratedClassifierCV(method="isotonic", cv=2)),
     "neighbours": prepared(KNeighborsClassifier()),
-    "scaled_isotonic": scaled(CalibratedClassifierCV(method="isotonic", cv=2)),
+    "bayes": prepared(GaussianNB()),
+    "scaled_bayes": scaled(GaussianNB()),
     "scaled_neighbours": scaled(KNeighborsClassifier()),
 }.items():
     fitted = estimator.fit(frame, labels)
@@ -69,10 +71,10 @@ for name, estimator in {
     path.with_suffix(".whyphi").write_bytes(pack(fitted, as_table(frame[:30])))
     path.with_suffix(".skops").write_bytes(skops.io.dumps(fitted))
 """
-PORTABLE = ["linear", "forest", "boosting", "histogram", "network", "machine"]
+PORTABLE = ["linear", "forest", "boosting", "histogram", "network", "machine", "isotonic"]
 # Black boxes. An old SimpleImputer lacks an attribute that today's needs.
-STILL_RUN = ["scaled_isotonic", "scaled_neighbours"]
-BROKEN = ["isotonic", "neighbours"]
+STILL_RUN = ["scaled_bayes", "scaled_neighbours"]
+BROKEN = ["bayes", "neighbours"]
 
 
 @pytest.fixture(scope="module")
