@@ -23,15 +23,16 @@ from whyphi.service.operations.shifts import ShiftGauges
 from whyphi.store.database import Database
 
 RULES = Path(__file__).parents[2] / "docker" / "prometheus"
+TIMES = 8  # a shift among only 100 decisions is within the gauge's four standard errors
 
 
 def test_the_metrics_show_an_incident_to_the_keys_that_reach_its_model(server):
-    name, healthy, broken = incident(server)
+    name, healthy, broken = incident(server, TIMES)
     own = server.client_as("explainer", models=[name])
     outcomes = Counter(each["outcome"] for each in healthy + broken)
     for outcome in ("adverse", "favourable"):
         assert metric(own, "whyphi_decisions_total", outcome=outcome) == outcomes[outcome] > 0
-    assert metric(own, "whyphi_warnings_total", code="unexpected_missing") == 40
+    assert metric(own, "whyphi_warnings_total", code="unexpected_missing") == 40 * TIMES
 
     mean = np.mean([each["prediction"] for each in broken])
     assert metric(own, "whyphi_mean_score", model=name, version="1") == pytest.approx(mean)
@@ -59,7 +60,7 @@ def test_only_decisions_as_issued_count_and_a_few_give_no_gauge(any_server):
 
 
 def test_a_process_that_served_none_of_the_traffic_has_the_same_gauges(server):
-    name, *_ = incident(server)
+    name, *_ = incident(server, TIMES)
     caller = Caller(id="scraper", name="scraper", role="auditor", models=[name])
     with closing(Database(server.data_dir, server.settings.get("database_url"))) as database:
         gauges = ShiftGauges(database).collect(caller)

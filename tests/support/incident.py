@@ -2,6 +2,8 @@
 
 from datetime import UTC, datetime, timedelta
 
+import pandas as pd
+
 from tests.support.console import fresh
 from tests.support.examples import credit, register
 from tests.support.server import ok
@@ -20,13 +22,17 @@ def decide(server, name, rows, moment, headers=None, **more):
     return server.http.post("/explain/batch", json=body, headers=headers)
 
 
-def incident(server):
-    """Its name, and the answers: 40 healthy ones, and 60 an hour later, 40 with no salary."""
+def incident(server, times=1):
+    """Its name, and the answers: 40 healthy ones, and 60 an hour later, 40 with no salary.
+
+    `times` multiplies each of those counts.
+    """
     name, rows, now = fresh("loans"), credit().rows, datetime.now(UTC)
     register(server, name, credit(), decision=RULE)
     broken = rows[150:210].assign(salary=rows.salary.where(rows.index % 3 == 0))
-    healthy = ok(decide(server, name, rows[:40], now - timedelta(hours=1)))
-    ids = [f"{name}-{row}" for row in range(60)]
+    broken = pd.concat([broken] * times)
+    healthy = ok(decide(server, name, pd.concat([rows[:40]] * times), now - timedelta(hours=1)))
+    ids = [f"{name}-{row}" for row in range(len(broken))]
     return (
         name,
         healthy["results"],
