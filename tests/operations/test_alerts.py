@@ -24,10 +24,11 @@ from whyphi.store.database import Database
 
 RULES = Path(__file__).parents[2] / "docker" / "prometheus"
 TIMES = 8  # a shift among only 100 decisions is within the gauge's four standard errors
+SAME_APPLICANTS = slice(150, 210)  # in both hours, so that nothing but the salaries has moved
 
 
 def test_the_metrics_show_an_incident_to_the_keys_that_reach_its_model(server):
-    name, healthy, broken = incident(server, TIMES)
+    name, healthy, broken = incident(server, TIMES, SAME_APPLICANTS)
     own = server.client_as("explainer", models=[name])
     outcomes = Counter(each["outcome"] for each in healthy + broken)
     for outcome in ("adverse", "favourable"):
@@ -60,7 +61,7 @@ def test_only_decisions_as_issued_count_and_a_few_give_no_gauge(any_server):
 
 
 def test_a_process_that_served_none_of_the_traffic_has_the_same_gauges(server):
-    name, *_ = incident(server, TIMES)
+    name, *_ = incident(server, TIMES, SAME_APPLICANTS)
     caller = Caller(id="scraper", name="scraper", role="auditor", models=[name])
     with closing(Database(server.data_dir, server.settings.get("database_url"))) as database:
         gauges = ShiftGauges(database).collect(caller)

@@ -22,16 +22,16 @@ def decide(server, name, rows, moment, headers=None, **more):
     return server.http.post("/explain/batch", json=body, headers=headers)
 
 
-def incident(server, times=1):
+def incident(server, times=1, earlier=slice(40)):
     """Its name, and the answers: 40 healthy ones, and 60 an hour later, 40 with no salary.
 
-    `times` multiplies each of those counts.
+    `times` multiplies each of those counts, and `earlier` picks the healthy rows.
     """
     name, rows, now = fresh("loans"), credit().rows, datetime.now(UTC)
     register(server, name, credit(), decision=RULE)
     broken = rows[150:210].assign(salary=rows.salary.where(rows.index % 3 == 0))
     broken = pd.concat([broken] * times)
-    healthy = ok(decide(server, name, pd.concat([rows[:40]] * times), now - timedelta(hours=1)))
+    healthy = ok(decide(server, name, pd.concat([rows[earlier]] * times), now - timedelta(hours=1)))
     ids = [f"{name}-{row}" for row in range(len(broken))]
     return (
         name,
