@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from functools import cache
 from itertools import count
 from queue import Empty, SimpleQueue
 from typing import NamedTuple, TypeVar
@@ -94,6 +95,8 @@ class Recorder:
         self.warnings = Counter(
             "whyphi_warnings", "Warnings on those decisions.", ["model", "code"], registry=None
         )
+        # Finding a series by its labels takes longer than the rest of counting a row.
+        self._series = cache(Counter.labels)
         self._database = database
         self._waiting: SimpleQueue[_Submission | None] = SimpleQueue()
         self._committing_since: float | None = None
@@ -171,10 +174,10 @@ class Recorder:
                     for code in codes:
                         warnings[record.model, code] += 1
         for explainer, number in rows.items():
-            self.explanations.labels(explainer).inc(number)
+            self._series(self.explanations, explainer).inc(number)
         for counter, counts in ((self.decisions, outcomes), (self.warnings, warnings)):
             for labels, number in counts.items():
-                counter.labels(*labels).inc(number)
+                self._series(counter, *labels).inc(number)
 
     def close(self) -> None:
         self._waiting.put(None)

@@ -246,11 +246,12 @@ def _answer(
 ) -> tuple[bytes | WhyphiError, _Pending | None]:
     """Explain and record the rows. Returns the response, and any commit still to be awaited."""
     engine, plan, total = resolved.engine, resolved.plan, len(chunk.asked)
-    start, threads = time.perf_counter(), CORES if total > 1 else 1
+    # The thread's own time, since waiting for the GIL says nothing about what a row takes.
+    start, threads = time.thread_time(), CORES if total > 1 else 1
     result = engine.explain(plan, chunk.parsed, expected=chunk.expected(), threads=threads)
     is_steady = all(RECIPES[part.choice.method].is_bulk for part in plan.parts)
     if total == 1 and is_steady and engine.runs_in == {"kernels"} and not engine.model.has_workers:
-        engine.row_seconds[_timing_key(resolved)] = time.perf_counter() - start
+        engine.row_seconds[_timing_key(resolved)] = time.thread_time() - start
     # Of a lone row's errors only a mismatch is recorded, since it says something about a decision.
     if not metadata.is_batch and result.errors and result.errors[0].code != "prediction_mismatch":
         raise result.errors[0]
