@@ -27,7 +27,7 @@ COUPLING_LINKS = ("softmax", "one_vs_rest")  # in which each target depends on e
 _CELLS_PER_BLOCK = 1 << 20
 # A library has an overhead for each call. Calls of this size repay it, and still fit the cache.
 _FEWEST_ROWS_PER_CALL, _MOST_ROWS_PER_CALL = 1 << 12, 1 << 14
-_MOST_CELLS_PER_CALL = 3 << 20
+_MOST_CELLS_PER_CALL = 3 << 20  # see `_keep_freed_memory`
 _ROWS_COMPARED = 128
 _ONE_SIDED: dict[LinkKind, LinkKind] = {"margin": "identity", "logistic": "sigmoid"}
 
@@ -66,6 +66,7 @@ class GameSolver(RowSolver):
         if isinstance(context.scorer.head, BlackBox) and not context.scorer.head.is_remote:
             fewest = min(_FEWEST_ROWS_PER_CALL, _MOST_CELLS_PER_CALL // width)
             self._step = min(max(self._step, fewest), _MOST_ROWS_PER_CALL)
+            _keep_freed_memory()
 
     def solve(self, row: Rows, prediction: float, budget: Budget) -> Solution:
         return self._solve(self.game(row, prediction), budget)
@@ -105,6 +106,15 @@ class GameSolver(RowSolver):
 
         differs = players_that_matter(mixtures, self._read)
         return Game(evaluate, differs, background.weights, prediction, outputs)
+
+
+def _keep_freed_memory() -> None:
+    """Let each call to a model reuse the memory of the last, where the allocator is glibc's.
+
+    glibc returns freed memory to the system once it is twice the largest array yet freed, counting
+    those up to 32 MB (mallopt(3)). Faulting it in again takes a small network from 44 to 75 ms.
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 def _prepare_outputs(context: SolverContext) -> tuple[Outputs, int]:
