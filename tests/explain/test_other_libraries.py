@@ -111,6 +111,7 @@ def test_feature_engine(has_ratio):
 
 
 def test_imbalanced_learn_samplers_take_no_part():
+    pytest.importorskip("imblearn")  # a test dependency only before Python 3.12
     from imblearn.pipeline import make_pipeline
     from imblearn.under_sampling import RandomUnderSampler
 
@@ -122,7 +123,7 @@ def test_imbalanced_learn_samplers_take_no_part():
 
 @pytest.mark.parametrize("name", ["BalancedRandomForest", "BalancedBagging", "RUSBoost"])
 def test_imbalanced_learn_ensembles(name):
-    from imblearn import ensemble
+    ensemble = pytest.importorskip("imblearn.ensemble")
 
     trees = getattr(ensemble, f"{name}Classifier")(n_estimators=5, random_state=0)
     model = encoded(add_ratios, trees).fit(TABLE, RISK > 1)

@@ -431,6 +431,7 @@ def test_a_score_at_the_cutoff_counts_as_the_rule_says(at_cutoff, to, is_hidden)
 
 
 @pytest.mark.parametrize("summary", [{"method": "mean"}, {"method": "kmeans", "size": 5}])
+@pytest.mark.filterwarnings("ignore:'C' was deprecated")  # by scikit-learn 1.10
 def test_whole_numbers_stay_whole_behind_a_summary_and_a_models_own_threshold(summary):
     table = pd.DataFrame({"x": np.random.default_rng(0).integers(0, 100, 80).astype(float)})
     model = FixedThresholdClassifier(LogisticRegression(C=0.01), threshold=0.35)

@@ -107,6 +107,7 @@ def _start_launcher() -> tuple[subprocess.Popen[bytes], socket.socket]:
     # Other variables may hold keys and passwords, and an upload's code could read them.
     environment = {name: each for name, each in os.environ.items() if name.startswith(_INHERITED)}
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    environment["PYTHONWARNINGS"] = "ignore"  # it shares the log, whose lines are all JSON
     # Thread pools don't survive a fork, and their stacks would count towards the memory limit.
     environment |= {f"{pool}_NUM_THREADS": "1" for pool in ("OMP", "OPENBLAS", "MKL")}
     control, theirs = socket.socketpair()
