@@ -21,7 +21,7 @@ def signature(fitted: Any, hints: Hints) -> Signature:
         found = source_for(booster).signature(booster, hints)
     else:
         found = signatures.signature(fitted, hints)
-    threshold = signatures._threshold(fitted)
+    threshold = signatures.find_threshold(fitted)
     is_usable = threshold is not None and (
         threshold.scale in found.units and (threshold.scale == "raw" or 0 <= threshold.value <= 1)
     )

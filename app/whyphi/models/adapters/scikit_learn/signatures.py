@@ -51,7 +51,6 @@ def signature(fitted: Any, hints: Hints) -> Signature:
         targets=_classes(fitted, hints) if is_classifier else (),
         units=scales.units(fitted),
         precision=_precision(fitted, features),
-        threshold=_threshold(fitted),
     )
     if is_classifier:
         return draft
@@ -63,7 +62,7 @@ def signature(fitted: Any, hints: Hints) -> Signature:
     return draft.model_copy(update={"targets": tuple(range(width)) if width > 1 else ()})
 
 
-def _threshold(fitted: Any) -> Threshold | None:
+def find_threshold(fitted: Any) -> Threshold | None:
     """The cutoff of the threshold classifier whose `predict` is the model's, if there is one."""
     name = structure.kind(fitted)
     if name == "FixedThresholdClassifier":
@@ -71,11 +70,11 @@ def _threshold(fitted: Any) -> Threshold | None:
     elif name == "TunedThresholdClassifierCV":
         value, positive = fitted.best_threshold_, fitted._curve_scorer._get_pos_label()
     elif isinstance(fitted, Pipeline):
-        return _threshold(fitted.steps[-1][1])
+        return find_threshold(fitted.steps[-1][1])
     elif name == "FrozenEstimator":
-        return _threshold(fitted.estimator)
+        return find_threshold(fitted.estimator)
     elif name.endswith("SearchCV"):
-        return _threshold(fitted.best_estimator_)
+        return find_threshold(fitted.best_estimator_)
     else:
         return None
     by_probability = fitted.response_method != "decision_function"
