@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from whyphi.explain.engine import Engine
-from whyphi.explain.engineered import engineered_values
 from whyphi.explain.methods import RECIPES
 from whyphi.explain.plan import Plan
 from whyphi.explain.result import Explanations
@@ -191,7 +190,7 @@ def _outcome_agrees(record: dict[str, Any], again: Explanations, tolerance: floa
 
 
 def _engineered_values_agree(record: dict[str, Any], again: Explanations, tolerance: float) -> bool:
-    then, now = record.get("engineered") or {}, (engineered_values(again) or [{}])[0]
+    then, now = record.get("engineered") or {}, (again.engineered or [{}])[0]
     return then.keys() == now.keys() and all(
         math.isclose(cell, then[name], rel_tol=tolerance, abs_tol=tolerance**2)
         if isinstance(cell, int | float) and isinstance(then[name], int | float)

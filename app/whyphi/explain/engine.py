@@ -9,6 +9,7 @@ import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from hashlib import blake2b
 from typing import Any
@@ -17,7 +18,7 @@ import numpy as np
 
 from whyphi.explain.background.rows import Background
 from whyphi.explain.decision import Boundary, boundary_of
-from whyphi.explain.engineered import engineer_background, engineer_request, with_raw_rows
+from whyphi.explain.engineered import engineer_background, engineer_request
 from whyphi.explain.fronts import EncodedRows
 from whyphi.explain.methods import RECIPES
 from whyphi.explain.methods.games import GameSolver
@@ -154,7 +155,8 @@ class Engine:
     def _with_raw(self, result: Explanations, raw_rows: Rows, parsed: ParsedRows) -> Explanations:
         if self.model.engineering is None:
             return result
-        return with_raw_rows(result, self.background.stand_in(raw_rows, parsed.errors))
+        raw = self.background.stand_in(raw_rows, parsed.errors)
+        return replace(result, rows=raw, engineered_rows=result.rows)
 
     def games(self, plan: Plan, rows: Rows, *, predict: bool = True) -> Iterator[Game]:
         """The game that `exact` would enumerate for each row, so that a job can split it.
@@ -203,7 +205,8 @@ class Engine:
 
     def count_pairs(self, plan: Plan) -> int:
         """How many pairs each row gets."""
-        return min(plan.options.interactions or 0, count_pairs(len(self.players.names)))
+        wanted = plan.options.interactions
+        return min(wanted, count_pairs(len(self.players.names))) if wanted else 0
 
     @property
     def nbytes(self) -> int:

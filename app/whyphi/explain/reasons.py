@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from whyphi.explain.decision import check_adverse
-from whyphi.explain.engineered import explained_values, provided_values
 from whyphi.explain.prepared import Players
 from whyphi.explain.result import Explanations, ReasonJSON, SolverStats
 from whyphi.schemas.base import Cell
@@ -106,7 +105,7 @@ def catalogued_reasons(
     reasons = []
     pushes = result.phi if is_toward else -result.phi
     grouping = _Grouping.of(plain_codes)
-    provided = provided_values(result)
+    provided = _provided_values(result)
     sent = result.values if signature.engineered else provided
     for push, stats, cells, raw in zip(pushes, result.stats, provided, sent, strict=True):
         if varying:
@@ -193,9 +192,7 @@ def plain_reasons(
             reason(player, float(phi[player]), cells, certain)
             for player, certain in _strongest(np.abs(phi), stats.standard_error, stats, count)
         ]
-        for phi, stats, cells in zip(
-            result.phi, result.stats, explained_values(result), strict=True
-        )
+        for phi, stats, cells in zip(result.phi, result.stats, result.explained_values, strict=True)
     ]
 
 
@@ -235,3 +232,25 @@ def _worded(cell: Cell) -> str:
     if isinstance(cell, float):
         return f"{cell:.0f}" if 1e6 <= abs(cell) < 1e15 else f"{cell:.6g}"
     return str(cell)
+
+
+def _provided_values(result: Explanations) -> list[list[Cell]]:
+    """Each row's explained values, where a gap that a step has filled in is still a gap.
+
+    A column stands for the raw feature whose name it has, with or without a step's `prefix__`.
+    """
+    signature, explained = result.signature, result.explained_values
+    if not signature.engineered:
+        return explained
+    places = {feature.name: place for place, feature in enumerate(signature.features)}
+    sources = [
+        places.get(column.name, places.get(column.name.rpartition("__")[2]))
+        for column in signature.engineered
+    ]
+    return [
+        [
+            None if source is not None and raw[source] in (None, signature.missing) else cell
+            for source, cell in zip(sources, cells, strict=True)
+        ]
+        for raw, cells in zip(result.values, explained, strict=True)
+    ]

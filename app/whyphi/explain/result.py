@@ -164,6 +164,7 @@ class Explanations:
     reasons: list[list[ReasonJSON]] | None = None  # if they were asked for
     pair_values: Pairs | None = field(default=None, repr=False)  # likewise
     outcomes: Outcomes | None = None  # if there is a decision rule
+    engineered_rows: Rows | None = field(default=None, repr=False)  # with `explain_after`
     _matrices: Floats | None = field(default=None, init=False, repr=False)
 
     def __len__(self) -> int:
@@ -182,6 +183,23 @@ class Explanations:
     def values(self) -> list[list[Cell]]:
         """Each row's raw values, in the order of the model's features."""
         return to_cells(self.rows, self.signature.features)
+
+    @property
+    def explained_rows(self) -> Rows:
+        """The rows whose columns form the players: engineered with `explain_after`, else raw."""
+        return self.engineered_rows or self.rows
+
+    @property
+    def explained_values(self) -> list[list[Cell]]:
+        """`explained_rows` as their user would write them."""
+        return to_cells(self.explained_rows, self.signature.explained)
+
+    @property
+    def engineered(self) -> list[dict[str, Cell]] | None:
+        """With `explain_after`, each row's engineered values by name."""
+        if not (names := [column.name for column in self.signature.engineered]):
+            return None
+        return [dict(zip(names, row, strict=True)) for row in self.explained_values]
 
     @property
     def warnings(self) -> dict[int, list[Notice]]:

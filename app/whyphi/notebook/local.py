@@ -1,21 +1,14 @@
 """What `Explainer` returns: the engine's result, with a notebook's conveniences."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self, overload
 
 import numpy as np
 from pydantic import Field
 
-from whyphi.explain.engineered import (
-    EngineeredExplanations,
-    engineered_values,
-    explained_values,
-    fields_of,
-)
 from whyphi.explain.result import Explanations
 from whyphi.notebook.views import Attributions, BatchViews, RowViews, positions, too_few_pairs
-from whyphi.schemas.base import Cell
 from whyphi.schemas.explanations import (
     BackgroundLabel,
     ExplainerLabel,
@@ -46,7 +39,7 @@ class LocalExplanation(RowViews, Explanation):
 
 
 @dataclass(kw_only=True, eq=False, slots=True)
-class LocalExplanations(BatchViews, EngineeredExplanations):
+class LocalExplanations(BatchViews, Explanations):
     """`result[0]` is one row's explanation. A slice, a list or a mask selects rows."""
 
     background: BackgroundLabel = field(repr=False)
@@ -59,12 +52,7 @@ class LocalExplanations(BatchViews, EngineeredExplanations):
         if later:
             whole.extend(later)
             whole.reasons = whole.reasons and [row for each in parts for row in each.reasons or ()]
-        return cls(**fields_of(whole), **labels)
-
-    @property
-    def engineered(self) -> list[dict[str, Cell]] | None:
-        """With `explain_after`, each row's engineered values by name."""
-        return engineered_values(self)
+        return cls(**_fields_of(whole), **labels)
 
     @overload
     def __getitem__(self, key: int) -> LocalExplanation: ...
@@ -75,7 +63,7 @@ class LocalExplanations(BatchViews, EngineeredExplanations):
         if isinstance(chosen, int):
             return self[chosen : chosen + 1]._only_row()
         return replace(
-            self, **{name: _take(each, chosen) for name, each in fields_of(self).items()}
+            self, **{name: _take(each, chosen) for name, each in _fields_of(self).items()}
         )
 
     def __iter__(self) -> Iterator[LocalExplanation]:
@@ -129,7 +117,7 @@ class LocalExplanations(BatchViews, EngineeredExplanations):
         return self.interactions.copy()
 
     def _attributions(self) -> Attributions:
-        rows = explained_values(self)
+        rows = self.explained_values
         return Attributions(
             players=self.players,
             phi=self.phi,
@@ -158,3 +146,8 @@ def _take(whole: Any, rows: Integers) -> Any:
     if isinstance(whole, list):
         return [whole[at] for at in rows]
     return whole[rows] if isinstance(whole, np.ndarray) else whole
+
+
+def _fields_of(result: Explanations) -> dict[str, Any]:
+    """The arguments that would make the same `Explanations`."""
+    return {each.name: getattr(result, each.name) for each in fields(Explanations) if each.init}

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, NotRequired, TypedDict, final
 import orjson
 
 from whyphi import __version__
-from whyphi.explain.engineered import engineered_values
 from whyphi.explain.methods import RECIPES
 from whyphi.explain.result import Explanations, PairJSON, ReasonJSON
 from whyphi.records.record import IdHasher, Kind, Record, salted
@@ -249,7 +248,7 @@ def _answers(
 ) -> Iterator[RowJSON]:
     names, players = [feature.name for feature in result.signature.features], result.players
     # As lists, which give up their numbers far faster than arrays do.
-    engineered = engineered_values(result)
+    engineered = result.engineered
     values, phi, gaps = result.values, result.phi.tolist(), result.additivity_error.tolist()
     predictions, base_values = result.prediction.tolist(), result.base_value.tolist()
     probabilities = None if result.probability is None else result.probability.tolist()

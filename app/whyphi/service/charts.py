@@ -4,7 +4,6 @@ from collections.abc import Awaitable, Callable
 from importlib import import_module
 from typing import TYPE_CHECKING, Concatenate
 
-from whyphi.explain.engineered import explained_rows
 from whyphi.schemas.base import Cell
 from whyphi.schemas.errors import NotFound
 from whyphi.schemas.keys import Caller
@@ -66,7 +65,7 @@ def beeswarm(caller: Caller, overview: Overview, *, narrow: bool) -> "Figure":
     caller.require("investigate")
     importance, version, measured, _ = overview
     phi = dict(zip(version.players, measured.explanations.phi.T, strict=True))
-    rows = explained_rows(measured.explanations)
+    rows = measured.explanations.explained_rows
     numbers = {
         feature.name: column
         for feature, column in zip(version.explained, rows.values.T, strict=True)
@@ -95,7 +94,7 @@ def dependence(caller: Caller, overview: Overview, name: str, *, narrow: bool) -
     if name not in names:
         raise NotFound("The model has no such feature.")
 
-    rows = explained_rows(measured.explanations)
+    rows = measured.explanations.explained_rows
 
     def column(name: str) -> tuple[Feature, list[Cell]]:
         feature, values = version.explained[names.index(name)], rows.values
