@@ -24,7 +24,7 @@ _EXHAUSTED = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENFIL
 
 
 def add_problem_handlers(app: FastAPI) -> None:
-    """Any other exception reaches the middleware, which also logs it."""
+    """Answer known errors as problems. Any other reaches the middleware, which also logs it."""
     for kind in (WhyphiError, RequestValidationError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _respond)
 

@@ -44,7 +44,7 @@ def connected(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def stop_on_signals() -> None:
-    """As on Ctrl-C, so that drafts are removed and what was started is stopped."""
+    """Treat SIGTERM and SIGHUP as Ctrl-C, so that drafts are removed and children are stopped."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
         signal.signal(signal.SIGHUP, signal.default_int_handler)
@@ -65,7 +65,7 @@ def listing_group(parent: typer.Typer, name: str, help: str) -> typer.Typer:
 
 
 def is_json(argument: str) -> bool:
-    """Rather than a file's name."""
+    """Whether a command's argument is JSON text rather than a file's name."""
     # Unlike pathlib, this takes a long text for a name that doesn't exist.
     return argument.lstrip().startswith(("{", "[")) and not os.path.exists(argument)  # noqa: PTH110
 

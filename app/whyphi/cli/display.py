@@ -22,7 +22,7 @@ Groups = Mapping[str, Sequence[str]]
 
 
 def check_plot_name(plot: Path | None) -> None:
-    """Before the request, so that a slip here doesn't leave a record."""
+    """Refuse an unknown chart format. Call it before the request, so a slip leaves no record."""
     if plot is None:
         return
     from whyphi.plots.rendering import ChartFormat

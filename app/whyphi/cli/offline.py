@@ -18,7 +18,7 @@ from whyphi.store.upgrade import require_known_revision
 
 
 def verify_store(data_dir: Path, keys: Sequence[bytes], checkpoint: str | None) -> Verification:
-    """Without `keys`, those that a server on this store would trust."""
+    """Verify a store's chain against `keys`, or else those that a server on it would trust."""
     settings = read_settings(data_dir=data_dir)
     mark = None if checkpoint is None else Mark.parse(checkpoint)
     if settings.database_url is not None:

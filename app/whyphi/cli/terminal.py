@@ -14,7 +14,7 @@ _WIDTH_OF_A_PIPE = 10_000
 
 
 def printable(value: object) -> str:
-    """Control characters, those that reorder text included, are spelt out."""
+    """The value as text, with control characters, and those that reorder text, spelt out."""
     text = str(value)
     if text.isprintable():
         return text
@@ -30,7 +30,7 @@ def warn(line: object) -> None:
 
 
 def say_json(content: object) -> None:
-    """In ASCII, which leaves no character that a terminal acts on."""
+    """Print JSON in ASCII, which leaves no character that a terminal acts on."""
     from pydantic_core import to_jsonable_python
 
     print(json.dumps(to_jsonable_python(content), indent=2), flush=True)

@@ -30,7 +30,7 @@ def is_loopback(url: httpx.URL) -> bool:
 
 
 def find_key(given: str | None, url: httpx.URL, data_dir: Path | None = None) -> str:
-    """This machine's admin key is never sent to another machine."""
+    """The given key, or WHYPHI_KEY, or else the admin key if the server is on this machine."""
     # An empty key is a secret that failed to load, and no reason to act as someone else.
     key = os.environ.get("WHYPHI_KEY") or None if given is None else given
     if key is None:

@@ -132,7 +132,7 @@ class Auditing(Session):
     def create_key(
         self, name: str, role: Role, *, models: Sequence[str] | None = None
     ) -> Steps[NewKey]:
-        """The answer is the only place where the key is ever shown."""
+        """Make a key. The answer is the only place where it is ever shown."""
         content = {"name": name, "role": role, "models": models}
         return self._ask(json_call("POST", "/keys", content), NewKey)
 

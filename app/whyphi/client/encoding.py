@@ -33,7 +33,7 @@ _AS_THEY_ARE = (str, int, bool, type(None))
 
 
 def json_bytes(content: Any) -> bytes:
-    """Takes schemas, times and numpy's scalars too."""
+    """Write JSON. The content may hold schemas, times and numpy's scalars."""
     try:
         return to_json(content, inf_nan_mode="strings", fallback=_plain)
     except PydanticSerializationError as error:
@@ -95,7 +95,7 @@ def _json_row(row: Any) -> JsonRow:
 
 
 def table_rows(table: Table, names: Sequence[str] | None = None) -> list[JsonRow]:
-    """With `names`, a table that has names gives those columns and no others."""
+    """A table as JSON rows. With `names`, a table with named columns gives only those."""
     columns = table.data
     is_named = table.columns is not None or bool(names and table.aside.keys() >= set(names))
     if is_named:

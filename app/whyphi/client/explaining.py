@@ -194,7 +194,7 @@ class Explaining(Session):
 
     @operation
     def cancel(self, job_id: str) -> Steps[Job]:
-        """A job that has ended stays as it is."""
+        """Cancel a job. One that has ended stays as it is."""
         return self._ask(Call("DELETE", route("jobs", job_id), repeatable=True), Job)
 
 

@@ -65,7 +65,7 @@ class FileOptions(QuestionOptions, total=False):
 
 
 class BatchOptions(FileOptions, total=False):
-    """Each sequence has an entry, or None, for each row."""
+    """The options of a batch. Each sequence has an entry, or None, for each row."""
 
     decision_id: Sequence[Id | None] | None
     subject_id: Sequence[Id | None] | None
@@ -124,5 +124,5 @@ def search_query(filters: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def given(options: Mapping[str, Any]) -> dict[str, Any]:
-    """None asks for the default."""
+    """The options without those that are None, which asks for the default."""
     return {name: value for name, value in options.items() if value is not None}

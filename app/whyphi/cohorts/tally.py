@@ -27,14 +27,14 @@ class Mean(NamedTuple):
 
 @dataclass
 class Sums:
-    """Of the decisions that share a basis."""
+    """The count and sums of the decisions that share a basis."""
 
     count: int
     columns: list[str]  # `_SCORES`, and then those of phi
     moments: Floats  # (columns, 3): the sums of x, of |x| and of x squared
 
     def mean(self, column: str) -> Mean:
-        """A player that this basis lacks has a phi of 0."""
+        """A column's mean and that mean's variance. A player that this basis lacks has phi 0."""
         if column not in self.columns:
             return Mean(0.0, 0.0, self.count)
         mean, _, square = (self.moments[self.columns.index(column)] / self.count).tolist()

@@ -41,7 +41,7 @@ class Boundary(NamedTuple):
 
 
 def boundary_of(rule: DecisionRule, signature: Signature) -> Boundary:
-    """`rule` has passed `check_rule`."""
+    """Where a rule's outcome turns adverse. The rule must have passed `check_rule`."""
     target = signature.find_target(
         rule.output if rule.adverse_class is None else rule.adverse_class
     )
@@ -120,7 +120,7 @@ def listed_codes(feature: Feature, labels: Sequence[Label], reading: Reading) ->
 
 
 def agree(rule: DecisionRule, catalogue: ReasonCatalogue, signature: Signature) -> bool:
-    """Whether both call the same thing adverse. Each has passed its own check."""
+    """Whether a checked rule and a checked catalogue call the same class or direction adverse."""
     if signature.task == "regression":
         return rule.adverse_direction == catalogue.adverse_direction
     find = signature.find_target

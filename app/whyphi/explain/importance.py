@@ -12,7 +12,7 @@ _COUNTED_ROWS = 2**15
 
 
 class Importance:
-    """For rows that share a target."""
+    """Adds up each player's mean absolute phi, over rows that share a target."""
 
     def __init__(self, players: Sequence[str]) -> None:
         self._players = players
@@ -24,12 +24,12 @@ class Importance:
         self._sketch: Counter[int] = Counter()
 
     def add(self, phi: Floats) -> None:
-        """(n, players)."""
+        """Add the values (n, players) of more rows."""
         self._rows += len(phi)
         self._total += np.abs(phi).sum(axis=0)
 
     def add_error(self, standard_error: Floats) -> None:
-        """That of one sampled row."""
+        """Add the standard errors (players,) of one sampled row."""
         # A repeated row draws the same sample, so its k copies have k squared times the variance.
         row = int.from_bytes(blake2b(standard_error.tobytes(), digest_size=8).digest())
         self._variance += standard_error**2
@@ -37,11 +37,11 @@ class Importance:
             self._covariance += 2 * earlier * standard_error**2
 
     def mean(self) -> dict[str, float]:
-        """Largest first."""
+        """Each player's mean absolute phi, the largest first."""
         return self._ranked(self._total / self._rows)
 
     def standard_error(self) -> dict[str, float] | None:
-        """That due to sampling within rows; the rows themselves are taken as given."""
+        """The error of `mean` due to sampling within rows, or None if nothing was sampled."""
         variance = self._variance + np.maximum(self._covariance, 0)
         return self._ranked(np.sqrt(variance) / self._rows) if self._repeats else None
 

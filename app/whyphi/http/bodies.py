@@ -120,7 +120,7 @@ async def json_body(request: Request, schema: type[Schema]) -> tuple[Schema, byt
 
 
 async def batch_body(request: Request, schema: type[Schema], rows: str) -> tuple[Schema, bytes]:
-    """The same, for a larger body whose key `rows` has most of it."""
+    """As `json_body`, for a larger body whose key `rows` has most of it."""
     return await _json_body(request, schema, service_of(request).settings.max_json_mb * MB, rows)
 
 
@@ -171,7 +171,7 @@ async def file_body(request: Request, limit: int) -> tuple[BinaryIO, bytes]:
 async def multipart_body(
     request: Request, *, required: tuple[str, ...], optional: tuple[str, ...] = ()
 ) -> dict[str, bytes]:
-    """Each part may be sent as a file or as a plain field."""
+    """A multipart body's parts by name. Each may be sent as a file or as a plain field."""
     known = required + optional
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise InvalidInput(f"Send multipart/form-data with the parts {', '.join(known)}.")

@@ -44,7 +44,7 @@ class DaskPool:
         return call
 
     def stop(self, future: Future[Outcome]) -> None:
-        """Dask can't stop a running task, and its workers are not ours to end."""
+        """Do nothing: Dask can't stop a running task, and its workers are not ours to end."""
 
     def close(self) -> None:
         self._closing.set()

@@ -48,14 +48,14 @@ def count_open(connection: Connection) -> int:
 
 
 def accepted_jobs(database: Database) -> Sequence[StoredRow]:
-    """Those that have not ended, oldest first."""
+    """The jobs that have not ended, oldest first."""
     wanted = select(jobs.c.id, jobs.c.holder, jobs.c.epoch, jobs.c.lease_until)
     with database.read() as connection:
         return sorted(connection.execute(wanted.where(_IS_ACCEPTED)).all())
 
 
 def claim(database: Database, job_id: str, holder: str, seconds: float) -> StoredRow | None:
-    """None if another holder was quicker."""
+    """Take a job's lease and return its row, or None if another holder was quicker."""
     with database.write() as connection:
         now = time.time()
         is_free = (jobs.c.holder == holder) | (jobs.c.lease_until < now)

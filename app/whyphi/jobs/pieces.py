@@ -55,7 +55,7 @@ class Piece(NamedTuple):
         return Chunk(parsed, asked[start:stop], as_sent and as_sent[start:stop])
 
     def without(self, erased: Collection[int]) -> "Piece":
-        """Nothing is left of these rows but their places."""
+        """The piece with these rows blanked. They keep their places, as errors."""
         (rows, errors), asked, as_sent = self.chunk
         errors = errors | dict.fromkeys(erased, cast(InvalidInput, ERASED_ROW))
         values = rows.values.copy()
@@ -72,7 +72,7 @@ class Piece(NamedTuple):
         return self._replace(chunk=chunk, splits=splits)
 
     def links(self, hasher: IdHasher) -> bytes:
-        """Lets erasure pass over a piece without reading it."""
+        """Hashes of the ids in these rows, so that erasure can skip a piece without reading it."""
         return b"".join({link for asked in self.chunk.asked for link in links_of(asked, hasher)})
 
 

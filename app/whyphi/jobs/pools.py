@@ -20,7 +20,7 @@ _ENVIRONMENT = {
 
 
 class WorkerDied(Exception):
-    """Perhaps because of the block that it was running."""
+    """A worker's process ended, perhaps because of the block that it was running."""
 
 
 class Pool(Protocol):

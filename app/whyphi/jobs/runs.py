@@ -83,7 +83,7 @@ class Block:
 
     @property
     def size(self) -> int:
-        """In grains or rows."""
+        """How many rows the block has, or how many grains if it is part of an enumeration."""
         if self.hybrids is None:
             return len(self.chunk.asked)
         return len(range(*self.hybrids[1:]))

@@ -103,7 +103,7 @@ class _WorkerCache:
         self._this_thread = threading.local()  # Dask may run several tasks in one process
 
     def open(self, task: Task) -> tuple[JobSpec, Engine, Plan]:
-        """Raises `_MissingFile` if that takes a file which the task didn't bring."""
+        """Load a task's spec, engine and plan. Raise `_MissingFile` if a needed file is absent."""
         with self._lock:
             if job := self._jobs.get(task.spec):
                 return job
@@ -169,7 +169,7 @@ FAULT = WhyphiError("This is a fault in whyphi. The server's log says where.").p
 
 
 def trace_of(error: BaseException) -> str:
-    """Without its message, which may quote a row."""
+    """An error's traceback and type, without its message, which may quote a row."""
     return "".join([*traceback.format_tb(error.__traceback__), type(error).__name__])
 
 

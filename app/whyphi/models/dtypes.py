@@ -37,7 +37,7 @@ def own_dtypes(names: Sequence[str], hints: Hints) -> list[str | None]:
 
 
 def with_dtypes(features: Sequence[Feature], hints: Hints) -> list[Feature]:
-    """For a user's own code, which may notice any dtype."""
+    """The features with every known dtype set, since a user's own code may notice any of them."""
     names = [feature.name for feature in features]
     places = background_places(names, hints)
     typed = []
@@ -67,7 +67,7 @@ def with_dtypes(features: Sequence[Feature], hints: Hints) -> list[Feature]:
 def with_narrow_floats(
     features: Sequence[Feature], hints: Hints, noticed: Sequence[str] = NARROW_FLOATS
 ) -> tuple[Feature, ...]:
-    """For a booster, which notices only how its numbers were rounded."""
+    """The features with only float16 and float32 set, since a booster notices only rounding."""
     dtypes = own_dtypes([feature.name for feature in features], hints)
     return tuple(
         feature.model_copy(update={"dtype": dtype})

@@ -53,7 +53,7 @@ _UNIX = 3
 
 
 class UnreviewedTypes(ModelRefused):
-    """Loading this file may run code, so only a confined process does."""
+    """The file holds types whose loading may run code. Only a confined process may load it."""
 
     code = "unreviewed_types"
 
@@ -71,12 +71,12 @@ def format_of(data: bytes) -> Format:
 
 
 def is_pickle(data: bytes) -> bool:
-    """Of any protocol, or one that joblib compressed."""
+    """Whether the bytes start like a pickle of any protocol, or one that joblib compressed."""
     return re.match(_PICKLE + b"|" + _COMPRESSED, data) is not None
 
 
 def is_torch_archive(data: bytes) -> bool:
-    """As `torch.save` writes one: its first member is a pickle."""
+    """Whether the bytes are a zip archive from `torch.save`, whose first member is a pickle."""
     return re.match(rb"PK\x03\x04.{26}[^/]*/data\.pkl", data, re.DOTALL) is not None
 
 

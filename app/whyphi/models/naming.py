@@ -116,7 +116,7 @@ def original_names(names: Sequence[str], hints: Hints, mangle: Callable[[str], s
 
 
 def without_spaces(name: str) -> str:
-    """As LightGBM writes a name."""
+    """The name as LightGBM writes it, with underscores for spaces."""
     return name.replace(" ", "_")
 
 

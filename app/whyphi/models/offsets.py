@@ -88,7 +88,7 @@ def signature_with(own: Signature, offset: Offset, place: int) -> Signature:
 
 
 def signature_without(signature: Signature) -> Signature:
-    """What the booster itself takes."""
+    """The signature without the offset's feature, which is what the booster itself takes."""
     features = tuple(signature.features[column] for column in _own_columns(signature))
     return signature.model_copy(update={"features": features, "offset": None})
 
@@ -135,7 +135,7 @@ def _head_with(head: Head, column: int, replaced_base: float) -> Head:
 
 
 def encoder_with(encoder: Encoder, signature: Signature) -> Encoder:
-    """The same columns, and the transformed offset after them."""
+    """An encoder that gives the same columns, and then the transformed offset."""
     assert signature.offset is not None
     own, offset = _own_columns(signature), signature.offset
     place = [feature.name for feature in signature.features].index(offset.feature)

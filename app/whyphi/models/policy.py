@@ -16,7 +16,7 @@ class RemoteCredential:
 
 
 class ModelPolicy(BaseModel):
-    """Each field is also a server setting."""
+    """What registered models may do. Each field is also a server setting."""
 
     model_config = ConfigDict(frozen=True, hide_input_in_errors=True)
 

@@ -39,7 +39,7 @@ class Move:
 
     @property
     def count(self) -> float:
-        """How many values it may take. The present one may be among them."""
+        """How many values the feature may take. The present one may be among them."""
         if self.listed is not None:
             return len(self.listed)
         if self.low >= self.high:
@@ -144,7 +144,7 @@ def number_move(
 def label_move(
     signature: Signature, column: int, row: Rows, allowed: Changeable, background: Background
 ) -> tuple[Move, Rows]:
-    """The move, and the row with any new labels among its `unseen`."""
+    """Return how a category may change, and the row with any new labels added to its `unseen`."""
     feature = signature.features[column]
     if allowed.categories:
         reading = Reading({label: place for place, label in enumerate(row.unseen)})

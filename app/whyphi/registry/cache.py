@@ -76,7 +76,7 @@ class EngineCache:
         return int(self._entries.currsize)
 
     def peek(self, version: VersionFacts, background_sha256: str) -> CachedEngine | None:
-        """Never loads anything."""
+        """The cached engine, or None if it would have to be loaded."""
         with self._lock:
             cached: CachedEngine | None = self._entries.get(_key(version, background_sha256))
         return cached
@@ -94,7 +94,7 @@ class EngineCache:
     def engine(
         self, version: VersionFacts, background: Background, *, tables: bool = True
     ) -> Engine:
-        """An engine that is not kept. Tables don't pay for a row or two."""
+        """Make an engine without caching it. Turn off `tables` for a few rows: they don't pay."""
         engine = Engine(
             self._model(version).model,
             background,
@@ -109,7 +109,7 @@ class EngineCache:
     def new_engine(
         self, model: Model, background: Background, groups: Mapping[str, Sequence[str]]
     ) -> Engine:
-        """For a version that is being registered."""
+        """Make an engine for a version that is being registered. Pass it to `keep` afterwards."""
         return Engine(model, background, groups, memory_budget=self._memory_budget)
 
     def keep(

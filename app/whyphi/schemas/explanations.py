@@ -176,7 +176,7 @@ class FileBatchQuery(DecisionColumns, CommonRequest):
     subject_id_column: Text | None = None
 
     def canonical(self) -> bytes:
-        """What identifies a retry. Stored hashes were made without the newer keys."""
+        """The bytes that identify a retry. Unset newer keys are left out, as in stored hashes."""
         unused = {*DecisionColumns.model_fields, "interactions"} - self.model_fields_set
         return self.model_dump_json(exclude=unused).encode()
 
@@ -309,7 +309,7 @@ class SkippedLines(Response):
     ranges: list[SkippedRange] = Field(description="The first 100.")
 
     def describe(self) -> str:
-        """As in "1 to 2 (title), 7 (blank)"."""
+        """The lines in words, as in "1 to 2 (title), 7 (blank)"."""
         parts = [
             f"{each.first}{f' to {each.last}' if each.last > each.first else ''} ({each.reason})"
             for each in self.ranges

@@ -71,5 +71,5 @@ def flatten(
 
 
 def as_json_text(tags: Mapping[str, str] | None) -> str | None:
-    """Rows may differ in their tags, so one column holds them all."""
+    """A row's tags as JSON text. Rows may differ in their tags, so one column holds them all."""
     return orjson.dumps(tags).decode() if tags else None

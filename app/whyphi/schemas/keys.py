@@ -46,7 +46,7 @@ class Caller(Response):
         return self.role in ROLES_WITH[ability]
 
     def reaches(self, model: str | None) -> bool:
-        """`None` stands for what belongs to no one model."""
+        """Whether the key may use this model. `None` stands for what belongs to no one model."""
         return self.models is None or model in self.models
 
     def require(self, ability: Ability) -> None:
@@ -55,7 +55,7 @@ class Caller(Response):
             raise Forbidden(f"This needs a key with the role {roles}; yours is {self.role}.")
 
     def require_model(self, model: str | None) -> None:
-        """`None` is for what concerns every model."""
+        """Raise `Forbidden` unless the key may use this model, or with `None` every model."""
         if not self.reaches(model):
             raise Forbidden(f"This key is limited to the models {', '.join(self.models or ())}.")
 

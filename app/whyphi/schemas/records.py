@@ -99,7 +99,7 @@ class RecordSearch(Paging, _AnswerFilter, RecordFilter):
     protected: _Pairs = Field(default=[], description="The same, for auditors and admins.")
 
     def content(self, version: int | None) -> ContentFilter:
-        """`version` is the number that this search's version stands for."""
+        """The search's conditions on a record's content. `version` is its version as a number."""
         given = self.model_dump(include=set(_AnswerFilter.model_fields))
         for key, field in (("tags", "tag"), ("protected", "protected")):
             pairs = set(getattr(self, field))

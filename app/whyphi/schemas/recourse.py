@@ -61,7 +61,7 @@ class Change(Response):
     to: Cell
 
     def describe(self) -> str:
-        """With every digit, since a rounded number may be on the wrong side of a split."""
+        """The change in words. No number is rounded, since that could cross a tree's split."""
         cells = self.to, self.from_
         are_years = all(type(cell) is int and 1900 <= cell <= 2100 for cell in cells)
         return " instead of ".join(
@@ -82,7 +82,7 @@ class RecoursePlan(Response):
     )
 
     def describe(self) -> str:
-        """As in "Amount 850 instead of 1,200, and Home own instead of rent"."""
+        """The plan in words: "Amount 850 instead of 1,200, and Home own instead of rent"."""
         parts = [f"{name} {change.describe()}" for name, change in self.changes.items()]
         return ", and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
 

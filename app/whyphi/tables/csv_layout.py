@@ -90,7 +90,7 @@ def _is_dash(cell: str) -> bool:
 
 
 def find_layout(lines: Sequence[str], features: Sequence[Feature]) -> Layout:
-    """`features` are the model's, if they are known."""
+    """Find a file's layout from its first lines, helped by the model's `features` if known."""
     wanted = frozenset(fold_name(feature.name) for feature in features)
     labels = frozenset(spell(label).strip() for each in features for label in each.categories)
     separator = max(_SEPARATORS, key=lambda candidate: _fit(lines, candidate, wanted))

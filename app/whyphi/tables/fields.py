@@ -99,7 +99,7 @@ class FieldReader:
         self._trimmed = _by_trimmed_text(labels)
 
     def read(self, value: Value, reading: Reading) -> float | Fault:
-        """A typed value, as JSON has them."""
+        """Read one typed value, as JSON has them. Return its number in `Rows`, or its fault."""
         if value is None:
             return self._missing()
         if isinstance(value, Unusable):
@@ -131,7 +131,7 @@ class FieldReader:
         return self._label(value, reading)
 
     def read_column(self, column: Column, reading: Reading) -> tuple[Floats, Faults | None]:
-        """Numbers are read in bulk; anything else once for each distinct value."""
+        """Read a column into numbers (n,), with its faults. Each distinct label is read once."""
         style = column.style if isinstance(column, Written) else None
         if not self.is_number or isinstance(column, Coded):
             return self._read_coded(as_coded(column), style, reading)

@@ -34,7 +34,7 @@ def read_table(
     is_batch: bool = False,
     skipped: SkipLog | None = None,
 ) -> Table:
-    """`features`, where known, help to find the header of an untidy file."""
+    """Read a whole file. `features`, where known, help to find the header of an untidy one."""
     with closing(_read(io.BytesIO(data), features, MAX_ROWS + 1, is_batch, skipped)) as tables:
         table = next(tables)
     if len(table) > MAX_ROWS:

@@ -22,7 +22,7 @@ def is_long(value: object) -> bool:
 
 
 def stand_in(integer: Any, place: Any) -> Any:
-    """For one integer and its place in `unseen`, or for arrays of both."""
+    """The float that stands for an integer at this place in `unseen`. Both may be arrays."""
     bits = np.asarray(integer, np.float64).view(np.int64)
     return (bits & ~_PLACE_MASK | place + 1).view(np.float64)
 
@@ -53,6 +53,6 @@ def restored(values: Floats, unseen: Sequence[Label], dtype: Any = object) -> An
 
 
 def nearest(values: Floats, unseen: Sequence[Label]) -> Floats:
-    """With the float nearest to each integer in place of its stand-in."""
+    """The values, with each stand-in replaced by the float nearest to its integer."""
     floats: Floats | None = restored(values, unseen, np.float64)
     return values if floats is None else floats

@@ -57,7 +57,7 @@ class RowParser:
         self._layout = f"{len(features)}d"
 
     def parse(self, records: Sequence[Any]) -> ParsedRows:
-        """JSON rows: each a dict by feature name, or a list in the model's order."""
+        """Parse JSON rows, each a dict by feature name or a list in the model's order."""
         return self._parse_records(records, strict=True)
 
     def parse_table(self, table: Table, *, allow_extra: bool = False) -> ParsedRows:

@@ -173,7 +173,7 @@ def _has_text(column: Column) -> bool:
 def named_table(
     names: Sequence[str], data: Sequence[Column], n_rows: int, index: Collection[str] = ()
 ) -> Table:
-    """Sets aside the columns in `index` and those without a name."""
+    """Make a table of named columns. Those in `index`, and those without a name, go in `aside`."""
     names = [name if name.strip() else f"Unnamed: {place}" for place, name in enumerate(names)]
     refuse_repeats(names)
     columns = dict(zip(names, data, strict=True))
@@ -212,7 +212,7 @@ def keys_of(records: Sequence[Any]) -> dict[Any, bool]:
 
 
 def from_mappings(records: Iterable[Any], keys: Mapping[Any, bool], start: int = 0) -> Table:
-    """`start` is how many rows came before these."""
+    """Make a table of these rows. `start` is how many came before them, for error messages."""
 
     def rows() -> Iterator[list[Any]]:
         for number, record in enumerate(records, start + 1):
@@ -228,7 +228,7 @@ def from_mappings(records: Iterable[Any], keys: Mapping[Any, bool], start: int =
 
 
 def from_lists(records: Iterable[Any], width: int, start: int = 0) -> Table:
-    """`start` is how many rows came before these."""
+    """Make a table of these rows. `start` is how many came before them, for error messages."""
     cells: list[Any] = []
     n_rows = 0
     for n_rows, record in enumerate(records, 1):

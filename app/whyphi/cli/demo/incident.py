@@ -12,7 +12,7 @@ _FIRST_ID = "application-1"
 
 
 def record_incident(client: Client, applicants: pd.DataFrame) -> None:
-    """Does nothing if an earlier run has recorded it."""
+    """Record the day's decisions, unless an earlier run has."""
     if client.search(decision_id=_FIRST_ID, limit=1).items:
         return
     say("Recording a day of synthetic applications. Something goes wrong in its last hour.")

@@ -67,7 +67,7 @@ class Background:
         return {} if len(alike) else {features[at].name: self.typical[at] for at in places}
 
     def to_bytes(self) -> bytes:
-        """Equal backgrounds give equal bytes."""
+        """The stored form. Equal backgrounds give equal bytes."""
         header = json.dumps(
             {
                 "shape": self.rows.values.shape,
@@ -139,7 +139,7 @@ def build_background(
 
 
 def background_of(rows: Rows, shares: Floats, features: Sequence[Feature]) -> Background:
-    """From rows that are already typed, and positive weights that sum to 1."""
+    """Make a background from typed rows, and positive weights (n,) that sum to 1."""
     rows = _tidy_labels(rows, features)
     middle = Rows(typical_row(rows.values, shares, features)[None], rows.unseen)
     typical = tuple(to_cells(middle, features)[0])

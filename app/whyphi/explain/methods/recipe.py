@@ -36,7 +36,7 @@ class Solver(ABC):  # noqa: B024
         """Build what only pairs need, and count it in `nbytes`."""
 
     def solve_mixed(self, mixtures: Mixtures, prediction: float, budget: Budget) -> Solution:
-        """One row, for which some column depends on several players."""
+        """Explain one row of a model in which some column depends on several players."""
         raise OutOfReach("The steps before the model mix its features.")
 
 
@@ -53,11 +53,11 @@ class BulkSolver(Solver):
 
 
 class RowSolver(Solver):
-    """Works on one row at a time."""
+    """A method that explains one row at a time."""
 
     @abstractmethod
     def solve(self, row: Rows, prediction: float, budget: Budget) -> Solution:
-        """`row` is one encoded row, and `prediction` is the explained output on it."""
+        """Explain one encoded `row`, on which the explained output is `prediction`."""
 
 
 class OutOfReach(Exception):

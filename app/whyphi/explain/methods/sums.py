@@ -85,7 +85,7 @@ class _Term(NamedTuple):
         return rows.take(self.member.columns, axis=1)
 
     def solve_row(self, row: Floats, budget: Budget) -> Solution:
-        """`row` is (1, the sum's columns). The solution is not yet weighted."""
+        """This member's unweighted Shapley values for a `row` of shape (1, the sum's columns)."""
         own = self.columns_of(row)
         if isinstance(self.solver, RowSolver):
             outputs = self.member.outputs(self.member.head.scores(own))

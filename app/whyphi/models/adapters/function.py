@@ -84,7 +84,7 @@ def _on_tensor(module: Any, rows: Any) -> Any:
 
 
 def signature(fitted: Function, hints: Hints) -> Signature:
-    """Only a call can tell how many outputs there are: `with_outputs` adds them."""
+    """The function's features. `with_outputs` adds its outputs, which only a call can tell."""
     names = feature_names(None, len(hints.facts.features or ()) or hints.n_columns or 0, hints)
     stated, texts = stated_categories(names, hints), text_columns(names, hints)
     plain = [

@@ -146,7 +146,7 @@ def pack_remote(
     remote.check(fitted, signature, rows)
 
     def truth(rows: Rows) -> Floats:
-        """Unlike an outage, a rejection tells which rows the model doesn't take."""
+        """Call the model. A rejection becomes `ModelRefused`, while an outage stays an outage."""
         try:
             return remote.predict(fitted, signature, rows, signature.default_scale)
         except Rejected as error:

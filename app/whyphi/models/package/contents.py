@@ -92,7 +92,7 @@ def has_storable_front(scorer: Scorer) -> bool:
 
 
 def dump_intake(intake: Intake, members: dict[str, bytes]) -> dict[str, Any]:
-    """As JSON. Its arrays are added to `members`."""
+    """Return the intake as JSON data, and add its arrays to `members`."""
     return _StoredIntake(
         columns=intake.columns,
         encoder=portable.dump(intake.encoder, Steps, members),

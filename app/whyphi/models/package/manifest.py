@@ -43,7 +43,7 @@ class Manifest(Response):
 
 
 def read_manifest(data: bytes) -> Manifest:
-    """Loads no model and imports no library."""
+    """Read a package's manifest, without loading its model or importing its library."""
     with open_archive(data) as archive:
         try:
             return Manifest.model_validate_json(read_member(archive, MANIFEST))
@@ -54,7 +54,7 @@ def read_manifest(data: bytes) -> Manifest:
 def describe(
     fitted: Any, signature: Signature, contents: Contents, requirements: Requirements | None
 ) -> Manifest:
-    """`requirements` are those of a pickle, if the package holds one."""
+    """Make a package's manifest. `requirements` are those of its pickle, if it holds one."""
     if isinstance(fitted, Function):
         fitted = fitted.model
     modules = {_module_of(each) for each in objects_in(fitted)} & _LIBRARIES.keys()

@@ -21,7 +21,7 @@ def require(condition: object, fault: str) -> None:
 
 
 def check_scorer(scorer: Scorer, signature: Signature, probes: Rows) -> None:
-    """Raises `ValueError` or `IndexError` with the fault."""
+    """Raise `ValueError` or `IndexError` unless the encoder, head and link fit together."""
     check_encoder(scorer.encoder, signature, probes)
     width = _check_head(scorer.head, len(scorer.encoder.sources))
     targets = max(1, len(signature.targets))

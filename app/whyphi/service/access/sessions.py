@@ -46,7 +46,7 @@ async def sign_in_with_link(service: Service, token: str) -> Token:
 
 
 async def signed_in(service: Service, token: str) -> Caller:
-    """The key is checked every time, so revoking it ends its sessions."""
+    """A session's caller. The key is checked each time, so revoking it ends the session."""
     key_hash = await service.pools["light"].run(_key_of, service, "session", token)
     if key_hash is None:
         raise Unauthorized("Sign in first.")

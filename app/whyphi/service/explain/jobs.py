@@ -49,7 +49,7 @@ def list_jobs(service: Service, caller: Caller, wanted: JobSearch) -> JobPage:
 
 @use_case("explain")
 def cancel_job(service: Service, caller: Caller, job_id: str) -> Job:
-    """A job that has ended stays as it is."""
+    """Cancel a job. One that has ended stays as it is."""
     job = views.find(service.database, job_id, caller)
     if job.caller != caller.id and not caller.can("administer"):
         raise Forbidden("Only the key that started a job, or an admin's, may cancel it.")

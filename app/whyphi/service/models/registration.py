@@ -39,7 +39,7 @@ from whyphi.tables.lines import SkipLog
 def register(
     service: Service, caller: Caller, spec: ModelSpec, upload: bytes | None, background_file: bytes
 ) -> Registration:
-    """Nothing is stored until everything has been checked."""
+    """Register a new version of a model. Nothing is stored until everything has been checked."""
     caller.require_model(spec.name)
     skipped = SkipLog()
     table, weight_column = (

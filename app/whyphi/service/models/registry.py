@@ -21,7 +21,7 @@ from whyphi.store.blobs import get_blob
 
 
 def read_model(service: Service, caller: Caller, name: str) -> RegisteredModel:
-    """From the store, and remembered for the requests that follow."""
+    """Read a model from the store, and remember it for the requests that follow."""
 
     def read() -> RegisteredModel:
         with service.database.read() as connection:

@@ -50,7 +50,7 @@ class Reading(NamedTuple):
 
 
 def measure(tables: Sequence[pa.Table], now: datetime, groups: Groups) -> Reading | None:
-    """Of the hour's commonest basis. None if it has too few decisions."""
+    """Measure the last hour's shift, on its commonest basis. None if it has too few decisions."""
 
     def rows(cohort: Cohort) -> list[pa.Table]:
         return [found for table in tables if len(found := columns.select(table, cohort))]

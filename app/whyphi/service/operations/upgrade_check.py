@@ -26,7 +26,7 @@ class Verdict(NamedTuple):
 
 
 def check_versions(settings: Settings) -> Iterator[Verdict]:
-    """Retired versions too, since their records are replayed."""
+    """Try to load every stored version, retired ones too, since their records are replayed."""
     with existing_store(settings, read_only=True) as database, database.read() as connection:
         require_known_revision(connection)
         models = [read_model(connection, listing.name) for listing in list_models(connection)]

@@ -24,7 +24,7 @@ def verify(service: Service, caller: Caller, checkpoint: str | None) -> Verifica
 
 @use_case("audit")
 def take_checkpoint(service: Service, caller: Caller) -> Checkpoint:
-    """It covers every record that was committed before this call."""
+    """Return a signed checkpoint that covers every record committed before this call."""
     seal = service.sealer.seal_pending()
     if seal is None:
         raise NotFound("Nothing has been recorded yet.")

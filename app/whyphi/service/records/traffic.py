@@ -176,7 +176,7 @@ class RowChoice(Request):
 def list_decisions(
     service: Service, caller: Caller, name: str, cohort: Cohort, choice: RowChoice
 ) -> tuple[list[ExplanationRecord], int]:
-    """One page of them, and how many there are in all."""
+    """One page of a cohort's decisions, and how many there are in all."""
     cohort = settle(cohort, read_model(service, caller, name), caller)
     snapshot = service.decisions.snapshot(name)
     total = sum(map(len, choice.keep(snapshot.tables(cohort))))
@@ -202,7 +202,7 @@ class LiveOverview(NamedTuple):
 
 @use_case("investigate", "cohorts")
 def live_overview(service: Service, caller: Caller, name: str, cohort: Cohort) -> LiveOverview:
-    """Of the cohort's largest part, since unlike decisions can't be averaged."""
+    """An overview of the cohort's commonest basis, since unlike decisions can't be averaged."""
     model = read_model(service, caller, name)
     cohort = settle(cohort, model, caller)
     snapshot = service.decisions.snapshot(name)

@@ -89,7 +89,7 @@ def _typical(service: Service, version: ModelVersion, record: ExplanationRecord)
 
 @use_case("read")
 def look_up(service: Service, caller: Caller, text: str) -> IdMatches:
-    """`text` is the id of a record, a decision or a subject."""
+    """Find the records that match `text` as the id of a record, a decision or a subject."""
     with service.database.read() as connection:
         if re.fullmatch(RECORD_ID_PATTERN, text.lower()):
             try:

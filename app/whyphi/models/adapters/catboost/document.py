@@ -34,7 +34,7 @@ class Split(NamedTuple):
 
 
 def saved(fitted: Any, file_format: str) -> bytes:
-    """CatBoost writes only to a path."""
+    """The model's file in this format. It passes through a folder, since CatBoost needs a path."""
     with TemporaryDirectory() as directory:
         path = Path(directory, "model")
         fitted.save_model(str(path), format=file_format)

@@ -28,7 +28,7 @@ _TRANSFORMS = {b"NONE": Link(), b"SOFTMAX": Link("softmax"), b"LOGISTIC": Link("
 
 
 def refuse_outside_references(model: Any) -> None:
-    """A model may use nothing but its own bytes and the runtime's own operators."""
+    """Refuse a graph that refers to external data, or to operators that are not built in."""
     domains = _BUILT_IN_DOMAINS | {function.domain for function in model.functions}
     for part in _parts(model):
         is_external = isinstance(part, onnx.TensorProto) and (
@@ -166,7 +166,7 @@ def _only_copies(node: Any) -> bool:
 
 
 def head_and_link(graph: Graph, output: str, n_features: int) -> tuple[Linear | Network, Link]:
-    """The link gives the graph's own output, column for column."""
+    """Convert the nodes that lead to `output` into a head and its link."""
     link, output = _link(graph, output)
     chain = _Chain(n_features)
     for node in _path(graph, output):
@@ -232,7 +232,7 @@ class _Chain:
         return Layer(np.ascontiguousarray(weights), self._bias, activation)
 
     def add(self, node: Any, operands: list[Any]) -> None:
-        """`operands` has None in the place of the value that flows through."""
+        """Append a node. `operands` are its inputs, with None for the chain's own value."""
         kind, settings = node.op_type, attributes(node)
         if kind in _ACTIVATIONS:
             self.layers.append(self.layer(_ACTIVATIONS[kind]))

@@ -72,7 +72,7 @@ class Column(NamedTuple):
         return self._replace(operations=(*self.operations, *operations))
 
     def rounded(self) -> "Column":
-        """As the library stores the result of an operation."""
+        """The column rounded to its dtype, as scikit-learn stores the result of an operation."""
         rounding = Unary(self.dtype)
         last = self.operations[-1] if self.operations else None
         is_rounded = isinstance(last, Unary) and self.dtype in last
@@ -96,7 +96,7 @@ class ColumnSet(NamedTuple):
 
     @property
     def dtype(self) -> Precision:
-        """The widest of the columns', in which a step that takes them all works."""
+        """The widest dtype of any column. A step that takes all the columns computes in it."""
         own: list[Precision] = [getattr(column, "dtype", "float64") for column in self.columns]
         return max(own, default="float64")
 

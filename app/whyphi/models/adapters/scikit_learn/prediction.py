@@ -106,7 +106,7 @@ def _starts_processes(part: Any) -> bool:
 
 
 def is_outlier_detector(estimator: Any) -> bool:
-    """By the attributes of scikit-learn's detectors, or of PyOD's."""
+    """Whether it has the attributes of a scikit-learn or PyOD outlier detector."""
     kinds = (("offset_", "score_samples"), ("decision_scores_", "threshold_", "decision_function"))
     return any(all(hasattr(estimator, name) for name in names) for names in kinds)
 

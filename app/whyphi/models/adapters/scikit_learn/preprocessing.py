@@ -64,7 +64,7 @@ def ordinal(encoder: Any, table: ColumnSet) -> ColumnSet:
 
 
 def target(encoder: Any, table: ColumnSet) -> ColumnSet:
-    """With several classes, each feature gives one column for each of them."""
+    """Convert a `TargetEncoder`. With several classes, each feature gives a column per class."""
     means = np.ravel(encoder.target_mean_)
     columns = [
         column.then(_recode(known, encoder.encodings_[index * len(means) + output], mean))

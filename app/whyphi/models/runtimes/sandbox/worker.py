@@ -39,7 +39,7 @@ from whyphi.tables.table import Table
 
 
 def preload(library: LibraryFormat | None) -> None:
-    """Done before a fork, and only slow the first time. It never sees an upload."""
+    """Import libraries before a fork, so that each worker starts quickly. It sees no upload."""
     build_forest([], 0.0).scores(np.zeros((1, 1)))
     for module in ("pandas", "whyphi.tables.written", "whyphi.models.runtimes.remote"):
         import_module(module)

@@ -65,7 +65,7 @@ class Limits(NamedTuple):
 
 
 def limit_memory(size: int) -> None:
-    """Also limits each file that the process writes, and leaves it no core dump."""
+    """Limit this process's memory, and each file it writes, to `size` bytes. Forbid core dumps."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if sys.platform == "linux":  # elsewhere, this limit leaves out mapped memory
         for limit in (resource.RLIMIT_DATA, resource.RLIMIT_FSIZE):

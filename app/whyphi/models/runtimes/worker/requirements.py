@@ -52,7 +52,7 @@ def requirements_of(projects: Iterable[str]) -> Requirements:
 
 
 def installed_version(project: str) -> str | None:
-    """Without a local label such as `+cpu`, which a public index doesn't have."""
+    """The installed version or None, without a label such as `+cpu`, which public indexes lack."""
     with suppress(metadata.PackageNotFoundError, ValueError):
         return Version(metadata.version(project)).public
     return None
