@@ -36,6 +36,10 @@ def explain_many(server, count):
     ok(server.http.post("/explain/batch", json={"model": "line", "rows": [ROW] * count}))
 
 
+def place_hold(server, **scope):
+    return ok(server.http.post("/holds", json={"reason": "A lawsuit", **scope}), 201)
+
+
 def restore_acts(server):
     acts = ok(server.http.get("/audit/acts"))["items"]
     return [act["details"] for act in acts if act["action"] == "store.restored"]
@@ -52,7 +56,9 @@ def history(tmp_path_factory):
     with Server(root / "data") as server:
         register_line(server)
         server.kept, server.erased = (ok(explain_line(server.http, subject_id=s)) for s in "ab")
+        ok(explain_line(server.http, subject_id="c"))
         server.key = server.new_key("explainer")
+        released, server.old_hold = (place_hold(server, decision_id=each) for each in "xy")
         server.backup = root / "backup"
         assert whyphi("backup", server.backup, env=server.environment).returncode == 0
         with (
@@ -63,6 +69,8 @@ def history(tmp_path_factory):
         server.refusal = whyphi("restore", server.backup, env=server.environment)
         explain_many(server, 3000)
         ok(server.http.delete("/subjects/b"))
+        ok(server.http.delete(f"/holds/{released['id']}"), 204)
+        server.new_hold = place_hold(server, subject_id="c")
         ok(server.http.delete(f"/keys/{server.key['id']}"), 204)
         server.later = ok(explain_line(server.http))
         server.checkpoint = ok(server.http.get("/audit/checkpoint"))["checkpoint"]
@@ -89,6 +97,7 @@ def test_a_restore_is_recorded_loses_nothing_and_brings_back_nothing_erased(hist
     old, backup = contents(killed.data_dir), contents(history.backup)
     ended = whyphi("restore", history.backup, "--data-dir", killed.data_dir)
     assert "Records erased again: 1. Keys revoked again: 1." in ended.stdout, ended.stderr
+    assert "released again: 1.\nLegal holds placed again: 1." in ended.stdout
     [aside] = killed.data_dir.glob("replaced-*")
     assert contents(aside) == {name: data for name, data in old.items() if ".lock" not in name}
     assert contents(history.backup) == backup
@@ -100,6 +109,8 @@ def test_a_restore_is_recorded_loses_nothing_and_brings_back_nothing_erased(hist
         problem(get(f"/explanations/{history.erased['id']}"), 404, "erased")
         problem(get(f"/explanations/{history.later['id']}"), 404, "not_found")
         problem(explain_line(server.client(history.key["key"])), 401)
+        assert ok(get("/holds"))["items"] == [history.old_hold, history.new_hold]
+        problem(server.http.delete("/subjects/c"), 409, "legal_hold")
         [act] = restore_acts(server)
         assert act["replaced_checkpoint"] == history.checkpoint
         ok(explain_line(server.http))
@@ -116,6 +127,14 @@ def test_a_restore_is_recorded_loses_nothing_and_brings_back_nothing_erased(hist
 def test_a_mistaken_erasure_can_be_undone(history, killed):
     done = restore(killed, history.backup, repeat_erasures=False)
     assert (done.erased_again, done.revoked_again) == (0, 1)
+    assert (done.released_again, done.held_again) == (0, 1)
+
+
+def test_holds_are_carried_over_from_a_store_whose_records_are_lost(history, killed):
+    with closing(sqlite3.connect(killed.data_dir / "whyphi.db")) as store:
+        store.execute("DROP TABLE records")
+    done = restore(killed, history.backup)
+    assert (done.erased_again, done.held_again) == (None, 1)
 
 
 @pytest.mark.parametrize("was_served", [False, True])
@@ -123,7 +142,8 @@ def test_a_restore_on_a_new_machine_takes_the_backups_key(history, tmp_path, was
     settings = Settings(data_dir=tmp_path / "new")
     if was_served:
         prepare_store(settings)
-    assert restore(settings, history.backup).keys_taken == ["signing.key"]
+    done = restore(settings, history.backup)
+    assert (done.keys_taken, done.held_again) == (["signing.key"], None)
     prepare_store(settings)
 
 

@@ -64,7 +64,7 @@ def restore(
         ),
     ] = False,
     repeat_erasures: Annotated[
-        bool, typer.Option(help="Erase again what the old store erased after the backup.")
+        bool, typer.Option(help="Repeat the old store's later erasures and releases of holds.")
     ] = True,
 ) -> None:
     """Put a backup in the store's place, and record that. The old store is set aside."""
@@ -88,9 +88,14 @@ def restore(
     else:
         typer.echo(
             f"Records erased again: {done.erased_again:,}. "
-            f"Keys revoked again: {done.revoked_again:,}."
+            f"Keys revoked again: {done.revoked_again:,}. "
+            f"Legal holds released again: {done.released_again:,}."
         )
-    typer.echo("Models, aliases, legal holds and retention are as they were at the backup.")
+    if done.held_again is None:
+        typer.echo("No legal holds were read from an old store, so place any later ones again.")
+    else:
+        typer.echo(f"Legal holds placed again: {done.held_again:,}.")
+    typer.echo("Models, aliases and retention are as they were at the backup.")
 
 
 @commands.command()

@@ -14,6 +14,8 @@ from whyphi.store.tables import records
 
 SERVICE = Caller(id="service", name="service", role="admin")
 """Stands for what the service does by itself, such as expiring records."""
+OPERATOR = Caller(id="operator", name="operator", role="admin")
+"""Whoever sets up a server or runs a command on its data directory, which takes no key."""
 
 # Written out, because a bound value would not match the partial index.
 _ACTS = select(records).where(text("kind = 'act'"), records.c.payload.is_not(None))

@@ -3,20 +3,22 @@
 import fcntl
 import shutil
 import tempfile
-from contextlib import closing, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 import orjson
-from sqlalchemy import Connection, select, text, update
+from sqlalchemy import Connection, insert, select, text, update
 
 from whyphi.audit.sealer import CHECKPOINT_FILE, Sealer, kept_checkpoint, last_seal
-from whyphi.records.acts import record_act
-from whyphi.records.erasure import ERASURE_ACT, blank
+from whyphi.records.acts import OPERATOR, record_act
+from whyphi.records.erasure import ERASURE_ACT, blank, list_holds, release_hold
 from whyphi.schemas.errors import Conflict, InvalidInput, NotFound, Unavailable
-from whyphi.schemas.keys import ADMIN_KEY_FILE, Caller
-from whyphi.service.credentials import agree_on_signing_key, trusted_keys
+from whyphi.schemas.keys import ADMIN_KEY_FILE
+from whyphi.service.credentials import ID_HASHES, agree_on_signing_key, read_shared, trusted_keys
 from whyphi.service.operations.maintenance import (
     copy_keys,
     existing_store,
@@ -29,12 +31,10 @@ from whyphi.service.settings import SIGNING_KEY_FILE, Settings
 from whyphi.store import damage
 from whyphi.store.database import DATABASE_FILE, Database
 from whyphi.store.ids import now
-from whyphi.store.tables import keys, records
+from whyphi.store.tables import holds, keys, records
 from whyphi.store.upgrade import require_known_revision, upgrade
 
 RESTORE_ACT = "store.restored"
-OPERATOR = Caller(id="operator", name="operator", role="admin")
-"""Whoever runs a command on the data directory, which takes no key."""
 
 _LOG_FILE, _LOG_INDEX_FILE = f"{DATABASE_FILE}-wal", f"{DATABASE_FILE}-shm"
 _STORE_FILES = (DATABASE_FILE, _LOG_FILE, _LOG_INDEX_FILE, f"{DATABASE_FILE}-journal")
@@ -50,6 +50,8 @@ class Restored:
     keys_taken: list[str] = field(default_factory=list)
     erased_again: int | None = None
     revoked_again: int | None = None
+    held_again: int | None = None
+    released_again: int | None = None
 
 
 def restore(settings: Settings, backup: Path, *, repeat_erasures: bool = True) -> Restored:
@@ -140,6 +142,7 @@ def _prepare(settings: Settings, backup: Path, draft: Path, repeat_erasures: boo
         _migrate(database)
         done = Restored(keys_taken=_choose_keys(drafted, database, settings.data_dir, backup))
         sealer = _record_restore(drafted, database, settings.data_dir, in_place=False)
+        _repeat_holds(settings.data_dir, database, done)
         _repeat_removals(settings.data_dir, database, done, repeat_erasures)
         sealer.seal_pending()
         database.forget_history()
@@ -192,16 +195,56 @@ def _record_restore(
     return Sealer(database, settings.data_dir, key, trusted)
 
 
-def _repeat_removals(data_dir: Path, database: Database, done: Restored, erasures: bool) -> None:
-    """Keep a restore from bringing back what was erased or revoked after the backup."""
+@contextmanager
+def _old_store(data_dir: Path) -> Iterator[Connection]:
+    with closing(Database(data_dir, read_only=True)) as old, old.read() as connection:
+        yield connection
+
+
+def _repeat_holds(data_dir: Path, database: Database, done: Restored) -> None:
+    """Place again the legal holds that were placed after the backup.
+
+    They are read apart from the records, whose damage is the likeliest reason for a restore.
+    """
     try:
-        with closing(Database(data_dir, read_only=True)) as old, old.read() as connection:
-            revoked = connection.scalars(select(keys.c.id).where(keys.c.revoked_at.is_not(None)))
-            key_ids, record_ids = revoked.all(), _erased(connection, database) if erasures else []
+        with _old_store(data_dir) as old:
+            secret, placed = read_shared(old, ID_HASHES), old.execute(select(holds)).all()
+    except Unavailable:  # there is none, or it is too damaged
+        return
+    with database.write() as connection:
+        if read_shared(connection, ID_HASHES) != secret:
+            return  # another store's, whose hashes of ids would match nothing here
+        known = set(connection.scalars(select(holds.c.id)))
+        for row in placed:
+            if row.id not in known:
+                connection.execute(insert(holds), row._asdict())
+        added = [hold for hold in list_holds(connection) if hold.id not in known]
+        for hold in added:
+            details = {"hold": hold.id, "scope": hold.scope}
+            record_act(connection, OPERATOR, "hold.placed", hold.model, **details)
+    done.held_again = len(added)
+
+
+def _repeat_removals(data_dir: Path, database: Database, done: Restored, erasures: bool) -> None:
+    """Keep a restore from bringing back what was erased, released or revoked after the backup.
+
+    Without `erasures` released holds come back too, or the records would only expire again.
+    """
+    try:
+        with _old_store(data_dir) as old:
+            key_ids = old.scalars(select(keys.c.id).where(keys.c.revoked_at.is_not(None))).all()
+            record_ids = _erased(old, database) if erasures else []
+            released = {act["hold"] for act in _acts(old, "hold.released")} if erasures else set()
+            released -= set(old.scalars(select(holds.c.id)))  # an earlier restore put these back
     except (Unavailable, ValueError, LookupError):  # there is none, or it is too damaged
         return
     done.erased_again, done.revoked_again = len(record_ids), 0
     with database.write() as connection:
+        released &= set(connection.scalars(select(holds.c.id)))
+        for hold_id in sorted(released):
+            release_hold(connection, hold_id)
+            record_act(connection, OPERATOR, "hold.released", None, hold=hold_id)
+        done.released_again = len(released)
         blank(connection, OPERATOR, record_ids, "restore")
         for key_id in key_ids:
             live = update(keys).filter_by(id=key_id, revoked_at=None)
@@ -210,18 +253,22 @@ def _repeat_removals(data_dir: Path, database: Database, done: Restored, erasure
                 done.revoked_again += 1
 
 
+def _acts(old: Connection, action: str) -> Iterator[dict[str, Any]]:
+    """The details of each act of one kind."""
+    acts = select(records.c.payload).where(text("kind = 'act'"), records.c.payload.is_not(None))
+    return (a["details"] for a in map(orjson.loads, old.scalars(acts)) if a["action"] == action)
+
+
 def _erased(old: Connection, database: Database) -> list[str]:
     """The ids of the records that are whole in `database`, and that the old store's acts erased."""
-    acts = select(records.c.payload).where(text("kind = 'act'"), records.c.payload.is_not(None))
     found: set[str] = set()
-    for act in map(orjson.loads, old.scalars(acts)):
-        if act["action"] == ERASURE_ACT:
-            at = select(records.c.id).where(records.c.position.in_(act["details"]["positions"]))
-            # The old store is read outside this block, which would take its damage for its own.
-            with database.read() as new:
-                whole = set(new.scalars(at.where(records.c.salt.is_not(None))))
-            if whole:
-                found |= whole.intersection(old.scalars(at))
+    for act in _acts(old, ERASURE_ACT):
+        at = select(records.c.id).where(records.c.position.in_(act["positions"]))
+        # The old store is read outside this block, which would take its damage for its own.
+        with database.read() as new:
+            whole = set(new.scalars(at.where(records.c.salt.is_not(None))))
+        if whole:
+            found |= whole.intersection(old.scalars(at))
     return sorted(found)
 
 
