@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -84,6 +85,11 @@ class Server:
         return {**os.environ, **ours, "WHYPHI_DATA_DIR": str(self.data_dir)}
 
     def start(self):
+        key_file = self.data_dir / "signing.key"
+        needs_key = self.settings.get("database_url") and "signing_key" not in self.settings
+        if needs_key and not key_file.exists():  # only a server on SQLite makes its own
+            self.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+            key_file.write_text(secrets.token_hex())
         command = [sys.executable, "-m", "whyphi", "serve", "--port", str(self.port)]
         with self.log_path.open("ab") as log:
             self.process = subprocess.Popen(

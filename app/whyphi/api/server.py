@@ -80,7 +80,11 @@ def _announce(settings: Settings, listener: socket.socket) -> None:
     admin = "WHYPHI_ADMIN_KEY" if settings.admin_key else folder / ADMIN_KEY_FILE
     logger.info("Listening on %s. The admin key is in %s", url, admin)
     if settings.database_url and not settings.signing_key:
-        logger.info("Replicas and restores need the signing key in %s", folder / SIGNING_KEY_FILE)
+        logger.warning(
+            "The signing key is in %s, and no server starts without it. Unless that file is kept "
+            "elsewhere too, set WHYPHI_SIGNING_KEY to its content",
+            folder / SIGNING_KEY_FILE,
+        )
 
 
 def _config(settings: Settings, make_app: Any) -> uvicorn.Config:

@@ -1,7 +1,6 @@
 """The running service's parts, and how a use case reaches them."""
 
 import asyncio
-import secrets
 import threading
 from collections.abc import Callable, Coroutine, Hashable, Iterator
 from contextlib import contextmanager
@@ -18,14 +17,15 @@ from whyphi.cohorts.index import DecisionIndex
 from whyphi.records.record import IdHasher
 from whyphi.records.recorder import Recorder
 from whyphi.registry.cache import EngineCache
-from whyphi.schemas.keys import ADMIN_KEY_FILE, Ability, Caller
+from whyphi.schemas.keys import Ability, Caller
 from whyphi.service.credentials import (
     ID_HASHES,
+    admin_key,
     agree_on_signing_key,
-    file_secret,
     stored_secret,
     trusted_keys,
 )
+from whyphi.service.credentials import new_key as new_key
 from whyphi.service.settings import Settings
 from whyphi.service.thread_pools import Parameters, PoolName, Result, open_pools
 from whyphi.store.blobs import get_blob
@@ -77,7 +77,7 @@ class Service:
         url = settings.database_url
         self.database = Database(settings.data_dir, url.get_secret_value() if url else None)
         upgrade(self.database)
-        self.admin_key = self._admin_key()
+        self.admin_key = admin_key(settings)
         key = agree_on_signing_key(settings, self.database)
         self.sealer = Sealer(self.database, settings.data_dir, key, trusted_keys(settings, key))
         # Kept in the store, whose payloads show the ids anyway. Were it lost, so would holds be.
@@ -114,15 +114,6 @@ class Service:
             pool.close()
         self.recorder.close()
         self.database.close()
-
-    def _admin_key(self) -> str:
-        if self.settings.admin_key is not None:
-            return self.settings.admin_key.get_secret_value().strip()
-        return file_secret(self.settings.data_dir / ADMIN_KEY_FILE, new_key)
-
-
-def new_key() -> str:
-    return f"wp_{secrets.token_urlsafe(32)}"
 
 
 def use_case(

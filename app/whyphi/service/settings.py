@@ -49,7 +49,7 @@ class Settings(BaseSettings, ModelPolicy, JobSettings):
         default=None, description=f"The first key. By default, generated into `{ADMIN_KEY_FILE}`."
     )
     signing_key: SecretStr | None = Field(
-        default=None, description="The Ed25519 key that signs the chain: 64 random hex digits."
+        default=None, description="Signs the chain: 64 random hex digits. PostgreSQL needs it."
     )
     former_public_keys: Annotated[tuple[PublicKey, ...], NoDecode, Listed] = Field(
         default=(), description="Of earlier signing keys, so that their seals still verify."

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from whyphi.schemas.errors import Conflict, InvalidInput, NotFound, Unavailable
 from whyphi.schemas.keys import ADMIN_KEY_FILE
-from whyphi.service.credentials import agree_on_signing_key
+from whyphi.service.credentials import agree_on_signing_key, record_admin_key
 from whyphi.service.settings import SIGNING_KEY_FILE, Settings
 from whyphi.store import damage
 from whyphi.store.database import DATABASE_FILE, Database, StoreFailure
@@ -38,8 +38,7 @@ def prepare_store(settings: Settings) -> None:
         with closing(Database(settings.data_dir, _url(settings))) as database:
             upgrade(database)
             agree_on_signing_key(settings, database)
-        if settings.admin_key is None and not os.access(settings.data_dir, os.W_OK):
-            (settings.data_dir / ADMIN_KEY_FILE).read_bytes()  # it can't be made, so it must exist
+            record_admin_key(settings, database)
 
 
 @contextmanager
