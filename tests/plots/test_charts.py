@@ -1,7 +1,7 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from itertools import combinations
+from itertools import combinations, product
 from xml.etree import ElementTree
 
 import numpy as np
@@ -16,7 +16,7 @@ from whyphi.plots.comparison import comparison
 from whyphi.plots.dependence import dependence
 from whyphi.plots.importance import importance_bars
 from whyphi.plots.rendering import render
-from whyphi.plots.sheet import INK, LOWERS, RAISES
+from whyphi.plots.sheet import INK, LOWERS, RAISES, distinct_labels, text_width
 from whyphi.plots.waterfall import waterfall
 from whyphi.schemas.importance import ModelImportance
 from whyphi.schemas.signature import Feature
@@ -24,6 +24,16 @@ from whyphi.schemas.signature import Feature
 LONG_NAMES = [
     f"Days_since_the_last_missed_payment_on_any_REVOLVING_account_{i}" for i in range(200)
 ]
+
+
+def overview_of(means, errors=None):
+    labelled = explanation(means, sampling_error=errors)
+    return ModelImportance(
+        **labelled.model_dump(include={"model", "background", "output", "explainer"}),
+        rows={"count": 300, "sampled": True, "description": "300 drawn from 1,000 rows"},
+        importance=dict(sorted(means.items(), key=lambda entry: -entry[1])),
+        importance_error=errors,
+    )
 
 
 def every_chart(names, size, *, narrow=False):
@@ -46,13 +56,7 @@ def every_chart(names, size, *, narrow=False):
         )
         for row in (0, 1)
     )
-    means = by_name(np.abs(phi).mean(axis=1))
-    overview = ModelImportance(
-        **one.model_dump(include={"model", "background", "output", "explainer"}),
-        rows={"count": 300, "sampled": True, "description": "300 drawn from 1,000 rows"},
-        importance=dict(sorted(means.items(), key=lambda entry: -entry[1])),
-        importance_error=errors,
-    )
+    overview = overview_of(by_name(np.abs(phi).mean(axis=1)), errors)
     number, category = Feature(name=names[0]), Feature(name=names[0], type="category")
     cells = [None if np.isnan(value) else value for value in values[0].tolist()]
     labels = [names[index] for index in rng.integers(len(names), size=300)]
@@ -94,6 +98,52 @@ def test_names_stay_text_and_every_chart_has_its_caption():
             assert name in texts, kind
         assert "Explainer: kernel" in texts
         assert "All applicants of 2026" in texts
+
+
+@pytest.mark.parametrize("narrow", [False, True])
+def test_names_that_differ_only_in_the_middle_get_labels_that_differ(narrow):
+    marks = "03", "12", "24"
+    names = [
+        f"average_balance_of_all_revolving_cards_{m}_months_before_the_application" for m in marks
+    ]
+    for kind, figure in every_chart(names, 1.0, narrow=narrow).items():
+        texts = texts_of(figure)
+        if kind == "dependence":
+            assert names[0] in "".join(texts)
+            continue
+        labels = [text for text in texts if text.startswith("aver") and "…" in text]
+        assert all(any(mark in label for label in labels) for mark in marks), (kind, labels)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["a" * 50 + "b" + "a" * 50, "a" * 51 + "b" + "a" * 49, "a" * 101, "a" * 102],
+        [
+            f"{'x' * 30}{a}{'y' * 20}{b}{'z' * 20}{c}{'x' * 30}"
+            for a, b, c in product("01", repeat=3)
+        ],
+        ["a\tb", "a b"],
+    ],
+)
+def test_no_two_labels_are_alike_and_each_fits(names):
+    labels = distinct_labels(dict.fromkeys(names, 200), 13, names).values()
+    assert len(set(labels)) == len(names)
+    assert max(text_width(label, 13) for label in labels) <= 200
+
+
+def test_a_label_tells_a_name_from_one_that_is_not_drawn():
+    shown, hidden = (f"{'x' * 40}_{mark}_{'y' * 40}" for mark in ("03", "12"))
+    phi = {shown: 9.0, hidden: 0.0} | {f"f{place}": 1.0 for place in range(20)}
+    assert any("_03_" in text for text in texts_of(waterfall(explanation(phi))))
+
+
+def test_years_have_no_separator_and_booleans_no_axis():
+    phi, overview = np.linspace(-1, 1, 3), overview_of({"x": 1.0})
+    years = texts_of(dependence(overview, Feature(name="x"), "x", [2015, 2016.0, 2017], phi))
+    assert [text for text in years if text.startswith("2")] == ["2015", "2016", "2017"]
+    flags = texts_of(dependence(overview, Feature(name="x"), "x", [True, False, True], phi))
+    assert {"True", "False", "2 rows"} <= set(flags)
 
 
 def test_the_bars_run_from_the_base_value_to_the_prediction():

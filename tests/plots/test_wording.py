@@ -42,3 +42,28 @@ def test_nearly_certain_is_not_certain():
 def test_a_small_step_on_a_large_output_shows():
     shown = wording.told_apart(1e9, 1e9 + 0.25)
     assert shown == ("1,000,000,000.00", "1,000,000,000.25")
+
+
+@pytest.mark.parametrize(
+    ("value", "error", "text"),
+    [
+        (-0.141561, 0.00017, "-0.14156 ± 0.00017"),
+        (0.141561, 0.05, "+0.142 ± 0.050"),
+        (0.09996, 0.012, "+0.100 ± 0.012"),
+        (0.5, 0.000996, "+0.5000 ± 0.0010"),
+        (0.00123, 0.05, "+0.001 ± 0.050"),
+        (-0.00001, 0.05, "-0.000 ± 0.050"),
+        (41234.56, 0.25, "+41,234.56 ± 0.25"),
+        (41234.56, 1234.0, "+41,235 ± 1,234"),
+        (1.23456e12, 1.5e9, "+1.2346e12 ± 1.5e9"),
+        (1.23456e-8, 1.5e-10, "+1.235e-8 ± 1.5e-10"),
+        (0.141561, 1e-17, "+0.142"),
+        (0.141561, None, "+0.142"),
+    ],
+)
+def test_an_estimate_has_the_precision_of_its_error(value, error, text):
+    assert plain(wording.signed(value, error)) == text
+
+
+def test_the_ends_of_a_narrow_interval_differ():
+    assert wording.interval(1.28011, 1.28049) == "+1.28011 to +1.28049"

@@ -201,11 +201,11 @@ _CHANGE_HEADER = "Player", "Change", "Interval", "Share"
 
 
 def _change(player: "PlayerGap") -> tuple[str, str, str, str]:
-    from whyphi.plots.wording import signed
+    from whyphi.plots.wording import interval, signed
 
-    interval = " to ".join(map(signed, player.interval or ()))
+    ends = interval(*player.interval) if player.interval else ""
     share = "" if player.share is None else f"{round(100 * player.share)}%"
-    return player.player, signed(player.change), interval, share
+    return player.player, signed(player.change), ends, share
 
 
 def _ratio(ratio: "Ratio | None") -> str:

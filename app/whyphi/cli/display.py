@@ -124,7 +124,7 @@ def _lines(explanation: Explanation, groups: Groups) -> list[tuple[str, str, str
         (
             name,
             _hyphens(value if len(value) <= _LONGEST_VALUE else value[:_LONGEST_VALUE] + "..."),
-            _hyphens(wording.with_error(wording.signed(amount), errors.get(name))),
+            _hyphens(wording.signed(amount, errors.get(name))),
             _bar(amount / largest, block),
         )
         for name, value, amount in lines

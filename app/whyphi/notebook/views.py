@@ -270,7 +270,7 @@ def _as_numbers(cells: Sequence[Cell]) -> Floats:
 def _contribution(found: Attributions, at: int, place: int) -> list[str]:
     error = None if found.sampling_error is None else found.sampling_error[at, place]
     cells = _own_cells(found, found.players[place])
-    amount = wording.with_error(wording.signed(found.phi[at, place]), error)
+    amount = wording.signed(found.phi[at, place], error)
     return [amount, wording.cell(cells[at])[:_SHOWN_CHARACTERS]] if cells else [amount]
 
 

@@ -1,13 +1,24 @@
 """The layout of charts that have a line for each player: a name, a mark and a number."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from matplotlib.collections import LineCollection, PolyCollection
 from numpy.typing import ArrayLike, NDArray
 
-from whyphi.plots.sheet import FAINT, INK, MARGIN, NORMAL, RULE, SMALL, Sheet, text_width, ticks
+from whyphi.plots.sheet import (
+    FAINT,
+    INK,
+    MARGIN,
+    NORMAL,
+    RULE,
+    SMALL,
+    Sheet,
+    distinct_labels,
+    text_width,
+    ticks,
+)
 
 MOST_PLAYERS = 12
 
@@ -25,7 +36,8 @@ class Entry(NamedTuple):
 class BarLayout:
     """Marks stand between name and number, or on a narrow sheet below them.
 
-    Their positions are values within `extent`, and indices of `entries`.
+    Their positions are values within `extent`, and indices of `entries`. `among` has all the names,
+    shown or not, from which a shortened name must be told apart.
     """
 
     def __init__(
@@ -36,6 +48,7 @@ class BarLayout:
         caption: Sequence[str],
         *,
         narrow: bool,
+        among: Collection[str],
         thickness: float | None = None,
         footer: float = 0,
     ) -> None:
@@ -56,9 +69,10 @@ class BarLayout:
         self._extent = extent
 
         sheet.text(MARGIN, 15, title, max_width=sheet.right - MARGIN, quiet=True)
+        names = distinct_labels({entry.name: max_width for entry in entries}, NORMAL, among)
         for top, middle, entry in zip(tops, self.middles, entries, strict=True):
             baseline = top + 17 if narrow or entry.detail else middle + 4.5
-            sheet.text(MARGIN, baseline, entry.name, max_width=max_width, bold=entry.is_total)
+            sheet.text(MARGIN, baseline, names[entry.name], bold=entry.is_total)
             if entry.detail:
                 space = sheet.right - MARGIN if narrow else max_width
                 sheet.text(MARGIN, top + 31, entry.detail, max_width=space, quiet=True)

@@ -40,6 +40,7 @@ def beeswarm(
         (low, high),
         overview_caption(importance, len(players)),
         narrow=narrow,
+        among=importance.importance,
         thickness=28,
         footer=44,
     )

@@ -34,6 +34,7 @@ def comparison(one: Explanation, other: Explanation, *, narrow: bool = False) ->
         (min(0.0, (phi - errors).min()), max(0.0, (phi + errors).max())),
         caption,
         narrow=narrow,
+        among=[pair.player for pair in pairs],
         thickness=20,
         footer=22,
     )

@@ -12,8 +12,19 @@ from numpy.typing import NDArray
 from whyphi.plots import wording
 from whyphi.plots.bar_layout import MOST_PLAYERS, BarLayout, Entry
 from whyphi.plots.importance import overview_caption
-from whyphi.plots.pairs import KEY_HEIGHT, Partner
-from whyphi.plots.sheet import FAINT, MARGIN, RULE, SLATE, Sheet, ticks, widest
+from whyphi.plots.pairs import KEY_HEIGHT, Partner, has_order
+from whyphi.plots.sheet import (
+    FAINT,
+    MARGIN,
+    NORMAL,
+    RULE,
+    SLATE,
+    SMALL,
+    Sheet,
+    text_width,
+    ticks,
+    widest,
+)
 from whyphi.schemas.base import Cell
 from whyphi.schemas.importance import ModelImportance
 from whyphi.schemas.signature import Feature
@@ -37,7 +48,14 @@ def dependence(
     """`cells` has the feature's values, and `phi` the contributions of the player it is in."""
     title = f"Contribution of {player} to the {wording.quantity(importance.output)}"
     caption = overview_caption(importance)
-    if feature.type != "number" or not any(isinstance(cell, int | float) for cell in cells):
+    # The caption can take several lines, so it holds whatever would be shortened above.
+    room = Sheet.width_of(narrow) - 2 * MARGIN
+    if partner and text_width(partner.title, SMALL) > room:
+        caption.insert(0, f"The colours stand for {partner.name}.")
+    if text_width(title, SMALL) > room or text_width(feature.name, NORMAL) > room / 2:
+        group = "" if player == feature.name else f", in the group {player}"
+        caption.insert(0, f"The feature is {feature.name}{group}.")
+    if feature.type != "number" or not has_order(cells):
         return _by_category(title, caption, cells, phi, partner, narrow)
 
     sheet = Sheet(_BOTTOM + 44 + KEY_HEIGHT * bool(partner), caption, narrow=narrow)
@@ -56,7 +74,8 @@ def dependence(
     low, high = _padded(values[~is_gap])
     spare = min(widest(ticks(low, high)), 0.7 * (right - left))
     width = right - left - spare
-    marks, overhang = ticks(low, high, width), (high - low) * spare / width / 2
+    whole = bool(np.all(values[~is_gap] % 1 == 0))
+    marks, overhang = ticks(low, high, width, whole=whole), (high - low) * spare / width / 2
     axes.set_xticks(list(marks), list(marks.values()))
     axes.set_yticks(list(levels), list(levels.values()))
     axes.set_xlim(low - overhang, high + overhang)
@@ -88,7 +107,16 @@ def _by_category(
     lines = [line_of.get(cell, len(shown)) for cell in cells]
     extent = _padded(np.append(phi, 0.0))
     footer = 22 + KEY_HEIGHT * bool(partner)
-    layout = BarLayout(title, entries, extent, caption, narrow=narrow, thickness=22, footer=footer)
+    layout = BarLayout(
+        title,
+        entries,
+        extent,
+        caption,
+        narrow=narrow,
+        among=[wording.cell(cell) for cell, _ in counts],
+        thickness=22,
+        footer=footer,
+    )
     colours = _colours(partner, layout.sheet, layout.bottom + 22, len(phi))
     down = layout.middles[lines] + _jitter(len(lines)) * layout.thickness / 2
     _dots(layout.sheet.axes, layout.x(phi), down, colours)

@@ -21,12 +21,13 @@ def importance_bars(importance: ModelImportance, *, narrow: bool = False) -> Fig
     layout = BarLayout(
         f"Mean size of the contribution to the {wording.quantity(importance.output)}",
         [
-            Entry(player, amount=wording.with_error(wording.number(mean), error))
+            Entry(player, amount=wording.estimate(mean, error))
             for player, mean, error in zip(players, means, errors, strict=True)
         ],
         (min(0.0, (means - errors).min()), (means + errors).max()),
         caption,
         narrow=narrow,
+        among=importance.importance,
     )
     layout.bars(np.zeros(len(players)), means, [SLATE] * len(players), pointed=False)
     layout.error_bars(means, errors)

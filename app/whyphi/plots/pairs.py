@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from whyphi.plots import wording
 from whyphi.plots.beeswarm import VALUE_COLOURS, ranks
 from whyphi.plots.importance import overview_caption
-from whyphi.plots.sheet import INK, MARGIN, NORMAL, RULE, SMALL, Sheet, shortened, text_width
+from whyphi.plots.sheet import INK, MARGIN, NORMAL, RULE, SMALL, Sheet, distinct_labels, text_width
 from whyphi.schemas.base import Cell
 from whyphi.schemas.importance import ModelImportance
 
@@ -57,15 +57,21 @@ def heat_map(
         caption[0] += f" The {count} players in the strongest pairs are shown."
     sheet = Sheet(_TOP + count * _LINE, caption, narrow=narrow)
     sheet.text(MARGIN, 15, title, max_width=sheet.right - MARGIN, quiet=True)
-    for line, player in enumerate(players[:count]):
+    rooms = {name: sheet.right - MARGIN - 5 - at * width for at, name in enumerate(players[:count])}
+    for line, name in enumerate(distinct_labels(rooms, NORMAL, importance.importance).values()):
         y, end = _TOP + line * _LINE, MARGIN + line * width
-        sheet.text(end + 5, y + 19, player, max_width=sheet.right - end - 5)
+        sheet.text(end + 5, y + 19, name)
         for column in range(line):
             x, colour = MARGIN + column * width, _HEAT(strengths[line, column] / top)
             sheet.axes.add_patch(Rectangle((x, y), width - 1.5, _LINE - 1.5, color=colour, lw=0))
             label = labels[line][column]
             sheet.axes.text(x + width / 2, y + 17.5, label, color=INK, size=SMALL, ha="center")
     return sheet.figure
+
+
+def has_order(cells: Sequence[Cell]) -> bool:
+    """Whether a column of numbers belongs on an axis. Gaps and booleans alone do not."""
+    return any(isinstance(cell, int | float) and not isinstance(cell, bool) for cell in cells)
 
 
 class Partner(NamedTuple):
@@ -75,10 +81,14 @@ class Partner(NamedTuple):
     cells: Sequence[Cell]
     is_number: bool
 
+    @property
+    def title(self) -> str:
+        return f"Colour: {self.name}, its strongest partner"
+
     def paint(self, sheet: Sheet, top: float) -> NDArray[np.float64]:
         """Draw a key of `KEY_HEIGHT` points from `top`, and return each row's colour (rows, 4)."""
         key: list[tuple[str, ColorType]]
-        if self.is_number and any(isinstance(cell, int | float) for cell in self.cells):
+        if self.is_number and has_order(self.cells):
             values = np.array(self.cells, dtype=float)
             colours = VALUE_COLOURS(ranks(values))
             shades = {"low": 0.0, "middle": 0.5, "high": 1.0}
@@ -90,11 +100,12 @@ class Partner(NamedTuple):
             colours = to_rgba_array([colour_of.get(cell, RULE) for cell in self.cells])
             key = [(wording.cell(cell), colour) for cell, colour in colour_of.items()]
             key += [("others", RULE)] * (len(common) > len(colour_of))
-        name = shortened(self.name, sheet.right - 150, NORMAL)
-        sheet.text(MARGIN, top + 16, f"Colour: {name}, its strongest partner", quiet=True)
+        sheet.text(MARGIN, top + 16, self.title, max_width=sheet.right - MARGIN, quiet=True)
         x, room = MARGIN + 4.0, sheet.right / len(key) - 20
-        for label, colour in key:
+        names = [name for name, _ in key]
+        labels = distinct_labels(dict.fromkeys(names, room), SMALL, names)
+        for name, colour in key:
             sheet.axes.plot(x, top + 29, "o", color=colour, ms=6)
-            sheet.text(x + 7, top + 33, label, max_width=room, quiet=True)
-            x += min(text_width(label, SMALL), room) + 20
+            sheet.text(x + 7, top + 33, labels[name], quiet=True)
+            x += text_width(labels[name], SMALL) + 20
         return np.asarray(colours)

@@ -5,7 +5,8 @@ take several times as long as the drawing, and don't shorten a name that is too 
 """
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from typing import Literal
@@ -28,6 +29,7 @@ _WIDE, _NARROW = 660, 320
 _CAPTION_LEADING = 15
 _MOST_LINES_PER_SENTENCE = 4
 _GAP = 28  # points between labels
+_MOST_FORKS = 2  # places in the middle of a name that are kept because others differ there
 
 
 class Sheet:
@@ -100,6 +102,50 @@ def shortened(text: str, max_width: float, size: float) -> str:
     return f"{text[:head]}…{text[len(text) - tail :]}"
 
 
+def distinct_labels(
+    widths: Mapping[str, float], size: float, among: Collection[str]
+) -> dict[str, str]:
+    """A label for each name in `widths` that fits its width, and that no name `among` shares.
+
+    A name keeps the places where it differs from those that start and end as it does. If even that
+    leaves two labels alike, they are numbered.
+    """
+    labels = {name: _label(name, width, size, among) for name, width in widths.items()}
+    counts = Counter(labels.values())
+    for place, name in enumerate(sorted(name for name in labels if counts[labels[name]] > 1), 1):
+        mark = f" ({place})"
+        labels[name] = shortened(name, widths[name] - text_width(mark, size), size) + mark
+    return labels
+
+
+def _label(name: str, max_width: float, size: float, among: Collection[str]) -> str:
+    label, text = shortened(name, max_width, size), _printable(name)
+    if label == text:
+        return label
+    room = max_width - (_MOST_FORKS + 1) * text_width("…", size)
+    head = _fitting(text, 0.25 * room, size)
+    tail = len(text) - _fitting(text[::-1], 0.2 * room, size)
+    start, end = name[:head], name[tail:]
+    rivals = [each for each in among if each.startswith(start) and each.endswith(end)]
+    forks = sorted({_first_difference(name, each) for each in rivals if each != name})
+    if not (forks := forks[-_MOST_FORKS:]):
+        return label
+    kept, share = {*range(head), *range(tail, len(text))}, 0.55 * room / len(forks)
+    for fork in forks:
+        first = fork - _fitting(text[:fork][::-1], 0.35 * share, size)
+        kept.update(range(first, first + _fitting(text[first:], share, size)))
+    return "".join(
+        character if place in kept else "…"
+        for place, character in enumerate(text)
+        if place in kept or place - 1 in kept
+    )
+
+
+def _first_difference(one: str, other: str) -> int:
+    places = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(places, min(len(one), len(other)))
+
+
 def _wrapped(text: str, max_width: float) -> list[str]:
     lines: list[str] = []
     rest = _printable(text)
@@ -131,18 +177,26 @@ def _advance(character: str) -> float:
     return font.load_char(ord(character)).linearHoriAdvance / 2**16 / 100
 
 
-def ticks(low: float, high: float, width: float | None = None) -> dict[float, str]:
-    """Round numbers from `low` to `high`, with labels that fit side by side in `width` points."""
+def ticks(
+    low: float, high: float, width: float | None = None, *, whole: bool = False
+) -> dict[float, str]:
+    """Round numbers from `low` to `high`, with labels that fit side by side in `width` points.
+
+    With `whole` they are whole numbers, and those of four digits are written as years are.
+    """
+
+    def label(value: float, digits: int) -> str:
+        text = wording.trimmed(wording.number(value, digits))
+        return text.replace(",", "") if whole and max(-low, high) < 10_000 else text
+
     if high - low <= 1e-12 * abs(high):
-        return {low: wording.trimmed(wording.number(low, 6))}
+        return {low: label(low, 6)}
     for most in range(7, 1, -1):
-        values = MaxNLocator(most, steps=[1, 2, 5, 10]).tick_values(low, high)
+        values = MaxNLocator(
+            most, steps=[1, 2, 5, 10], integer=whole, min_n_ticks=1 if whole else 2
+        ).tick_values(low, high)
         digits = wording.digits_between(values[0], values[1])
-        labels = {
-            float(value): wording.trimmed(wording.number(value, digits))
-            for value in values
-            if low <= value <= high
-        }
+        labels = {float(value): label(value, digits) for value in values if low <= value <= high}
         spacing = (values[1] - values[0]) / (high - low)
         if width is None or widest(labels) + _GAP <= spacing * width:
             return labels

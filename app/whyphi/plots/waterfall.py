@@ -32,7 +32,7 @@ def waterfall(
         Entry(
             player,
             wording.player_value(player, explanation.explained, typical or {}, groups or {}),
-            wording.with_error(wording.signed(step), error),
+            wording.signed(step, error),
         )
         for player, step, error in zip(shown, steps, errors, strict=True)
     ]
@@ -61,6 +61,7 @@ def waterfall(
         (reach.min(), reach.max()),
         _caption(explanation),
         narrow=narrow,
+        among=ranked,
     )
     colours = [RAISES if step > 0 else LOWERS if step < 0 else RULE for step in steps]
     layout.bars(levels[:-1], levels[1:], colours, first=1)

@@ -17,6 +17,9 @@ from whyphi.schemas.explanations import (
 
 MINUS = "\N{MINUS SIGN}"
 
+# An error below this share of its value comes from arithmetic, and not from sampling.
+_ROUNDING_NOISE = 1e-9
+
 
 def number(value: float, digits: int = 3, *, whole_digits: int = 7) -> str:
     """To `digits` significant ones. A whole part of up to `whole_digits` is written in full."""
@@ -37,12 +40,39 @@ def trimmed(text: str) -> str:
     return (mantissa.rstrip("0").removesuffix(".") if "." in mantissa else mantissa) + mark + power
 
 
-def signed(value: float) -> str:
-    return f"+{number(value)}" if value > 0 else number(value)
+def signed(value: float, error: float | None = None) -> str:
+    """As `estimate`, with a plus sign before what is above 0."""
+    return ("+" if value > 0 else "") + estimate(value, error)
 
 
-def with_error(text: str, error: float | None) -> str:
-    return f"{text} ± {number(error, 2)}" if error else text
+def estimate(value: float, error: float | None) -> str:
+    """The error to two digits, and the value to the same decimal place: 0.14156 ± 0.00017."""
+    if not error or error < _ROUNDING_NOISE * abs(value):
+        return number(value)
+    return f"{to_precision(value, error)} ± {number(error, 2)}"
+
+
+def to_precision(value: float, error: float) -> str:
+    """A value, down to the decimal place of the error's second digit."""
+    decimals = 1 - _exponent(error, 2)
+    rounded = round(float(value), max(decimals, 0) if abs(value) < 1e7 else decimals)
+    if rounded == 0:
+        zero = f"{0:.{decimals}f}" if 0 < decimals < 7 else "0"
+        return MINUS + zero if value < 0 else zero
+    return number(rounded, max(_exponent(rounded, 15) + 1 + decimals, 1))
+
+
+def interval(low: float, high: float) -> str:
+    """Both ends, with enough digits to show how far apart they are."""
+    error = (high - low) / 2
+    if error <= _ROUNDING_NOISE * abs(high):
+        return signed(high)
+    return " to ".join(("+" if end > 0 else "") + to_precision(end, error) for end in (low, high))
+
+
+def _exponent(value: float, digits: int) -> int:
+    """The power of ten of a number's first digit, once it is rounded to `digits`."""
+    return int(f"{value:.{digits - 1}e}".partition("e")[2])
 
 
 def digits_between(one: float, other: float) -> int:
@@ -87,7 +117,7 @@ def by_size(phi: Mapping[str, float]) -> list[str]:
 def pairs(interactions: Interactions) -> list[tuple[str, str]]:
     """The players and the index of each pair that isn't 0."""
     return [
-        (" and ".join(pair.players), with_error(signed(pair.value), pair.sampling_error))
+        (" and ".join(pair.players), signed(pair.value, pair.sampling_error))
         for pair in interactions.pairs
         if pair.value
     ]
@@ -206,7 +236,7 @@ class Pair(NamedTuple):
         if self.one is None or self.other is None:
             return "only in B" if self.one is None else "only in A"
         # Two samples may share a seed, so the sum of their errors is the safe bound.
-        return with_error(signed(self.change), self.one_error + self.other_error)
+        return signed(self.change, self.one_error + self.other_error)
 
 
 def pair_up(one: Explanation, other: Explanation) -> list[Pair]:

@@ -41,7 +41,7 @@ templates.filters.update(
     duration=_duration,
     number=wording.number,
     signed=wording.signed,
-    with_error=wording.with_error,
+    estimate=wording.estimate,
     percent=wording.percent,
     cell=wording.cell,
     spell=spell,
