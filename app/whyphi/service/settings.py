@@ -1,12 +1,14 @@
 """Every setting. Each is also the variable `WHYPHI_` followed by its name in capitals."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import (
     BeforeValidator,
     Field,
+    HttpUrl,
     SecretStr,
     StringConstraints,
     ValidationError,
@@ -41,6 +43,9 @@ class Settings(BaseSettings, ModelPolicy, JobSettings):
 
     host: str = Field(default="127.0.0.1", description="The address to listen on.")
     port: int = Field(default=8000, ge=0, le=65535, description="The port to listen on.")
+    public_url: str | None = Field(
+        default=None, description="Where browsers reach the server: https://whyphi.example.com."
+    )
     workers: int = Field(default=1, ge=1, le=256, description="Processes that serve requests.")
     drain_seconds: int = Field(default=20, ge=0, description="For requests in flight, on SIGTERM.")
     data_dir: Path = Field(default=DEFAULT_DATA_DIR, description="For SQLite and key files.")
@@ -68,6 +73,18 @@ class Settings(BaseSettings, ModelPolicy, JobSettings):
     def _not_a_link(cls, port: Any) -> Any:
         """Kubernetes sets WHYPHI_PORT to the address of any Service that is named whyphi."""
         return cls.model_fields["port"].default if str(port).startswith("tcp://") else port
+
+    @field_validator("public_url")
+    @classmethod
+    def _is_an_origin(cls, url: str | None) -> str | None:
+        """Return it as a browser writes an origin: in lower case, and without a default port."""
+        if url is None:
+            return None
+        with suppress(ValidationError):
+            parsed = HttpUrl(url)
+            if parsed.path == "/" and not (parsed.username or parsed.query or parsed.fragment):
+                return str(parsed).rstrip("/?#")
+        raise ValueError("give a scheme and a host with no path, as in https://whyphi.example.com")
 
     @field_validator("database_url")
     @classmethod

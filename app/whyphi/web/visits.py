@@ -165,6 +165,9 @@ def chart_response(svg: bytes) -> Response:
 
 
 def origin_of(request: Request) -> str:
-    """As the browser sees it. Any proxy may say "https", since that only makes cookies stricter."""
+    """The server's address as browsers see it: its public URL, or else what the request says."""
+    if public_url := service_of(request).settings.public_url:
+        return public_url
+    # Any proxy may say "https", since that only makes cookies stricter.
     is_forwarded = request.headers.get("x-forwarded-proto", "").startswith("https")
     return f"{'https' if is_forwarded else request.url.scheme}://{request.url.netloc}"
