@@ -31,8 +31,8 @@ from whyphi.explain.decision import check_rule, with_model_threshold
 from whyphi.explain.engine import Engine
 from whyphi.models.building import build_model
 from whyphi.models.policy import ModelPolicy
+from whyphi.records.appending import insert_marking_repeats
 from whyphi.records.record import Record, insert_records
-from whyphi.records.repeats import insert_marking_repeats
 from whyphi.records.search import MOST_RECORDS_READ
 from whyphi.registry.changing import content_hash
 from whyphi.schemas.decisions import DecisionRule

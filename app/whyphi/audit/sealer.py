@@ -2,6 +2,9 @@
 
 Whoever can write to the store could alter records, drop their seals, and wait for the server to
 sign them again. So the latest checkpoint is kept outside it, and only that chain is continued.
+
+Replicas commit records side by side. The sealer waits for those in flight, and then lists the
+records in the order of their positions, so that none can turn up behind a seal.
 """
 
 import fcntl
@@ -20,7 +23,7 @@ from sqlalchemy.exc import IntegrityError
 from whyphi.audit.seals import Mark, Seal, make_seal
 from whyphi.records.record import ENVELOPE, hash_envelope
 from whyphi.schemas.errors import InvalidInput, Unavailable
-from whyphi.store.database import Database
+from whyphi.store.database import Database, settled_position
 from whyphi.store.tables import records, seals
 
 logger = logging.getLogger(__name__)
@@ -85,42 +88,43 @@ class Sealer:
 
     def seal_pending(self) -> Seal | None:
         """Seal every record committed so far, and return the last seal."""
-        with self._lock:
-            head = self._trusted_head()
-            while seal := self._next_seal(head):
+        # One connection throughout, so that a failover can't come between reading and sealing.
+        with self._lock, self._database.read() as connection:
+            head, settled = self._trusted_head(connection), settled_position(connection)
+            while seal := self._next_seal(connection, head, settled):
                 try:
-                    with self._database.write() as connection:
+                    with self._database.alone_on_sqlite():
                         connection.execute(insert(seals), seal._asdict())
                 except IntegrityError:
-                    tried, head = head, self._trusted_head()
+                    tried, head = head, self._trusted_head(connection)
                     if head == tried:
                         raise  # not a race with another replica, so trying again would never end
-                    self._progressed_at = time.monotonic()
-                    continue
-                head = seal
-                self._keep(seal.mark())
+                else:
+                    head = seal
+                    self._keep(seal.mark())
                 self._progressed_at = time.monotonic()
-                if len(seal.hashes_by_position()) < RECORDS_PER_SEAL:
-                    break
             self._progressed_at = time.monotonic()
             return head
 
-    def _next_seal(self, previous: Seal | None) -> Seal | None:
-        with self._database.read() as connection:
-            pending = connection.execute(
-                select(*records.c[ENVELOPE], records.c.position)
-                .where(records.c.position > (previous.last_position if previous else 0))
-                .order_by(records.c.position)
-                .limit(RECORDS_PER_SEAL)
-            ).all()
+    def _next_seal(
+        self, connection: Connection, previous: Seal | None, settled: int
+    ) -> Seal | None:
+        sealed = previous.last_position if previous else 0
+        if sealed >= settled:
+            return None
+        pending = connection.execute(
+            select(*records.c[ENVELOPE], records.c.position)
+            .where(records.c.position > sealed, records.c.position <= settled)
+            .order_by(records.c.position)
+            .limit(RECORDS_PER_SEAL)
+        ).all()
         hashes = [(row[-1], hash_envelope(row)) for row in pending]
         return make_seal(previous, hashes, self.key) if hashes else None
 
-    def _trusted_head(self) -> Seal | None:
+    def _trusted_head(self, connection: Connection) -> Seal | None:
         kept = kept_checkpoint(self._data_dir)  # first, since another process may be sealing
-        with self._database.read() as connection:
-            head = last_seal(connection)
-            same = kept and connection.execute(select(seals).filter_by(number=kept.number)).first()
+        head = last_seal(connection)
+        same = kept and connection.execute(select(seals).filter_by(number=kept.number)).first()
         if kept and not (same and Seal(*same).hash() == kept.hash):
             raise self._refusal(
                 f"The store has lost seal {kept.number}. If it was restored or replaced on "

@@ -28,7 +28,7 @@ from whyphi.schemas.cohorts import Cohort
 from whyphi.schemas.errors import Unavailable
 from whyphi.schemas.signature import Feature
 from whyphi.shapley.arrays import Integers
-from whyphi.store.database import Database
+from whyphi.store.database import Database, settled_position
 from whyphi.store.tables import records
 
 _SEGMENT_BYTES = 24 * 2**20
@@ -107,7 +107,7 @@ class DecisionIndex:
     def snapshot(self, name: str) -> Snapshot:
         """Every decision that was committed before this call, less those that are erased."""
         with self._database.read() as connection:
-            head, _ = _head(connection)
+            head = settled_position(connection)
         while True:
             with self._turn(), self._database.read() as connection:
                 self._forget_erased(connection)
@@ -212,7 +212,7 @@ class DecisionIndex:
 
 
 def _head(connection: Connection) -> tuple[int, str]:
-    """The last record's position and id. Records are committed in the order of their positions."""
+    """The last record's position and id. No act can still appear before it: acts run alone."""
     last = select(records.c.position, records.c.id).order_by(records.c.position.desc()).limit(1)
     position, record_id = connection.execute(last).first() or (0, "")
     return position, record_id

@@ -18,11 +18,11 @@ from whyphi.jobs import job_store
 from whyphi.jobs.pieces import Piece
 from whyphi.jobs.worker import HybridRange, Outcome, Sum, Task, WorkerConfig
 from whyphi.records.acts import SERVICE
+from whyphi.records.appending import insert_marking_repeats
 from whyphi.records.erasure import ERASED_ROW, blank, orphans
 from whyphi.records.issuing import Chunk
 from whyphi.records.record import Record
 from whyphi.records.recorder import RECORDS_PER_COMMIT, Recorder
-from whyphi.records.repeats import insert_marking_repeats
 from whyphi.records.search import StoredRow
 from whyphi.schemas.errors import Problem
 from whyphi.schemas.records import Replay

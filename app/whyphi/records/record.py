@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from hashlib import blake2b, sha256
 from itertools import chain
 from typing import Any, Literal, NamedTuple
@@ -26,7 +26,7 @@ ERASABLE = (
     *("derived_from", "idempotency_hash", "request_hash"),
 )
 
-_ROWS_PER_STATEMENT = 250
+ROWS_PER_STATEMENT = 250
 # A feature may be named like either key, but no object of features is followed by "request".
 _END_OF_ANSWER = re.compile(rb'"derived_from":(?:null|"[^"]*")}(?=,"request":{)')
 
@@ -117,11 +117,21 @@ def hash_envelope(envelope: Sequence[Any]) -> bytes:
 
 
 def insert_records(connection: Connection, records: Sequence[Record]) -> None:
+    """Within a write transaction. Explanations go through `records.appending` instead."""
+    mark = "?" if connection.dialect.name == "sqlite" else "%s"
+    for statement, parameters in insert_statements(records, mark):
+        connection.exec_driver_sql(statement, parameters)
+
+
+def insert_statements(
+    records: Sequence[Record], mark: str
+) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    """Statements and their parameters, for a driver whose placeholder is `mark`."""
     # Not SQLAlchemy's insert, which on SQLite runs once for each row and waits for the GIL each
     # time: beside one busy thread, 500 rows keep other requests waiting 20 ms, against 10 ms.
-    mark = "?" if connection.dialect.name == "sqlite" else "%s"
-    for start in range(0, len(records), _ROWS_PER_STATEMENT):
-        some = records[start : start + _ROWS_PER_STATEMENT]
-        values = ",".join([f"({','.join([mark] * len(Record._fields))})"] * len(some))
+    row = f"({','.join([mark] * len(Record._fields))})"
+    for start in range(0, len(records), ROWS_PER_STATEMENT):
+        some = records[start : start + ROWS_PER_STATEMENT]
+        values = ",".join([row] * len(some))
         statement = f"INSERT INTO records ({','.join(Record._fields)}) VALUES {values}"
-        connection.exec_driver_sql(statement, tuple(chain.from_iterable(some)))
+        yield statement, tuple(chain.from_iterable(some))

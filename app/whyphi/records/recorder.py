@@ -13,12 +13,13 @@ from typing import NamedTuple, TypeVar
 
 import orjson
 from prometheus_client import Counter
-from sqlalchemy import Connection, delete, insert, select, update
+from sqlalchemy import Connection, delete, select
 from sqlalchemy.exc import IntegrityError
 
+from whyphi.records.appending import BatchPart, append, parent_erased
 from whyphi.records.erasure import blank
-from whyphi.records.record import Record, outcome_and_warnings
-from whyphi.records.repeats import Repeats, insert_marking_repeats
+from whyphi.records.record import ROWS_PER_STATEMENT, Record, outcome_and_warnings
+from whyphi.records.repeats import Repeats
 from whyphi.records.trace import current_trace
 from whyphi.schemas.errors import Conflict, Overloaded, Unavailable
 from whyphi.schemas.keys import Caller
@@ -41,38 +42,12 @@ class AlreadyRecorded(Exception):
     """Another request has the same idempotency key, so none of these records was stored."""
 
 
-class BatchPart(NamedTuple):
-    """The rows from `start` to `stop` of an inline batch that has `total` rows."""
-
-    batch_id: str
-    start: int
-    stop: int
-    total: int
-
-    def note(self, connection: Connection) -> None:
-        """Call this in the transaction that stores these rows."""
-        this = open_batches.c.id == self.batch_id
-        if self.start == 0:
-            connection.execute(insert(open_batches).values(id=self.batch_id, rows_stored=0))
-        advance = update(open_batches).where(this).values(rows_stored=self.stop)
-        if not connection.execute(advance).rowcount:
-            detail = "This batch stalled while it was being stored, and an erasure ended it."
-            raise Conflict(detail, code="batch_not_stored")
-        if self.stop == self.total:
-            close_batch(connection, self.batch_id)
-
-
-def close_batch(connection: Connection, batch_id: str) -> None:
-    connection.execute(delete(open_batches).filter_by(id=batch_id))
-
-
 def require_parents(connection: Connection, derived_from: Iterable[str | None]) -> None:
     """Refuse rows that derive from a record which was erased since the request read it."""
     if parents := set(filter(None, derived_from)):
         erased = select(tables.records.c.id).filter_by(salt=None)
         if record_id := connection.scalar(erased.where(tables.records.c.id.in_(parents)).limit(1)):
-            detail = f"This request derives from {record_id}, which has just been erased."
-            raise Conflict(detail, code="erased")
+            raise parent_erased(record_id)
 
 
 class _Submission(NamedTuple):
@@ -150,7 +125,7 @@ class Recorder:
             cause = "duplicate of a concurrent request" if is_retry else "a batch that was refused"
             with self._database.write() as connection:
                 blank(connection, caller, [row_id(batch_id, row) for row in range(start)], cause)
-                close_batch(connection, batch_id)
+                connection.execute(delete(open_batches).filter_by(id=batch_id))
             raise
 
     def count_committed(self, records: Iterable[Record], repeats: Repeats) -> None:
@@ -228,11 +203,12 @@ class Recorder:
                 entry.done.set_result(repeats)
 
     def _store(self, records: list[Record], parts: list[BatchPart]) -> Repeats:
-        with self._database.write() as connection:
-            require_parents(connection, (record.derived_from for record in records))
-            for part in parts:
-                part.note(connection)
-            return insert_marking_repeats(connection, records)
+        database = self._database
+        parents = {record.derived_from for record in records if record.derived_from}
+        return database.append(
+            lambda execute: append(execute, database.is_sqlite, records, parts, parents),
+            writes_once=not parts and len(records) <= ROWS_PER_STATEMENT,
+        )
 
 
 def _explainer_of(record: Record) -> str | None:

@@ -1,26 +1,26 @@
 """Connections and transactions.
 
-Both databases have one writer at a time, across all processes. So a write transaction sees every
-earlier one, needs no further locks, and records are committed in the order of their positions.
-Keep write transactions short.
+A `write` transaction runs alone, across all processes, so it sees every earlier one and needs no
+further locks. Keep it short. An `append` of records runs beside no `write` either, but on
+PostgreSQL appends run beside each other, and so may commit out of the order of their positions.
+Whoever follows the records by position reads no further than `settled_position`.
 """
 
 import fcntl
 import logging
-import re
-import select
+import os
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, TypeVar, cast
 
-from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
-from sqlalchemy.engine import ExceptionContext
+from sqlalchemy import URL, Connection, Engine, PoolProxiedConnection, create_engine, event, exc
 
-from whyphi.schemas.errors import InvalidInput, Unavailable
+from whyphi.schemas.errors import Unavailable
+from whyphi.store import postgresql
 from whyphi.store.damage import DAMAGE_FILE, StoreDamaged, is_damage
 from whyphi.store.tables import ERASABLE_TABLES
 
@@ -29,10 +29,13 @@ logger.addHandler(logging.NullHandler())  # a command reports the failure itself
 
 DATABASE_FILE = "whyphi.db"
 
+Execute = Callable[[str, tuple[Any, ...]], Any]
+"""Runs a statement in the driver's own SQL, and returns its rows."""
+
+Result = TypeVar("Result")
+
 _WAIT_SECONDS = 10
 _COMPLAINT_SECONDS = 5
-_WRITER_LOCK_ID = int.from_bytes(b"whyphi")
-_READ_ONLY_TRANSACTION = "25006"
 _LOG_IN_USE = (
     "The data is erased from the tables, but another program is using the database and keeps it "
     "in the log. End that program, then repeat this request."
@@ -60,14 +63,10 @@ class Database:
         self._lock_file: BinaryIO | None = None
         self._damage_file: Path | None = None
         self._next_complaint = 0.0
+        self._appender: PoolProxiedConnection | None = None  # on SQLite, used in the writer's turn
         if url is not None:
-            self._engine = _postgresql_engine(url, read_only)
-            # Erasable columns have no statistics, so the planner might read every record instead
-            # of an index, while all other writers wait.
-            self._begin = (
-                "BEGIN; SET LOCAL enable_seqscan = off; SET LOCAL jit = off; "
-                f"SELECT pg_advisory_xact_lock({_WRITER_LOCK_ID})"
-            )
+            self._engine = postgresql.open_engine(url, read_only, _WAIT_SECONDS, _POOL)
+            self._begin = postgresql.BEGIN
             return
         self._path = path = data_dir.resolve() / DATABASE_FILE
         self._engine = _sqlite_engine(path, read_only)
@@ -103,6 +102,35 @@ class Database:
             yield connection
             connection.commit()
 
+    def append(self, work: Callable[[Execute], Result], *, writes_once: bool) -> Result:
+        """Call `work`, whose changes are durable once this returns, and undone if it raises.
+
+        On PostgreSQL each statement commits by itself, so `work` must write in only one, which
+        takes its own locks. On SQLite it gets a transaction, unless it says that it `writes_once`.
+        """
+        if not self.is_sqlite:
+            with self.read() as connection:
+                return work(connection.exec_driver_sql)
+        # Straight on the driver: SQLAlchemy's layers would cost more than one record's insert.
+        self._refuse_if_damaged()
+        with self._exclusive():
+            try:
+                self._appender = self._appender or self._engine.raw_connection()
+                driver = cast(sqlite3.Connection, self._appender.dbapi_connection)
+                if writes_once:
+                    return work(driver.execute)
+                with driver:
+                    driver.execute(self._begin)
+                    return work(driver.execute)
+            except sqlite3.IntegrityError as error:
+                raise exc.IntegrityError(None, None, error) from error
+            except (sqlite3.Error, exc.TimeoutError) as error:
+                raise self._failure(error) from error
+
+    def alone_on_sqlite(self) -> AbstractContextManager[None]:
+        """For a statement that writes outside a transaction, and needs no lock on PostgreSQL."""
+        return self._exclusive() if self.is_sqlite else nullcontext()
+
     def forget_history(self) -> None:
         """Remove the old versions of rows that were just erased.
 
@@ -125,7 +153,7 @@ class Database:
 
     def compact(self) -> None:
         """Give the space of erased records back. Writers wait meanwhile on SQLite."""
-        with self._exclusive() if self.is_sqlite else nullcontext(), self.read() as connection:
+        with self.alone_on_sqlite(), self.read() as connection:
             connection.exec_driver_sql("VACUUM")
         self.forget_history()
 
@@ -136,6 +164,8 @@ class Database:
             cast(sqlite3.Connection, connection.connection.driver_connection).backup(copy)
 
     def close(self) -> None:
+        if self._appender:
+            self._appender.close()
         self._engine.dispose()
         if self._lock_file:
             self._lock_file.close()
@@ -149,7 +179,7 @@ class Database:
                 connection.exec_driver_sql(f"PRAGMA busy_timeout = {1000 * _WAIT_SECONDS}")
 
     def _refuse_if_damaged(self) -> None:
-        if self._damage_file and self._damage_file.exists():
+        if self._damage_file and os.access(self._damage_file, os.F_OK):
             raise StoreDamaged("a server met a malformed page")
 
     def _failure(self, error: Exception) -> Unavailable:
@@ -185,19 +215,25 @@ class Database:
         if not self._take_turn():
             raise Unavailable("The store is busy, so nothing was done. Try again shortly.")
         try:
-            with _locked(self._lock_file.fileno()) if self._lock_file else nullcontext():
-                yield
+            if self._lock_file:
+                fcntl.flock(self._lock_file, fcntl.LOCK_EX)
+            yield
         finally:
-            self._turn.release()
+            try:
+                if self._lock_file:
+                    fcntl.flock(self._lock_file, fcntl.LOCK_UN)
+            finally:
+                self._turn.release()
 
 
-@contextmanager
-def _locked(descriptor: int) -> Iterator[None]:
-    fcntl.flock(descriptor, fcntl.LOCK_EX)
-    try:
-        yield
-    finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
+def settled_position(connection: Connection) -> int:
+    """The last committed record's position, once no record can still appear before it.
+
+    On PostgreSQL it waits for the appends in flight, without holding up any other.
+    """
+    is_sqlite = connection.dialect.name == "sqlite"
+    query = "SELECT max(position) FROM records" if is_sqlite else postgresql.SETTLED_POSITION
+    return connection.exec_driver_sql(query).scalar() or 0
 
 
 def _sqlite_engine(path: Path, read_only: bool) -> Engine:
@@ -219,70 +255,9 @@ def _sqlite_engine(path: Path, read_only: bool) -> Engine:
     return engine
 
 
-def _postgresql_engine(url: str, read_only: bool) -> Engine:
-    options: dict[str, Any] = {"connect_timeout": 5, "tcp_user_timeout": 1000 * _WAIT_SECONDS}
-    if not read_only:
-        options["target_session_attrs"] = "read-write"  # never a standby
-    try:
-        # SQLAlchemy doesn't read libpq's list of hosts, as in postgresql://one:5432,two:5432/db.
-        if several := re.fullmatch(r"(\w[\w+]*://(?:[^@]*@)?+)([^/?]*,[^/?]*)(.*)", url):
-            hosts = [make_url(f"postgresql://{host}") for host in several[2].split(",")]
-            options["host"] = ",".join(each.host or "" for each in hosts)
-            options["port"] = ",".join(str(each.port or "") for each in hosts)
-            url = several[1] + several[3]
-        engine = create_engine(
-            make_url(url).set(drivername="postgresql+psycopg"), connect_args=options, **_POOL
-        )
-    except ImportError:
-        raise InvalidInput("PostgreSQL needs its driver: pip install 'whyphi[postgres]'.") from None
-    except (exc.ArgumentError, ValueError):  # their messages may hold the password
-        form = "postgresql://user:password@host:port/database"
-        raise InvalidInput(f"WHYPHI_DATABASE_URL is not of the form {form}.") from None
-    event.listen(engine, "connect", _configure_postgresql)
-    event.listen(engine, "checkout", _replace_if_closed)
-    if read_only:
-        event.listen(engine, "connect", _forbid_writing)
-    else:
-        event.listen(engine, "handle_error", _leave_a_standby)
-    return engine
-
-
-def _replace_if_closed(connection: Any, *_: object) -> None:
-    """An idle connection has something to read only if the database has closed it.
-
-    Unlike a ping, looking costs no round trip.
-    """
-    poller = select.poll()
-    poller.register(connection.fileno(), select.POLLIN)
-    if poller.poll(0):
-        raise exc.DisconnectionError
-
-
-def _leave_a_standby(context: ExceptionContext) -> None:
-    """After a failover, drop every connection to the database that no longer takes writes."""
-    if getattr(context.original_exception, "sqlstate", None) == _READ_ONLY_TRANSACTION:
-        context.is_disconnect = True
-
-
-def _forbid_writing(connection: Any, _: object) -> None:
-    connection.execute("SET default_transaction_read_only = on")
-    connection.commit()
-
-
 def _configure_sqlite(connection: Any, _: object) -> None:
     for setting in ("synchronous = FULL", "fullfsync = ON", "secure_delete = ON"):
         connection.execute(f"PRAGMA {setting}")
     # A batch's commit changes more pages than the cache holds, and would write them repeatedly.
     connection.execute("PRAGMA cache_spill = 4000")
     connection.execute(f"PRAGMA journal_size_limit = {64 * 2**20}")
-
-
-def _configure_postgresql(connection: Any, _: object) -> None:
-    # A replica that freezes while it is the writer must not stop the others for long.
-    connection.execute(
-        f"SET lock_timeout = '{_WAIT_SECONDS}s';"
-        f"SET idle_in_transaction_session_timeout = '{_WAIT_SECONDS}s';"
-        "SELECT set_config('synchronous_commit', 'on', false)"
-        " WHERE current_setting('synchronous_commit') = 'off'"
-    )
-    connection.commit()
