@@ -71,11 +71,11 @@ def resident_mb(server):
     return psutil.Process(server.process.pid).memory_info().rss / 2**20
 
 
-def begin_post(server, path, length, first_part=b""):
+def begin_post(server, path, length, first_part=b"", headers=""):
     """A connection on which a request has begun, and whose body the test sends."""
     connection = socket.create_connection(("127.0.0.1", server.port), timeout=120)
     head = f"POST {path} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {ADMIN_KEY}\r\n"
-    connection.sendall(f"{head}Content-Length: {length}\r\n\r\n".encode() + first_part)
+    connection.sendall(f"{head}{headers}Content-Length: {length}\r\n\r\n".encode() + first_part)
     return connection
 
 

@@ -56,6 +56,9 @@ class BoundedProtocol(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
+        # ASGI tells of this only to a task that waits for it, which each request would have to run.
+        if self._has_request() and (trace := self.cycle.scope["state"].get("trace")):
+            trace.left_at = time.monotonic()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:

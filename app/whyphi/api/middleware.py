@@ -37,7 +37,7 @@ class Observed:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         start, status = perf_counter(), 0
-        trace = RequestTrace(_request_id(scope))
+        scope["state"]["trace"] = trace = RequestTrace(_request_id(scope))
         token = current_trace.set(trace)
 
         async def send_with_headers(message: Message) -> None:
@@ -89,7 +89,7 @@ def _report(scope: Scope, trace: RequestTrace, status: int, seconds: float) -> N
         "status": status,
         "code": trace.problem_code,
         "milliseconds": round(1000 * seconds, 3),
-        "key_id": getattr(state.get("caller"), "id", None),
+        "key_id": trace.key_id,
         "explainer": trace.explainer,
     }
     pending_lines.append(encode_line(entry))

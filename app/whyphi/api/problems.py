@@ -9,6 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from whyphi.models.watch import Abandoned
 from whyphi.records.trace import current_trace
 from whyphi.schemas.errors import InvalidInput, Problem, Unavailable, WhyphiError
 from whyphi.schemas.validation import invalid_request
@@ -25,11 +26,13 @@ _EXHAUSTED = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENFIL
 
 def add_problem_handlers(app: FastAPI) -> None:
     """Answer known errors as problems. Any other reaches the middleware, which also logs it."""
-    for kind in (WhyphiError, RequestValidationError, HTTPException, ClientDisconnect):
+    for kind in (WhyphiError, RequestValidationError, HTTPException, ClientDisconnect, Abandoned):
         app.add_exception_handler(kind, _respond)
 
 
 def as_problem(error: Exception) -> Problem:
+    if isinstance(error, Abandoned):  # only the log and the metrics see it; the status is nginx's
+        return Problem(title="Client Closed Request", status=499, code="caller_gone", detail="")
     if isinstance(error, HTTPException):
         status = HTTPStatus(error.status_code)
         if status == HTTPStatus.BAD_REQUEST:

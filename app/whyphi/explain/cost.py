@@ -72,6 +72,7 @@ class CostEstimate(NamedTuple):
     rows: int
     model_seconds: float = 0.0  # spent evaluating the model
     tree_seconds: float = 0.0  # spent in the method `tree`, if there are several rows
+    evaluations: int = 0  # the most that the model is asked for
 
 
 def estimate_cost(engine: Engine, plan: Plan, parsed: ParsedRows) -> CostEstimate:
@@ -80,4 +81,4 @@ def estimate_cost(engine: Engine, plan: Plan, parsed: ParsedRows) -> CostEstimat
     # An enumeration's count can be too large for a float.
     model_seconds = min(evaluations, 10**30) / evaluations_per_second(engine, plan)
     tree_seconds = rows * tree_seconds_per_row(engine, plan) if rows > 1 else 0.0
-    return CostEstimate(rows, model_seconds, tree_seconds)
+    return CostEstimate(rows, model_seconds, tree_seconds, evaluations)

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from hashlib import blake2b
 from typing import Any
 
@@ -28,6 +28,7 @@ from whyphi.explain.prepared import PreparedScale, form_players
 from whyphi.explain.reasons import catalogued_reasons, plain_reasons
 from whyphi.explain.result import Explanations, Outcomes, RowWarnings, SolverStats
 from whyphi.models.model import Model
+from whyphi.models.watch import current_watch, stop_if_unwanted
 from whyphi.schemas.base import Cell, Method, Scale
 from whyphi.schemas.decisions import DecisionRule, Outcome
 from whyphi.schemas.errors import Conflict, InvalidInput, WhyphiError, invalid_field
@@ -386,6 +387,7 @@ class Engine:
         def solve(index: int) -> None:
             if index in result.errors or not np.isfinite(result.prediction[index]):
                 return
+            stop_if_unwanted()
             try:
                 with np.errstate(all="ignore"):  # each thread has its own setting
                     self._solve_row(plan, result, encoded, index, known)
@@ -393,7 +395,8 @@ class Engine:
                 result.errors[index] = error
 
         if threads > 1 and len(indices) > 1:
-            with ThreadPoolExecutor(threads) as pool:
+            share_watch = partial(current_watch.set, current_watch.get())
+            with ThreadPoolExecutor(threads, initializer=share_watch) as pool:
                 list(pool.map(solve, indices))
         else:
             for index in indices:

@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from hashlib import sha256
 from tempfile import SpooledTemporaryFile
@@ -42,21 +43,26 @@ BodyKind = Literal["small", "json", "upload"]
 
 
 class BodyBudget:
-    """The bytes that bodies of one kind may still take. Used from the event loop only."""
+    """The bytes that bodies of one kind take, by key. Used from the event loop only.
 
-    def __init__(self, size: int) -> None:
-        self._free = size
+    One key may hold `share` bytes. Half as much again is kept for the other keys, and of that a
+    key may hold one body, or else twice what it leaves free.
+    """
 
-    def check(self, size: int) -> None:
-        if size > self._free:
+    def __init__(self, share: int) -> None:
+        self._free = 3 * share // 2
+        self._held = Counter[str | None]()
+
+    def check(self, key: str | None, size: int, received: int = 0) -> None:
+        """Raise unless a body, of which `received` bytes are counted, may take `size` more."""
+        held, left = self._held[key], self._free - size
+        if left < 0 or (held > received and held + size > 2 * left):
             raise Overloaded("Too many large bodies are being handled. Try again shortly.")
 
-    def take(self, size: int) -> None:
-        self.check(size)
+    def take(self, key: str | None, size: int) -> None:
+        """A negative `size` gives room back."""
         self._free -= size
-
-    def give_back(self, size: int) -> None:
-        self._free += size
+        self._held[key] += size
 
 
 def open_body_budgets(settings: Settings) -> dict[BodyKind, BodyBudget]:
@@ -85,6 +91,7 @@ def limited(request: Request, limit: int, kind: BodyKind = "json") -> Request:
     """
     declared, received = int(request.headers.get("content-length", 0)), 0
     state = request.scope["state"]
+    key = state["trace"].key_id
     budget: BodyBudget = state["budgets"]["small" if 0 < declared <= _SMALL_BYTES else kind]
 
     def check(size: int) -> None:
@@ -97,13 +104,14 @@ def limited(request: Request, limit: int, kind: BodyKind = "json") -> Request:
         message = await (_promptly(request) if received else request.receive())
         size = len(message.get("body", b""))
         check(received + size)
-        budget.take(size)
+        budget.check(key, size, received)
+        budget.take(key, size)
         received += size
         return message
 
     check(declared)
-    budget.check(declared)
-    state["until_answered"].callback(lambda: budget.give_back(received))
+    budget.check(key, declared)
+    state["until_answered"].callback(lambda: budget.take(key, -received))
     return Request(request.scope, receive)
 
 

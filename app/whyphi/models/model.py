@@ -9,6 +9,7 @@ from whyphi.models.cuts import Intake
 from whyphi.models.encoders import Encoder, Steps, unchanged
 from whyphi.models.links import Link
 from whyphi.models.sums import Sum
+from whyphi.models.watch import count_evaluations, stop_if_unwanted
 from whyphi.schemas.base import Scale
 from whyphi.schemas.signature import Signature
 from whyphi.shapley.arrays import Flags, Floats, Integers
@@ -23,6 +24,13 @@ class BlackBox(NamedTuple):
     predict: Callable[[Rows], Floats]  # to float64 (n, scores)
     reason: str  # why no closed form applies, as a sentence for the user
     is_remote: bool = False
+
+    def scores(self, rows: Rows) -> Floats:
+        """Call `predict`, unless the work that asks for it should stop."""
+        stop_if_unwanted()
+        scores = self.predict(rows)
+        count_evaluations(len(scores))
+        return scores
 
 
 class Front(NamedTuple):
@@ -131,7 +139,7 @@ class Scorer(NamedTuple):
     def scores(self, encoded: Rows) -> Floats:
         """Encoded rows to the head's (n, scores), before the link."""
         if isinstance(self.head, BlackBox):
-            return self.head.predict(encoded)
+            return self.head.scores(encoded)
         return self.head.scores(encoded.values)
 
     def predict(self, rows: Rows) -> Floats:

@@ -1,15 +1,31 @@
 """Idempotency: a request that is sent again gets its first answer again."""
 
+import asyncio
 from typing import NamedTuple
 
 from sqlalchemy import select
 
 from whyphi.records.record import IdHasher, Record
 from whyphi.records.search import StoredRow
+from whyphi.records.trace import RequestTrace, current_trace
 from whyphi.schemas.errors import Conflict
 from whyphi.schemas.keys import Caller
 from whyphi.store.database import Database
 from whyphi.store.tables import has_hash, records
+
+
+class InFlight(asyncio.Lock):
+    """Makes a retry wait for the first request, whose work goes on while any of them waits."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._tries: list[RequestTrace] = []
+
+    async def __aenter__(self) -> None:
+        if trace := current_trace.get():
+            self._tries.append(trace)
+            trace.tries = self._tries
+        await self.acquire()
 
 
 class IdempotencyKey(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any
 
 from whyphi.jobs.spec import ExplainSpec
 from whyphi.jobs.staging import UNSPLIT_ROW_SECONDS
+from whyphi.models.watch import TooSlow
 from whyphi.records import search
 from whyphi.records.issuing import Chunk, describe_request, request_record
 from whyphi.records.record import Record, answer_text
@@ -47,9 +48,15 @@ async def find_recourse(
             raise AlreadyRecorded
         asked = await _as_explain_request(service, caller, request)
         resolved = await pipeline.resolve_request(service, caller, asked, 1)
-        work = partial(_search, service, caller, resolved, asked, request, key, prefer_job)
-        pool = service.pools["code" if resolved.engine.model.has_workers else "heavy"]
-        if isinstance(outcome := await pool.run(work), Job):
+        version, engine = resolved.version, resolved.engine
+        work = partial(_search, service, caller, resolved, asked, request, key)
+        run = partial(pipeline.run_model, service, version, engine, "heavy")
+        try:
+            # With the default budget, a search never becomes a job unasked.
+            outcome = await run(partial(work, prefer_job), request.max_evaluations)
+        except TooSlow:
+            outcome = await run(partial(work, True), None)
+        if isinstance(outcome, Job):
             return outcome
         await asyncio.wrap_future(service.recorder.submit([outcome]))
         return answer_text(outcome.payload)

@@ -7,6 +7,7 @@ import orjson
 from sqlalchemy import insert, select, update
 
 from whyphi.records.acts import record_act
+from whyphi.records.trace import current_trace
 from whyphi.schemas.errors import NotFound, Unauthorized
 from whyphi.schemas.keys import Caller, Key, KeyList, KeyRequest, NewKey
 from whyphi.service.core import Service, new_key, use_case
@@ -22,6 +23,14 @@ def hash_key(key: str) -> str:
 
 
 async def authenticate(service: Service, key_hash: str) -> Caller:
+    """Find who holds a key. The rest of the request counts towards that key's shares."""
+    caller = await _find_holder(service, key_hash)
+    if trace := current_trace.get():
+        trace.key_id = caller.id
+    return caller
+
+
+async def _find_holder(service: Service, key_hash: str) -> Caller:
     def read() -> Caller:
         live = select(keys.c.caller).filter_by(sha256=key_hash, revoked_at=None)
         with service.database.read() as connection:

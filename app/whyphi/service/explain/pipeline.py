@@ -15,10 +15,12 @@ from typing import Any, Literal, NamedTuple
 import orjson
 
 from whyphi.explain.cost import CostEstimate, estimate_cost
+from whyphi.explain.engine import Engine
 from whyphi.explain.methods import RECIPES
 from whyphi.jobs import views as job_views
 from whyphi.jobs.pieces import ROWS_PER_PIECE
 from whyphi.jobs.spec import ExplainSpec
+from whyphi.models.watch import TooSlow, Watch
 from whyphi.records import search
 from whyphi.records.batches import BatchFormat, read_pieces, render_batch
 from whyphi.records.issuing import (
@@ -32,7 +34,14 @@ from whyphi.records.issuing import (
 from whyphi.records.record import Record, answer_text
 from whyphi.records.recorder import RECORDS_PER_COMMIT, AlreadyRecorded
 from whyphi.records.repeats import Repeats
-from whyphi.registry.resolve import ResolvedRequest, find_version, resolve, resolve_from_memory
+from whyphi.records.trace import current_trace, has_caller_gone
+from whyphi.registry.resolve import (
+    ResolvedRequest,
+    find_live_version,
+    find_version,
+    resolve,
+    resolve_from_memory,
+)
 from whyphi.schemas.errors import (
     Conflict,
     InvalidInput,
@@ -53,9 +62,9 @@ from whyphi.schemas.registry import VersionFacts
 from whyphi.service.core import Service, use_case
 from whyphi.service.explain import jobs
 from whyphi.service.explain.rows import FileBatch, RequestBody, inherit_ids, read_rows
-from whyphi.service.idempotency import IdempotencyKey
+from whyphi.service.idempotency import IdempotencyKey, InFlight
 from whyphi.service.models.registry import read_model
-from whyphi.service.thread_pools import CORES, PoolName
+from whyphi.service.thread_pools import CORES, PoolName, Result, pool_for
 from whyphi.shapley.pairs import count_pairs
 from whyphi.store.ids import MAX_ROWS
 from whyphi.tables.rows import ParsedRows
@@ -111,7 +120,7 @@ async def answer_once(
     format: BatchFormat = "json",
 ) -> Body | Job:
     """Await `answer`. If it raises `AlreadyRecorded`, return the first answer to `key` instead."""
-    async with service.in_flight.setdefault(key.key_hash, asyncio.Lock()) if key else nullcontext():
+    async with service.in_flight.setdefault(key.key_hash, InFlight()) if key else nullcontext():
         try:
             return await answer()
         except (AlreadyRecorded, InvalidInput) as error:
@@ -144,23 +153,34 @@ async def _explain(
         raise AlreadyRecorded
     resolved = resolved or await resolve_request(service, caller, request, rows)
 
-    pool = service.pools[_reading_pool(rows)]
+    version, engine, reading = resolved.version, resolved.engine, _reading_pool(rows)
+    # Working out the cost of rows may call the owner's code, but never a remote model.
+    pool = service.pools[
+        pool_for(version, engine, reading) if engine.model.has_workers else reading
+    ]
+    submit_job = partial(_submit_job, service, caller, resolved, body, key)
     if prefer_job:
-        return await pool.run(_submit_job, service, caller, resolved, body, key)
-    limit = _inline_rows(service, resolved.version, request.interactions)
+        return await pool.run_for(version, submit_job)
+    limit = _inline_rows(service, version, request.interactions)
     read = partial(_read_and_place, resolved, body, limit)
-    chunk, where = read() if is_instant else await pool.run(read)
+    chunk, where, evaluations = read() if is_instant else await pool.run_for(version, read)
     if where == "job":
-        return await pool.run(_submit_job, service, caller, resolved, body, key)
+        return await pool.run_for(version, submit_job)
 
     if any("derived_from" in asked for asked in chunk.asked):
         await service.pools["light"].run(inherit_ids, service, caller, chunk.asked)
     metadata = _describe(resolved, caller, body)
     work = partial(_answer, service, caller, resolved, metadata, chunk, key, format)
-    answer, pending = work() if where == "loop" else await service.pools[where].run(work)
+    if where == "loop":
+        answer, pending = work()
+    else:
+        try:
+            answer, pending = await run_model(service, version, engine, where, work, evaluations)
+        except TooSlow:
+            return await pool.run_for(version, submit_job)
     if pending and (repeats := await asyncio.wrap_future(pending.committed)):
         again = partial(_response, resolved, metadata, [(pending.answers, repeats)], format)
-        answer = await pool.run(again) if is_batch else again()
+        answer = await service.pools[reading].run(again) if is_batch else again()
     if isinstance(answer, WhyphiError):
         raise answer
     return answer
@@ -168,36 +188,52 @@ async def _explain(
 
 def _read_and_place(
     resolved: ResolvedRequest, body: RequestBody, limit: int
-) -> tuple[Chunk, Placement]:
+) -> tuple[Chunk, Placement, int | None]:
     # One row more than the limit is enough to tell that the work is a job.
     chunk = next(read_rows(body, resolved, limit + 1))
-    return chunk, place(
-        resolved, chunk.parsed, limit, is_batch=not isinstance(body, ExplainRequest)
-    )
+    is_batch = not isinstance(body, ExplainRequest)
+    return chunk, *place(resolved, chunk.parsed, limit, is_batch=is_batch)
 
 
 def place(
     resolved: ResolvedRequest, parsed: ParsedRows, row_limit: int, *, is_batch: bool
-) -> Placement:
+) -> tuple[Placement, int | None]:
     """Decide where rows are explained: on the event loop, in one of the thread pools, or as a job.
 
-    Whether it is a job depends on the request alone. Measured time only chooses among the rest.
+    Also returns the count of evaluations, if the work may still become a job by proving slow.
     """
     if not is_batch and _fits_on_loop(resolved):
-        return "loop"
+        return "loop", None
     options, engine = resolved.plan.options, resolved.engine
     cost = estimate_cost(engine, resolved.plan, parsed)
     is_default_row = cost.rows == 1 and options.explainer == "auto" and not options.max_evaluations
     if cost.rows > row_limit or not (is_default_row or fits_inline(cost)):
-        return "job"
+        return "job", None
+    evaluations = None if is_default_row else cost.evaluations
     if cost.rows > _FEW_ROWS:
-        return "batch"
-    if engine.model.has_workers:
-        return "code"
-    if resolved.inline_background or "remote" in engine.runs_in:
-        return "heavy"
+        return "batch", evaluations
     seconds = max(cost.model_seconds, engine.row_seconds.get(_timing_key(resolved), 0.0))
-    return "light" if seconds <= _LIGHT_SECONDS else "heavy"
+    is_light = seconds <= _LIGHT_SECONDS and not resolved.inline_background
+    return "light" if is_light else "heavy", evaluations
+
+
+async def run_model(
+    service: Service,
+    version: VersionFacts,
+    engine: Engine,
+    usual: PoolName,
+    work: Callable[[], Result],
+    evaluations: int | None,
+) -> Result:
+    """Run work that calls a model, within that model's share of threads, until its caller goes.
+
+    Given the count of its `evaluations`, it raises `TooSlow` if a job should do it instead.
+    """
+    is_predictable = engine.runs_in == {"kernels"} and not engine.model.has_workers
+    has_gone = partial(has_caller_gone, current_trace.get())
+    watch = Watch(has_gone, None if is_predictable else evaluations)
+    pool = service.pools[pool_for(version, engine, usual)]
+    return await pool.run_for(version, partial(watch.run, work))
 
 
 def fits_inline(cost: CostEstimate) -> bool:
@@ -220,10 +256,12 @@ async def resolve_request(
 ) -> ResolvedRequest:
     """Read the model afresh, and load it if it is not in the cache."""
     model = await service.pools["light"].run(read_model, service, caller, request.model)
-    pool: PoolName = "heavy" if isinstance(request.background, InlineBackground) else "loading"
-    return resolve_from_memory(service.cache, model, request) or await service.pools[pool].run(
-        resolve, service.cache, model, request, rows
-    )
+    if resolved := resolve_from_memory(service.cache, model, request):
+        return resolved
+    version = find_live_version(model, request.version)
+    usual: PoolName = "heavy" if isinstance(request.background, InlineBackground) else "loading"
+    load = partial(resolve, service.cache, model, request, rows)
+    return await service.pools[pool_for(version, None, usual)].run_for(version, load)
 
 
 def _describe(resolved: ResolvedRequest, caller: Caller, body: RequestBody) -> RequestMetadata:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Hashable
+from contextvars import Context
 from functools import partial
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ from whyphi.schemas.keys import Caller
 from whyphi.schemas.registry import ModelVersion, RegisteredBackground
 from whyphi.service.core import Service
 from whyphi.service.models.registry import get_version
+from whyphi.service.thread_pools import pool_for
 
 
 class Overview(NamedTuple):
@@ -61,18 +63,21 @@ async def get_overview(
     catalogue = version.reasons and version.reasons.sha256
     scale = query.scale or version.default_scale
     key = name, version.created_at, version.version, background.name, catalogue, scale, query.target
-    overview = await _once(service, key, partial(_measure, service, version, background, query))
+    once = partial(_once, service, version)
+    overview = await once(key, partial(_measure, service, version, background, query))
     if not with_pairs:
         return overview
-    return await _once(service, (*key, "pairs"), partial(_add_pairs, service, overview, background))
+    return await once((*key, "pairs"), partial(_add_pairs, service, overview, background))
 
 
-async def _once(service: Service, key: Hashable, work: Callable[[], Overview]) -> Overview:
+async def _once(
+    service: Service, version: ModelVersion, key: Hashable, work: Callable[[], Overview]
+) -> Overview:
     under_way: dict[Hashable, asyncio.Task[Overview]] = service.overviews_under_way
 
     async def measure() -> Overview:
         try:
-            found = await service.pools["batch"].run(work)
+            found = await service.pools[pool_for(version, None, "batch")].run_for(version, work)
         finally:
             del under_way[key]
         service.overviews[key] = found
@@ -81,8 +86,9 @@ async def _once(service: Service, key: Hashable, work: Callable[[], Overview]) -
     known: Overview | None = service.overviews.get(key)
     if known is not None:
         return known
-    if key not in under_way:  # those who ask meanwhile share the work
-        under_way[key] = asyncio.create_task(measure())
+    if key not in under_way:
+        # Those who ask meanwhile share the work, so it doesn't end when its first caller goes.
+        under_way[key] = asyncio.create_task(measure(), context=Context())
     return await asyncio.shield(under_way[key])
 
 

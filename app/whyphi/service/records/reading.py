@@ -1,25 +1,32 @@
 """Reading, searching and replaying records."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from whyphi.audit.replay import REPLAYABLE_KINDS, Evidence, rerun, restate, unavailable
 from whyphi.explain.cost import estimate_cost
+from whyphi.explain.engine import Engine
+from whyphi.explain.plan import Plan
 from whyphi.jobs.spec import ReplaySpec
+from whyphi.models.watch import TooSlow
 from whyphi.records import search
 from whyphi.records.exports import render_records
 from whyphi.records.issuing import Chunk
 from whyphi.recourse.search import search_cost
 from whyphi.registry.reading import list_models, read_catalogue, read_model, read_rule
 from whyphi.registry.resolve import find_version
-from whyphi.schemas.errors import WhyphiError, invalid_field
+from whyphi.schemas.errors import Overloaded, WhyphiError, invalid_field
 from whyphi.schemas.jobs import Job
 from whyphi.schemas.keys import Caller
 from whyphi.schemas.records import ContentFilter, RecordSearch, Replay
 from whyphi.service.core import Service, use_case
 from whyphi.service.explain import jobs
-from whyphi.service.explain.pipeline import fits_inline
+from whyphi.service.explain.pipeline import fits_inline, run_model
 from whyphi.service.models import registry
+from whyphi.service.thread_pools import pool_for
+from whyphi.tables.rows import ParsedRows
 from whyphi.tables.writing import Format
 
 _RECORDS_PER_CHUNK = 500
@@ -91,11 +98,45 @@ def _search(
         return search.search(connection, wanted, caller, service.hasher, content)
 
 
-@use_case("investigate", "heavy")
-def replay_record(
+async def replay_record(
     service: Service, caller: Caller, record_id: str, *, prefer_job: bool = False
 ) -> Replay | Job:
-    """A replay that is too large for one request becomes a job, as does any with `prefer_job`."""
+    """A replay that is too large or slow for one request becomes a job, as with `prefer_job`."""
+    evidence = await _read_evidence(service, caller, record_id)
+    if isinstance(evidence, Replay):
+        return evidence
+    version, question = evidence.version, evidence.question
+
+    def load() -> tuple[Engine, Plan, ParsedRows]:
+        engine, plan = restate(evidence, service.cache)
+        return engine, plan, engine.parser.parse([evidence.record["values"]])
+
+    try:
+        pool = service.pools[pool_for(version, None, "loading")]
+        engine, plan, parsed = await pool.run_for(version, load)
+        if question:
+            cost = search_cost(engine, question)._replace(evaluations=question.max_evaluations)
+        else:
+            estimate = partial(estimate_cost, engine, plan, parsed)
+            cost = await run_model(service, version, engine, "heavy", estimate, None)
+        if not prefer_job and fits_inline(cost):
+            with suppress(TooSlow):
+                again = partial(rerun, evidence, engine, plan, parsed)
+                return await run_model(service, version, engine, "heavy", again, cost.evaluations)
+    except Overloaded:
+        raise
+    except WhyphiError as error:
+        return unavailable(error.detail)
+    # As if derived from the record, so that erasing the record reaches the job.
+    chunk = Chunk(parsed, [{"derived_from": record_id}])
+    spec = ReplaySpec(**evidence._asdict())
+    submit = partial(jobs.submit, service, caller, spec, engine, plan, [chunk])
+    return await run_model(service, version, engine, "light", submit, None)
+
+
+@use_case("investigate")
+def _read_evidence(service: Service, caller: Caller, record_id: str) -> Evidence | Replay:
+    """What a replay needs, or else its outcome, which says why there is nothing to replay."""
     with service.database.read() as connection:
         row = search.find(connection, record_id, caller)
         if row.payload is None:
@@ -108,18 +149,4 @@ def replay_record(
         catalogue = revision and read_catalogue(connection, row.model, row.version, revision)
         revision = record.get("decision_revision")
         rule = read_rule(connection, row.model, row.version, revision).rule if revision else None
-    evidence = Evidence(
-        record, row.method, version, catalogue.catalogue if catalogue else None, rule
-    )
-    try:
-        engine, plan = restate(evidence, service.cache)
-        parsed = engine.parser.parse([record["values"]])
-        question = evidence.question
-        cost = search_cost(engine, question) if question else estimate_cost(engine, plan, parsed)
-        if not prefer_job and fits_inline(cost):
-            return rerun(evidence, engine, plan, parsed)
-    except WhyphiError as error:
-        return unavailable(error.detail)
-    # As if derived from the record, so that erasing the record reaches the job.
-    chunk = Chunk(parsed, [{"derived_from": record_id}])
-    return jobs.submit(service, caller, ReplaySpec(**evidence._asdict()), engine, plan, [chunk])
+    return Evidence(record, row.method, version, catalogue.catalogue if catalogue else None, rule)

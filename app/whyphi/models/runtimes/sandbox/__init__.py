@@ -1,7 +1,6 @@
 """Opens uploads in a confined process of their own, with limits on time and memory."""
 
 import pickle
-import threading
 
 from whyphi.models.formats import UnreviewedTypes, library_needed
 from whyphi.models.policy import ModelPolicy
@@ -11,9 +10,6 @@ from whyphi.models.runtimes.worker.pool import require_code_allowed
 from whyphi.schemas.errors import InvalidInput, Problem, from_problem, invalid_field
 from whyphi.schemas.specs import ModelSpec
 from whyphi.tables.table import Table
-
-# Each worker may take all the memory that the policy allows. Further uploads wait their turn.
-_WORKERS = threading.BoundedSemaphore(4)
 
 
 def inspect_upload(
@@ -34,8 +30,7 @@ def inspect_upload(
         library = None if upload is None else library_needed(upload)
         # Pickles go only this way, made of our own objects. The upload stays bytes inside.
         request = pickle.dumps((upload, spec, background, policy, is_confined, trust_all))
-        with _WORKERS:
-            problem, package = run_worker(request, library, policy)
+        problem, package = run_worker(request, library, policy)
         if problem:
             raise from_problem(Problem.model_validate_json(problem))
         return package

@@ -18,6 +18,7 @@ from whyphi.models.policy import ModelPolicy
 from whyphi.models.runtimes.worker import channel, confinement
 from whyphi.models.runtimes.worker.environments import Environment, environment_for
 from whyphi.models.runtimes.worker.requirements import Requirements
+from whyphi.models.watch import stop_if_unwanted
 from whyphi.schemas.errors import (
     InvalidInput,
     ModelRefused,
@@ -33,6 +34,7 @@ FORBIDDEN = (
     "yourself, and register it as `remote`."
 )
 _PATIENCE = 0.02  # seconds that a caller waits for a busy worker before another is started
+_LOOK_SECONDS = 0.25  # how often a waiting call checks that it is still wanted
 _IDLE_SECONDS = 60  # after which all but one of a model's workers end
 _MESSAGE_BYTES = 1 << 16
 # One thread each makes sums repeatable, and joblib must not look for other processes.
@@ -108,6 +110,7 @@ class WorkerPool:
         with self._changed:
             earlier_failure, has_waited = self._failed_start, False
             while True:
+                stop_if_unwanted()
                 while self._idle:
                     if (worker := self._idle.pop()).is_alive():
                         return worker
@@ -121,7 +124,7 @@ class WorkerPool:
                     # In a thread, since a busy worker is often free long before a new one is.
                     self._count, self._is_starting = self._count + 1, True
                     threading.Thread(target=self._add_worker, daemon=True).start()
-                has_waited = not self._changed.wait(_PATIENCE if has_room else None)
+                has_waited = not self._changed.wait(_PATIENCE if has_room else _LOOK_SECONDS)
 
     def _add_worker(self) -> None:
         worker, failure = None, None
