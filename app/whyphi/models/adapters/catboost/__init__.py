@@ -21,7 +21,7 @@ from whyphi.models.encoders import Encoder, Lookup, Select, Steps, unchanged
 from whyphi.models.model import Model, Scorer
 from whyphi.models.naming import as_label, coded_features, feature_names, stated_categories
 from whyphi.models.source import Hints, NoFastPath
-from whyphi.models.trees import build_forest, top_down
+from whyphi.models.trees import forest_from, joined, top_down
 from whyphi.schemas.base import Scale
 from whyphi.schemas.errors import ModelRefused
 from whyphi.schemas.signature import Feature, Signature
@@ -164,9 +164,8 @@ def _forest(fitted: Any) -> tuple[Forest, list[LabelTable]]:
         raise NoFastPath("This CatBoost model has text features.")
     document, n_features = Document.of(fitted), len(fitted.feature_names_)
     splits, tables = document.splits(n_features)
-    trees = [top_down(tree, n_features + len(tables)) for tree in document.trees(splits)]
-    width = trees[0].value.shape[1] if trees else 1
-    return build_forest(trees, document.bias + np.zeros(width)), tables
+    trees = top_down(joined(document.trees(splits)), n_features + len(tables))
+    return forest_from(trees, document.bias + np.zeros(trees.nodes.value.shape[1])), tables
 
 
 def _encoder(features: tuple[Feature, ...], tables: list[LabelTable]) -> Encoder:

@@ -8,7 +8,7 @@ import lightgbm
 import numpy as np
 
 from whyphi.models.adapters import objectives
-from whyphi.models.adapters.lightgbm.document import ZERO, Document
+from whyphi.models.adapters.lightgbm.document import ZERO, Document, count_rounds
 from whyphi.models.adapters.objectives import Objective, per_target
 from whyphi.models.dtypes import own_dtypes, rounded, rounding, with_narrow_floats
 from whyphi.models.encoders import AsMissing, Replace, Step, Steps
@@ -23,7 +23,7 @@ from whyphi.models.naming import (
     without_spaces,
 )
 from whyphi.models.source import Hints, NoFastPath
-from whyphi.models.trees import build_forest
+from whyphi.models.trees import forest_from
 from whyphi.schemas.base import Label, Scale
 from whyphi.schemas.errors import ModelRefused, invalid_field
 from whyphi.schemas.signature import Signature
@@ -67,7 +67,7 @@ def dump(fitted: Any) -> bytes:
 
 
 def signature(fitted: Any, hints: Hints) -> Signature:
-    document = _document(fitted)
+    document = Document.start_of(_booster(fitted))
     names = feature_names(_own_names(document, hints), document.n_features, hints)
     labels = _labels(_booster(fitted).pandas_categorical or [], document, names, hints)
     features = with_narrow_floats(coded_features(names, labels, hints, accepts_unknown=True), hints)
@@ -86,9 +86,9 @@ def predict(fitted: Any, signature: Signature, rows: Rows, scale: Scale) -> Floa
     parameters = fitted.get_params() if isinstance(fitted, lightgbm.LGBMModel) else {}
     stopping = {key: each for key, each in parameters.items() if key.startswith("pred_early_stop")}
     outputs = booster.predict(values, raw_score=is_raw, **stopping)
-    if is_raw and _is_averaged(booster):
+    if is_raw and Document.start_of(booster).is_averaged:
         # A random forest's raw score is the sum of its trees, but its link takes their mean.
-        outputs = outputs / (max(booster.best_iteration, 0) or booster.current_iteration())
+        outputs = outputs / count_rounds(booster)
     return per_target(outputs, len(values), signature, scale)
 
 
@@ -97,10 +97,10 @@ def check(fitted: Any, model: Model, hints: Hints, rows: Rows) -> None:
 
 
 def convert(fitted: Any, signature: Signature) -> dict[Scale, Scorer]:
-    document = _document(fitted)
+    document = Document.of(_booster(fitted))
     if document.has_linear_leaves:
         raise NoFastPath("The leaves of this LightGBM model are linear models (`linear_tree`).")
-    forest = build_forest(document.trees(), np.zeros(document.n_scores))
+    forest = forest_from(document.trees(), np.zeros(document.n_scores))
     objective = _objective(document, has_classes=signature.task == "classification")
     steps = rounding(signature.features) + _steps(document, signature)
     encoder = Steps(np.arange(document.n_features), steps)
@@ -109,7 +109,8 @@ def convert(fitted: Any, signature: Signature) -> dict[Scale, Scorer]:
 
 def offset_rule(fitted: Any, signature: Signature) -> tuple[Objective, float]:
     """`predict` takes no `init_score`: it is added to the raw score, and replaces nothing."""
-    return _objective(_document(fitted), has_classes=signature.task == "classification"), 0.0
+    document = Document.start_of(_booster(fitted))
+    return _objective(document, has_classes=signature.task == "classification"), 0.0
 
 
 def _steps(document: Document, signature: Signature) -> tuple[Step, ...]:
@@ -138,14 +139,6 @@ def _booster(fitted: Any) -> Any:
     if not fitted.__sklearn_is_fitted__():
         raise ModelRefused("The model is not fitted. Call `fit` first.")
     return fitted.booster_
-
-
-def _document(fitted: Any) -> Document:
-    return Document.parse(_booster(fitted).model_to_string())
-
-
-def _is_averaged(booster: Any) -> bool:
-    return "\naverage_output\n" in booster.model_to_string(num_iteration=1)
 
 
 def _is_category(signature: Signature) -> Flags:

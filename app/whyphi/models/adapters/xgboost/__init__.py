@@ -17,7 +17,7 @@ from whyphi.models.links import Link
 from whyphi.models.model import Head, Model, Scorer
 from whyphi.models.naming import coded_features, feature_names, stated_categories
 from whyphi.models.source import Hints
-from whyphi.models.trees import build_forest, damaged, float32_threshold
+from whyphi.models.trees import build_forest, damaged, float32_threshold, forest_from
 from whyphi.schemas.base import Scale
 from whyphi.schemas.errors import InvalidInput, ModelRefused, invalid_field
 from whyphi.schemas.signature import Signature
@@ -175,7 +175,7 @@ def convert(fitted: Any, signature: Signature) -> dict[Scale, Scorer]:
         head = Linear(weights[:-1], weights[-1] + document.base_margin)
         steps += (Replace(np.full(count, np.nan), np.zeros(count)),)
     else:
-        head = build_forest(document.trees(_rounds(fitted)), document.base_margin)
+        head = forest_from(document.trees(_rounds(fitted)), document.base_margin)
     encoder = Steps(np.arange(count), steps)
     return _objective(fitted, document).scorers(encoder, head, document.n_scores)
 

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import orjson
 import xgboost
+from numpy.typing import NDArray
 from scipy.special import logit
 
-from whyphi.models.trees import Tree, damaged, float32_threshold, top_down
+from whyphi.models.trees import Tree, Trees, damaged, end_to_end, float32_threshold, top_down
 from whyphi.schemas.base import Label
 from whyphi.schemas.errors import invalid_field
-from whyphi.shapley.arrays import Floats
+from whyphi.shapley.arrays import Floats, Integers
 from whyphi.shapley.forest import LEAF
 
 _LOGIT_LINK = ("binary:logistic", "reg:logistic")
@@ -94,22 +95,21 @@ class Document(NamedTuple):
         starts = self._model["iteration_indptr"]
         if starts != sorted(starts) or starts[0] != 0 or starts[-1] != len(self._model["trees"]):
             raise damaged("its iterations don't match its trees")
-        for tree in self.trees():
-            if not 0 <= tree.first_output <= self.n_scores - tree.value.shape[1]:
-                raise damaged("a tree adds to an output that the model doesn't have")
+        trees = self.trees()
+        last = self.n_scores - trees.nodes.value.shape[1]
+        if ((trees.first_outputs < 0) | (trees.first_outputs > last)).any():
+            raise damaged("a tree adds to an output that the model doesn't have")
 
-    def trees(self, rounds: int = 0) -> list[Tree]:
+    def trees(self, rounds: int = 0) -> Trees:
         """The trees of the first `rounds` boosting rounds, or of all."""
         model = self._model
         count = model["iteration_indptr"][rounds or -1]
         dropout = self.learner["gradient_booster"].get("weight_drop") or model.get("weight_drop")
-        weights = _float32(dropout) if dropout else np.ones(count)
-        return [
-            top_down(
-                _tree(model["trees"][at], weights[at], model["tree_info"][at]), self.n_features
-            )
-            for at in range(count)
-        ]
+        weights, outputs = _float32(dropout) if dropout else np.ones(count), model["tree_info"]
+        if min(len(weights), len(outputs)) < count:
+            raise damaged("its iterations don't match its trees")
+        trees = _trees(model["trees"][:count], weights[:count], np.array(outputs[:count], np.int64))
+        return top_down(trees, self.n_features)
 
     def labels(self, names: Sequence[str], stated: Container[int]) -> dict[int, list[Label]]:
         """By column, the categories of a model fitted on a frame, in the order of their codes."""
@@ -132,35 +132,54 @@ class Document(NamedTuple):
         return labels
 
 
-def _tree(tree: dict[str, Any], weight: float, first_output: int) -> Tree:
-    left, right = np.array(tree["left_children"]), np.array(tree["right_children"])
-    conditions = _float32(tree["split_conditions"])
-    width = max(int(tree["tree_param"]["size_leaf_vector"]), 1)
-    if width == 1:
-        value = conditions[:, None]
-    elif "leaf_weights" in tree:  # a leaf's right child is then its row of the weights
-        value = _float32(tree["leaf_weights"]).reshape(-1, width)[np.where(left == LEAF, right, 0)]
-    else:
-        value = _float32(tree["base_weights"]).reshape(-1, width)
-    places = (tree["categories_nodes"], tree["categories_segments"], tree["categories_sizes"])
+def _trees(trees: list[dict[str, Any]], weights: Floats, first_outputs: Integers) -> Trees:
+    sizes = np.array([len(tree["left_children"]) for tree in trees], np.int64)
+
+    def of_nodes(key: str, dtype: type) -> NDArray[Any]:
+        return end_to_end([tree[key] for tree in trees], sizes, dtype)
+
+    left, right = of_nodes("left_children", np.int64), of_nodes("right_children", np.int64)
+    conditions = of_nodes("split_conditions", np.float32).astype(np.float64)
+    value = conditions[:, None]
+    if any(int(tree["tree_param"]["size_leaf_vector"]) > 1 for tree in trees):
+        value = np.concatenate([_leaf_vectors(tree) for tree in trees])
     sets = {
-        node: tree["categories"][start : start + size]
-        for node, start, size in zip(*places, strict=True)
+        root + node: codes
+        for root, tree in zip((np.cumsum(sizes) - sizes).tolist(), trees, strict=True)
+        for node, codes in _category_sets(tree).items()
     }
     # XGBoost sends the categories of a set right, so those nodes change sides.
-    swap = (np.array(tree["split_type"]) == 1) & (left != LEAF)
+    swap = (of_nodes("split_type", np.int64) == 1) & (left != LEAF)
     if not sets.keys() >= set(np.flatnonzero(swap).tolist()):
         raise damaged("a split on categories has no categories")
-    return Tree(
+    nodes = Tree(
         left=np.where(swap, right, left),
         right=np.where(swap, left, right),
-        column=np.array(tree["split_indices"]),
+        column=of_nodes("split_indices", np.int64),
         threshold=float32_threshold(conditions, strict=True),
-        missing_left=np.array(tree["default_left"], np.bool_) ^ swap,
-        value=weight * np.where((left == LEAF)[:, None], value, 0.0),
+        missing_left=of_nodes("default_left", np.bool_) ^ swap,
+        value=weights.repeat(sizes)[:, None] * np.where((left == LEAF)[:, None], value, 0.0),
         left_categories=sets,
-        first_output=first_output,
     )
+    return Trees(nodes, sizes, first_outputs)
+
+
+def _leaf_vectors(tree: dict[str, Any]) -> Floats:
+    """(nodes, width) values, of a tree that has several outputs."""
+    is_leaf, width = np.equal(tree["left_children"], LEAF), tree["tree_param"]["size_leaf_vector"]
+    if "leaf_weights" not in tree:
+        return _float32(tree["base_weights"]).reshape(len(is_leaf), int(width))
+    rows = np.where(is_leaf, tree["right_children"], 0)  # a leaf's right child is its row
+    return _float32(tree["leaf_weights"]).reshape(-1, int(width))[rows]
+
+
+def _category_sets(tree: dict[str, Any]) -> dict[int, list[int]]:
+    places = (tree["categories_nodes"], tree["categories_segments"], tree["categories_sizes"])
+    return {
+        node: tree["categories"][start : start + size]
+        for node, start, size in zip(*places, strict=True)
+        if 0 <= node < len(tree["left_children"])
+    }
 
 
 def _float32(numbers: Any) -> Floats:
