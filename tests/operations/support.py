@@ -94,20 +94,31 @@ class OwnPostgresql:
     """A database server that a test may stop."""
 
     def __init__(self, directory):
-        self._data, self._port = directory / "data", free_port()
-        self.url = f"postgresql://postgres@127.0.0.1:{self._port}/postgres"
+        self._data, self.port = directory / "data", free_port()
+        self.url = f"postgresql://postgres@127.0.0.1:{self.port}/postgres"
         self._user = "nobody" if os.getuid() == 0 else None  # it refuses to run as root
         if self._user:
             shutil.chown(directory, self._user)
         self._run("initdb", "--username=postgres", "--auth=trust", "--no-sync", "--encoding=UTF8")
 
     def start(self):
-        options = f"-p {self._port} -h 127.0.0.1 -k ''"
+        options = f"-p {self.port} -h 127.0.0.1 -k ''"
         self._run("pg_ctl", "start", "-o", options, "-l", self._data / "log")
 
     def stop(self):
         if (self._data / "postmaster.pid").exists():
             self._run("pg_ctl", "stop", "--mode=immediate")
+
+    def follow(self, primary):
+        """Start again as a streaming standby, with a copy of the primary's data and settings."""
+        self.stop()
+        shutil.rmtree(self._data)
+        copying = "--write-recovery-conf", "--checkpoint=fast", "--no-sync"
+        self._run("pg_basebackup", "--dbname", primary.url, *copying)
+        self.start()
+
+    def promote(self):
+        self._run("pg_ctl", "promote")
 
     def _run(self, program, *arguments):
         command = [postgresql_program(program), *arguments, "-D", self._data]

@@ -138,9 +138,9 @@ class Server:
         return ok(self.http.post("/explain", json={"model": model, "row": row, **more}))
 
     @contextmanager
-    def sql(self):
+    def sql(self, url=None):
         """A transaction straight on the store, as its owner could open one."""
-        url = self.settings.get("database_url") or f"sqlite:///{self.data_dir}/whyphi.db"
+        url = url or self.settings.get("database_url") or f"sqlite:///{self.data_dir}/whyphi.db"
         engine = create_engine(url.replace("postgresql:", "postgresql+psycopg:"))
         try:
             with engine.begin() as connection:
