@@ -41,6 +41,13 @@ def _fill(server, count):
     return first
 
 
+def _verify(server):
+    job = server.get("/audit/verify", headers={"Prefer": "respond-async"})
+    while job.json()["status"] in ("queued", "running"):
+        job = server.get(f"/jobs/{job.json()['id']}", params={"wait": 60})
+    return job
+
+
 def _report(label, call, repeats):
     seconds = []
     for turn in range(repeats):
@@ -116,7 +123,7 @@ def main():
             lambda turn: server.post("/erasures", json={"subject_id": f"subject-{drawn[turn]}"}),
             10,
         )
-        assert _report("Verify the chain", lambda turn: server.get("/audit/verify"), 1).json()["ok"]
+        assert _report("Verify the chain", lambda turn: _verify(server), 1).json()["result"]["ok"]
 
 
 if __name__ == "__main__":

@@ -15,12 +15,12 @@ from sqlalchemy.exc import IntegrityError
 
 from tests.support.examples import APPLICANT, credit, register
 from tests.support.server import Server, ok, problem
-from whyphi.audit.verification import verify_chain
+from whyphi.audit.verification import Walk, plan_walk
 from whyphi.jobs.job_store import add_part
 from whyphi.records.acts import SERVICE
 from whyphi.records.erasure import blank, erase, expire, list_holds, place_hold, release_hold
 from whyphi.records.record import ERASABLE, IdHasher, Record, insert_records, salted
-from whyphi.schemas.audit import HoldRequest
+from whyphi.schemas.audit import HoldRequest, VerificationRequest
 from whyphi.store import ids
 from whyphi.store.database import Database
 from whyphi.store.tables import INDEXED_BYTES, has_hash, models, records
@@ -246,7 +246,12 @@ def test_postgresql_keeps_no_statistics_or_dead_rows_of_what_is_erased(tmp_path,
             blank(connection, SERVICE, [made[0].id], "test")
         database.forget_history()
         assert ask("SELECT pg_stat_get_vacuum_count('records'::regclass)") == {1}
-        assert verify_chain(database, HASHER, [], []).ok
+        assert verifies(database, tmp_path)
+
+
+def verifies(database, data_dir):
+    state = plan_walk(database, [], VerificationRequest(), data_dir)
+    return Walk(database, HASHER, [], state).run().ok
 
 
 def test_records_expire_by_model_unless_held(tmp_path, database_url, monkeypatch):
@@ -274,7 +279,7 @@ def test_records_expire_by_model_unless_held(tmp_path, database_url, monkeypatch
             release_hold(connection, hold.id)
         assert expire(database, until=Event()) == 1
         assert remaining() == {unlimited.id, recent.id}
-        assert verify_chain(database, HASHER, [], []).ok
+        assert verifies(database, tmp_path)
 
 
 def test_what_derives_from_a_record_expires_with_it_unless_held(tmp_path, database_url):

@@ -54,14 +54,14 @@ class Mark(NamedTuple):
         return f"{self.number}.{self.hash.hex()}.{self.public_key.hex()}.{self.signature.hex()}"
 
     @classmethod
-    def parse(cls, checkpoint: str) -> "Mark":
+    def parse(cls, checkpoint: str, field: str = "checkpoint") -> "Mark":
         try:
             number, *parts = checkpoint.strip().split(".")
             mark = cls(int(number), *map(bytes.fromhex, parts))
         except (ValueError, TypeError):
             mark = None
         if mark is None or not mark.is_signed_by({mark.public_key}):
-            raise invalid_field("checkpoint", "This is not a checkpoint, or it has been altered.")
+            raise invalid_field(field, "This is not a checkpoint, or it has been altered.")
         return mark
 
     def is_signed_by(self, public_keys: Collection[bytes]) -> bool:

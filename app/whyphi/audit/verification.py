@@ -1,21 +1,39 @@
-"""Verifies the chain: reads records and seals side by side, and reports each difference."""
+"""Verifies the chain: reads records and seals side by side, and reports each difference.
 
+`plan_walk` fixes the span to check, and a `Walk` goes through it in short steps, beside live
+traffic and without locks. Its state can be saved after any step, and taken up by another process.
+"""
+
+import zlib
+from base64 import b64decode, b64encode
 from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from dataclasses import field
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
 
 import orjson
-from sqlalchemy import Column, Select, select
+from pydantic import BeforeValidator, ConfigDict, PlainSerializer, TypeAdapter
+from pydantic.dataclasses import dataclass
+from sqlalchemy import Column, Connection, Select, func, select
 
-from whyphi.audit.sealer import last_seal
+from whyphi.audit.sealer import kept_checkpoint, last_seal
 from whyphi.audit.seals import NO_SEAL, Mark, Seal
 from whyphi.records.erasure import ERASURE_ACT, PERSONAL_KINDS
 from whyphi.records.record import IdHasher, answer_text, hash_envelope, hash_payload
 from whyphi.records.search import StoredRow
-from whyphi.schemas.audit import Finding, FindingKind, Verification
+from whyphi.schemas.audit import Finding, FindingKind, Span, Verification, VerificationRequest
 from whyphi.store.database import Database
 from whyphi.store.tables import records, seals
 
 MAX_FINDINGS = 100
+
+_RECORDS_PER_PAGE, _SEALS_PER_PAGE = 1000, 100
+# Past this many, records out of place are reported without waiting to see whether they were moved.
+_MOST_UNEXPLAINED = 10_000
+_BITS_PER_BLOCK = 4096
+
+_Bits = Annotated[int, BeforeValidator(lambda text: int(text, 16)), PlainSerializer(hex)]
 
 
 class _Row(NamedTuple):
@@ -36,67 +54,180 @@ class _Row(NamedTuple):
     derived_from: str | None
 
 
-def verify_chain(
-    database: Database,
-    hasher: IdHasher,
-    public_keys: Collection[bytes],
-    checkpoints: Collection[Mark],
-) -> Verification:
-    """Runs beside live traffic: it reads in short pieces and locks nothing."""
+@dataclass(config=ConfigDict(ser_json_bytes="hex", val_json_bytes="hex"))
+class WalkState:
+    """What a walk is to check, how far it has come, and what it has found."""
+
+    span: Span
+    checkpoints: list[Mark]
+    position: int | None = None  # of the last record that was checked
+    seal: Mark | None = None  # the last one that was opened
+    sealed_through: int | None = None  # that seal's last position
+    expected: dict[int, bytes] = field(default_factory=dict)  # its hashes that are not yet met
+    records: int = 0
+    erased: int = 0
+    unsealed: int = 0
+    seals: int = 0
+    findings: list[Finding] = field(default_factory=list)
+    # A stray record and a vacancy may yet turn out to be one record that was moved.
+    strays: dict[bytes, tuple[int, str, int]] = field(default_factory=dict)
+    vacancies: dict[int, tuple[bytes, int]] = field(default_factory=dict)
+    # Erased records that no act has accounted for yet, as a bit for each position. Under a
+    # retention period that is most of the store, since the acts come years later.
+    blank: dict[int, _Bits] = field(default_factory=dict)
+
+    @property
+    def total(self) -> int:
+        """Positions in the span. That is at least its records, since PostgreSQL skips some."""
+        return max(self.span.last_position - self.span.after_position, 0)
+
+    @property
+    def done(self) -> int:
+        return max((self.position or 0) - self.span.after_position, 0)
+
+    def to_text(self) -> str:
+        return b64encode(zlib.compress(_STATE.dump_json(self), 1)).decode()
+
+    @staticmethod
+    def from_text(text: str) -> "WalkState":
+        return _STATE.validate_json(zlib.decompress(b64decode(text)))
+
+
+_STATE = TypeAdapter(WalkState)
+
+
+def plan_walk(
+    database: Database, public_keys: Collection[bytes], request: VerificationRequest, data_dir: Path
+) -> WalkState:
+    """A walk to the present end of the store, from its start or from `request.after`.
+
+    If the store doesn't hold that checkpoint, the walk covers everything, to find out why. The
+    chain must also contain the latest checkpoint that is kept in `data_dir`.
+    """
+    given = None if request.checkpoint is None else Mark.parse(request.checkpoint)
+    after = None if request.after is None else Mark.parse(request.after, "after")
+    checkpoints = [*filter(None, (given, kept_checkpoint(data_dir)))]
     with database.read() as connection:
         head = last_seal(connection)
-    walk = _Walk(hasher, {*public_keys}, checkpoints)
-    rows = map(
-        _Row._make, _in_pages(database, select(*records.c[_Row._fields]), records.c.position, 1000)
+        newest = connection.scalar(select(func.max(records.c.position))) or 0
+        start = after and _starting_seal(connection, public_keys, checkpoints, after)
+    span = Span(
+        whole=start is None,
+        after_seal=start.number if start else 0,
+        after_position=start.last_position if start else 0,
+        last_seal=head.number if head else 0,
+        last_position=max(newest, head.last_position if head else 0),
     )
-    row = next(rows, None)
-    sealed = select(seals).where(seals.c.number <= (head.number if head else 0))
-    for seal in map(Seal._make, _in_pages(database, sealed, seals.c.number, 100)):
-        walk.open_seal(seal)
-        while row is not None and row.position <= seal.last_position:
-            walk.sealed_record(row)
-            row = next(rows, None)
-        walk.close_seal()
-    while row is not None:
-        walk.unsealed_record(row)
-        row = next(rows, None)
-    return walk.finish()
+    # The head counts as a checkpoint, so that it can't be cut off during a long walk.
+    state = WalkState(span, [*checkpoints, *filter(None, (after, head and head.mark()))])
+    if start:
+        state.seal = start.mark()
+        state.position = state.sealed_through = start.last_position
+    return state
 
 
-def _in_pages(
-    database: Database, query: Select[*tuple[Any, ...]], key: Column[int], size: int
-) -> Iterator[StoredRow]:
-    remaining = query
-    while True:
-        with database.read() as connection:
-            page = connection.execute(remaining.order_by(key).limit(size)).all()
-        yield from page
-        if len(page) < size:
-            return
-        remaining = query.where(key > page[-1]._mapping[key])
+def _starting_seal(
+    connection: Connection,
+    public_keys: Collection[bytes],
+    checkpoints: Collection[Mark],
+    after: Mark,
+) -> Seal | None:
+    """The seal of `after`, if it is trusted and the store holds every checkpoint up to it."""
+    for mark in [*(each for each in checkpoints if each.number <= after.number), after]:
+        row = connection.execute(select(seals).filter_by(number=mark.number)).first()
+        if row is None or (seal := Seal(*row)).mark() != mark:
+            return None
+    return seal if after.is_signed_by(public_keys) else None
 
 
-class _Walk:
+class Walk:
     def __init__(
-        self, hasher: IdHasher, public_keys: set[bytes], checkpoints: Collection[Mark]
+        self, database: Database, hasher: IdHasher, public_keys: Collection[bytes], state: WalkState
     ) -> None:
+        self._database = database
         self._hasher = hasher
-        self._public_keys = public_keys
-        self._checkpoints = checkpoints
-        self._last: Mark | None = None
-        self._expected: dict[int, bytes] = {}
-        self._findings: list[Finding] = []
-        self._records = self._erased = self._unsealed = self._seals = 0
-        # Until the walk ends, a stray record and a vacancy may turn out to be one that was moved.
-        self._strays: dict[bytes, tuple[int, str, int]] = {}
-        self._vacancies: dict[int, tuple[bytes, int]] = {}
-        self._blank: dict[int, str] = {}  # erased, and no act has yet accounted for it
+        self._public_keys = set(public_keys)
+        self._state = state
 
-    def open_seal(self, seal: Seal) -> None:
-        number, previous = (self._last.number, self._last.hash) if self._last else (0, NO_SEAL)
-        self._last = mark = seal.mark()
-        self._seals += 1
-        self._expected = seal.hashes_by_position()
+    def run(self) -> Verification:
+        for _ in self.steps():
+            pass
+        return self.result()
+
+    def steps(self) -> Iterator[None]:
+        """Check the rest of the span. The state can be saved whenever this yields."""
+        state, span = self._state, self._state.span
+        sealed = select(seals).where(seals.c.number <= span.last_seal)
+        opened = state.seal and state.seal.number
+        coming = map(Seal._make, self._in_pages(sealed, seals.c.number, opened, _SEALS_PER_PAGE))
+        columns = select(*records.c[_Row._fields])
+        in_span = columns.where(records.c.position <= span.last_position)
+        for row in self._rows(in_span, state.position):
+            while not self._is_sealed(row) and (seal := next(coming, None)):
+                self._open_seal(seal)
+                yield
+            self._check_record(row)
+            if state.records % _RECORDS_PER_PAGE == 0:
+                yield
+        for seal in coming:
+            self._open_seal(seal)
+            yield
+        # A record may have been erased during the walk, by an act that lies beyond the span.
+        if state.blank:
+            for row in self._rows(columns.where(records.c.kind == "act"), span.last_position):
+                if _is_intact(row):
+                    self._is_indexed_rightly(row)
+                yield
+
+    def result(self) -> Verification:
+        """Call it once, after the last step."""
+        state = self._state
+        self._close_seal()
+        self._explain_strays()
+        self._report_blank()
+        reached = state.seal.number if state.seal else 0
+        if any(kept.number > reached for kept in state.checkpoints):
+            detail = f"The chain ends at seal {reached}, before the checkpoint's."
+            state.findings.insert(0, Finding(kind="cut_off", detail=detail, seal=reached + 1))
+        return Verification(
+            ok=not state.findings,
+            span=state.span,
+            records=state.records,
+            erased=state.erased,
+            unsealed=state.unsealed,
+            seals=state.seals,
+            public_keys=sorted(key.hex() for key in self._public_keys),
+            checkpoint=str(state.seal) if state.seal and not state.findings else None,
+            findings=state.findings[:MAX_FINDINGS],
+        )
+
+    def _rows(self, query: Select[*tuple[Any, ...]], after: int | None) -> Iterator[_Row]:
+        return map(_Row._make, self._in_pages(query, records.c.position, after, _RECORDS_PER_PAGE))
+
+    def _in_pages(
+        self, query: Select[*tuple[Any, ...]], key: Column[int], after: int | None, size: int
+    ) -> Iterator[StoredRow]:
+        while True:
+            remaining = query if after is None else query.where(key > after)
+            with self._database.read() as connection:
+                page = connection.execute(remaining.order_by(key).limit(size)).all()
+            yield from page
+            if len(page) < size:
+                return
+            after = page[-1]._mapping[key]
+
+    def _is_sealed(self, row: _Row) -> bool:
+        """Whether the seals that are open so far reach this record."""
+        through = self._state.sealed_through
+        return through is not None and row.position <= through
+
+    def _open_seal(self, seal: Seal) -> None:
+        self._close_seal()
+        state, mark = self._state, seal.mark()
+        number, previous = (state.seal.number, state.seal.hash) if state.seal else (0, NO_SEAL)
+        state.seal, state.sealed_through = mark, seal.last_position
+        state.expected = seal.hashes_by_position()
+        state.seals += 1
         if seal.public_key not in self._public_keys:
             detail = f"The seal is signed by an unknown key, {seal.public_key.hex()}."
             self._found("bad_seal", detail, seal=seal.number)
@@ -104,70 +235,77 @@ class _Walk:
             self._found("bad_seal", "The seal is not as it was signed.", seal=seal.number)
         if (seal.number, seal.previous) != (number + 1, previous):
             self._found("bad_seal", f"The seal does not follow seal {number}.", seal=seal.number)
-        if any(kept.number == seal.number and kept.hash != mark.hash for kept in self._checkpoints):
+        if any(kept.number == seal.number and kept.hash != mark.hash for kept in state.checkpoints):
             detail = "The chain up to this seal is not the one that the checkpoint was taken of."
             self._found("rewritten", detail, seal=seal.number)
 
-    def sealed_record(self, row: _Row) -> None:
-        assert self._last is not None
-        actual = hash_envelope(row)
-        if self._expected.get(row.position) == actual:
-            del self._expected[row.position]
+    def _close_seal(self) -> None:
+        state = self._state
+        if state.seal is not None:
+            for position, expected in state.expected.items():
+                state.vacancies[position] = expected, state.seal.number
+        if len(state.vacancies) > _MOST_UNEXPLAINED:
+            self._explain_strays()
+
+    def _check_record(self, row: _Row) -> None:
+        state = self._state
+        state.position = row.position
+        state.records += 1
+        if state.seal is None or not self._is_sealed(row):
+            state.unsealed += 1
+        elif state.expected.get(row.position) == (actual := hash_envelope(row)):
+            del state.expected[row.position]
         else:
-            self._strays[actual] = row.position, row.id, self._last.number
+            state.strays[actual] = row.position, row.id, state.seal.number
+            if expected := state.expected.pop(row.position, None):
+                state.vacancies[row.position] = expected, state.seal.number
+            if len(state.strays) > _MOST_UNEXPLAINED:
+                self._explain_strays()
         self._check_contents(row)
-
-    def close_seal(self) -> None:
-        assert self._last is not None
-        for position, expected in self._expected.items():
-            self._vacancies[position] = expected, self._last.number
-
-    def unsealed_record(self, row: _Row) -> None:
-        self._unsealed += 1
-        self._check_contents(row)
-
-    def finish(self) -> Verification:
-        self._explain_strays()
-        for position, record_id in self._blank.items():
-            detail = "The payload is gone, and no erasure was recorded."
-            self._found("erased_without_act", detail, record_id=record_id, position=position)
-        reached = self._last.number if self._last else 0
-        if any(kept.number > reached for kept in self._checkpoints):
-            detail = f"The chain ends at seal {reached}, before the checkpoint's."
-            self._findings.insert(0, Finding(kind="cut_off", detail=detail, seal=reached + 1))
-        return Verification(
-            ok=not self._findings,
-            records=self._records,
-            erased=self._erased,
-            unsealed=self._unsealed,
-            seals=self._seals,
-            public_keys=sorted(key.hex() for key in self._public_keys),
-            checkpoint=str(self._last) if self._last and not self._findings else None,
-            findings=self._findings[:MAX_FINDINGS],
-        )
 
     def _explain_strays(self) -> None:
-        home_of = {expected: position for position, (expected, _) in self._vacancies.items()}
-        for actual in [actual for actual in self._strays if actual in home_of]:
-            position, record_id, seal = self._strays.pop(actual)
-            del self._vacancies[home_of[actual]]
+        strays, vacancies = self._state.strays, self._state.vacancies
+        home_of = {expected: position for position, (expected, _) in vacancies.items()}
+        for actual in [actual for actual in strays if actual in home_of]:
+            position, record_id, seal = strays.pop(actual)
+            del vacancies[home_of[actual]]
             detail = f"The record was sealed at position {home_of[actual]}."
             self._found("reordered", detail, record_id=record_id, position=position, seal=seal)
-        for position, record_id, seal in self._strays.values():
+        for position, record_id, seal in strays.values():
             where = {"record_id": record_id, "position": position, "seal": seal}
-            if self._vacancies.pop(position, None):
+            if vacancies.pop(position, None):
                 self._found("edited", "The envelope is not the one that was sealed.", **where)
             else:
                 self._found("inserted", "No seal lists this record.", **where)
-        for position, (_, seal) in self._vacancies.items():
+        for position, (_, seal) in vacancies.items():
             self._found("removed", "A sealed record is gone.", position=position, seal=seal)
+        strays.clear()
+        vacancies.clear()
+
+    def _report_blank(self) -> None:
+        positions = (
+            block * _BITS_PER_BLOCK + bit
+            for block, bits in self._state.blank.items()
+            for bit in range(bits.bit_length())
+            if bits >> bit & 1
+        )
+        for position in islice(positions, MAX_FINDINGS):
+            with self._database.read() as connection:
+                record_id = connection.scalar(select(records.c.id).filter_by(position=position))
+            detail = "The payload is gone, and no erasure was recorded."
+            self._found("erased_without_act", detail, record_id=record_id, position=position)
+
+    def _set_blank(self, position: int, is_blank: bool) -> None:
+        blank, (block, bit) = self._state.blank, divmod(position, _BITS_PER_BLOCK)
+        bits = blank.pop(block, 0)
+        if bits := bits | 1 << bit if is_blank else bits & ~(1 << bit):
+            blank[block] = bits
 
     def _check_contents(self, row: _Row) -> None:
-        self._records += 1
         where = {"record_id": row.id, "position": row.position}
         if row.payload is None:
-            self._erased += 1
-            self._blank[row.position] = row.id
+            self._state.erased += 1
+            self._set_blank(row.position, True)
         elif not _is_intact(row):
             self._found("edited", "The payload is not the one that was recorded.", **where)
         elif not self._is_indexed_rightly(row):
@@ -180,7 +318,7 @@ class _Walk:
                 content = orjson.loads(row.payload)
                 if row.kind == "act" and content["action"] == ERASURE_ACT:
                     for position in content["details"]["positions"]:
-                        self._blank.pop(position, None)
+                        self._set_blank(position, False)
                 return True
             text = answer_text(row.payload)  # it ends with the caller's ids
             answer = orjson.loads(b"{" + text[text.rindex(b'"decision_id":') :])
@@ -193,8 +331,8 @@ class _Walk:
             return False
 
     def _found(self, kind: FindingKind, detail: str, **where: Any) -> None:
-        if len(self._findings) < MAX_FINDINGS:
-            self._findings.append(Finding(kind=kind, detail=detail, **where))
+        if len(self._state.findings) < MAX_FINDINGS:
+            self._state.findings.append(Finding(kind=kind, detail=detail, **where))
 
 
 def _is_intact(row: _Row) -> bool:

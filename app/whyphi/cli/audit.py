@@ -29,6 +29,9 @@ def verify(
     checkpoint: Annotated[
         str | None, typer.Option(help="An earlier checkpoint, or its file: shows a cut-off tail.")
     ] = None,
+    after: Annotated[
+        str | None, typer.Option(help="A checkpoint, or its file: check only what came after it.")
+    ] = None,
     public_key: Annotated[
         list[str] | None, typer.Option(help="A signing key to trust, in hex. May be repeated.")
     ] = None,
@@ -45,22 +48,27 @@ def verify(
     """Check the store, or check a bundle and replay its records. Exits with 1 if it fails."""
     from whyphi.cli import verifying
     from whyphi.client import Client
+    from whyphi.schemas.audit import VerificationRequest
 
     keys = [verifying.parse_public_key(each) for each in public_key or ()]
     if bundle is not None:
-        if checkpoint is not None or data_dir is not None:
-            raise typer.BadParameter("--checkpoint and --data-dir are for the store, not a bundle.")
+        if (checkpoint, after, data_dir) != (None, None, None):
+            raise typer.BadParameter("--checkpoint, --after and --data-dir are not for a bundle.")
         is_ok = verifying.check_bundle(bundle, keys, run_code, as_json)
     else:
-        checkpoint = None if checkpoint is None else verifying.read_checkpoint(checkpoint)
+        request = VerificationRequest(
+            checkpoint=verifying.read_checkpoint(checkpoint, "--checkpoint"),
+            after=verifying.read_checkpoint(after, "--after"),
+        )
         if data_dir is not None:
             from whyphi.cli.offline import verify_store
 
-            result = verify_store(data_dir, keys, checkpoint)
+            result = verify_store(data_dir, keys, request)
         else:
             with Client(url, key) as client:
-                result = verifying.trusting_only(keys, client.verify(checkpoint))
-        verifying.say_verification(result, checkpoint is not None, as_json)
+                result = client.verify(request.checkpoint, after=request.after)
+            result = verifying.trusting_only(keys, result)
+        verifying.say_verification(result, bool(checkpoint or after), as_json)
         is_ok = result.ok
     if not is_ok:
         raise typer.Exit(ExitCode.CHECK_FAILED)

@@ -7,6 +7,7 @@ import typer
 
 from whyphi.cli.common import AsJson, connected, listing_group
 from whyphi.cli.explain import report_table
+from whyphi.cli.failures import ExitCode
 from whyphi.cli.terminal import moment, say, say_json, say_table
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ def list_jobs(
         (
             job.id,
             job.kind,
-            f"{job.model.name} {job.model.version}",
+            f"{job.model.name} {job.model.version}" if job.model else "",
             job.status,
             f"{job.progress.done / max(job.progress.total, 1):.0%}",
             moment(job.created_at),
@@ -57,7 +58,9 @@ def wait(
 ) -> None:
     """Follow a job to its end, and show or save its result. Ctrl-C leaves it running."""
     from whyphi.cli.display import present, present_plans
+    from whyphi.cli.verifying import say_verification
     from whyphi.client import Explanation
+    from whyphi.schemas.audit import Verification
     from whyphi.schemas.recourse import Recourse
 
     if output is not None:
@@ -71,6 +74,10 @@ def wait(
         present(client, result, as_json=as_json)
     elif isinstance(result, Recourse):
         present_plans(result, as_json=as_json)
+    elif isinstance(result, Verification):
+        say_verification(result, had_checkpoint=True, as_json=as_json)
+        if not result.ok:
+            raise typer.Exit(ExitCode.CHECK_FAILED)
     else:
         say_json(result)
 

@@ -1,15 +1,15 @@
 """Verifies a store that no server need be running on. It changes nothing there."""
 
+import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
-from whyphi.audit.sealer import kept_checkpoint
-from whyphi.audit.seals import Mark
-from whyphi.audit.verification import verify_chain
+from whyphi.audit.verification import Walk, plan_walk
 from whyphi.cli.terminal import warn
+from whyphi.notebook.progress import ProgressBar, is_watched
 from whyphi.records.record import IdHasher
-from whyphi.schemas.audit import Verification
+from whyphi.schemas.audit import Verification, VerificationRequest
 from whyphi.schemas.errors import NotFound
 from whyphi.service.credentials import ID_HASHES, find_signing_key, read_shared, trusted_keys
 from whyphi.service.operations.maintenance import existing_store
@@ -17,10 +17,11 @@ from whyphi.service.settings import SIGNING_KEY_FILE, Settings, read_settings
 from whyphi.store.upgrade import require_known_revision
 
 
-def verify_store(data_dir: Path, keys: Sequence[bytes], checkpoint: str | None) -> Verification:
+def verify_store(
+    data_dir: Path, keys: Sequence[bytes], request: VerificationRequest
+) -> Verification:
     """Verify a store's chain against `keys`, or else those that a server on it would trust."""
     settings = read_settings(data_dir=data_dir)
-    mark = None if checkpoint is None else Mark.parse(checkpoint)
     if settings.database_url is not None:
         warn("Checking the PostgreSQL store that WHYPHI_DATABASE_URL names.")
     with existing_store(settings, read_only=True) as database:
@@ -29,8 +30,15 @@ def verify_store(data_dir: Path, keys: Sequence[bytes], checkpoint: str | None) 
             secret = read_shared(connection, ID_HASHES)
         if secret is None:
             raise NotFound("The store lacks its secrets: it was never served, or has been altered.")
-        marks = [*filter(None, (mark, kept_checkpoint(data_dir)))]
-        return verify_chain(database, IdHasher(secret), keys or _own_keys(settings), marks)
+        keys = keys or _own_keys(settings)
+        state = plan_walk(database, keys, request, data_dir)
+        walk, show_at = Walk(database, IdHasher(secret), keys, state), 0.0
+        with closing(ProgressBar(is_watched())) as bar:
+            for _ in walk.steps():
+                if time.monotonic() >= show_at:
+                    bar.show("running", state.done, state.total, "records", None)
+                    show_at = time.monotonic() + 0.25
+        return walk.result()
 
 
 def _own_keys(settings: Settings) -> list[bytes]:

@@ -18,12 +18,14 @@ def parse_public_key(text: str) -> bytes:
     return bytes.fromhex(text)
 
 
-def read_checkpoint(given: str) -> str:
+def read_checkpoint(given: str | None, option: str) -> str | None:
+    if given is None:
+        return None
     # Unlike pathlib, this takes a checkpoint itself for a name that doesn't exist.
     is_file = os.path.isfile(given)  # noqa: PTH113
     text = Path(given).read_text("utf-8-sig", errors="replace") if is_file else given
     if not re.fullmatch(r"[0-9a-f.]{1,1000}", text.strip()):
-        raise invalid_field("--checkpoint", "This is neither a checkpoint nor a file of just one.")
+        raise invalid_field(option, "This is neither a checkpoint nor a file of just one.")
     return text.strip()
 
 
@@ -68,6 +70,7 @@ def say_verification(result: Verification, had_checkpoint: bool, as_json: bool) 
         f"The chain {'verifies' if result.ok else 'FAILS'}. Records: {result.records:,} "
         f"({result.erased:,} erased, {result.unsealed:,} not yet sealed). Seals: {result.seals:,}."
     )
+    say(result.span.in_words())
     _say_findings(result.findings)
     say(f"Public key: {', '.join(result.public_keys)}")
     if not had_checkpoint:

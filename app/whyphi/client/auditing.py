@@ -6,7 +6,7 @@ from typing import Unpack
 
 from pydantic import RootModel
 
-from whyphi.client.exchange import route
+from whyphi.client.exchange import parse, route
 from whyphi.client.files import FilePath, replacing
 from whyphi.client.options import Id, RecordFilters, SearchFilters, given, search_query
 from whyphi.client.results import ExplanationRecord, RecordPage
@@ -14,6 +14,7 @@ from whyphi.client.session import Session, json_call
 from whyphi.client.steps import Call, Steps, operation
 from whyphi.schemas.audit import ActPage, Checkpoint, Erasure, Hold, HoldList, Verification
 from whyphi.schemas.errors import InvalidInput
+from whyphi.schemas.jobs import Job
 from whyphi.schemas.keys import Key, KeyList, NewKey, Role
 from whyphi.schemas.records import RefusalRecord, Replay
 from whyphi.schemas.recourse import RecoursePage, RecourseRecord
@@ -64,9 +65,23 @@ class Auditing(Session):
         return self._ask(call, Replay)
 
     @operation
-    def verify(self, checkpoint: str | None = None) -> Steps[Verification]:
-        """Check every record against the chain. An earlier checkpoint also shows a cut-off tail."""
-        return self._get(Verification, "/audit/verify", checkpoint=checkpoint)
+    def verify(
+        self, checkpoint: str | None = None, *, after: str | None = None
+    ) -> Steps[Verification]:
+        """Check the records against the chain, and follow the job if it becomes one.
+
+        An earlier `checkpoint` also shows a cut-off tail. `after` is a checkpoint to start from.
+        """
+        return self._get(Verification, "/audit/verify", checkpoint=checkpoint, after=after)
+
+    @operation
+    def submit_verification(
+        self, checkpoint: str | None = None, *, after: str | None = None
+    ) -> Steps[Job]:
+        """Start `verify` as a job, and return at once. `wait` gives its result."""
+        query = given({"checkpoint": checkpoint, "after": after})
+        call = Call("GET", "/audit/verify", query, {"Prefer": "respond-async"})
+        return parse((yield from self._send(call)), Job)
 
     @operation
     def checkpoint(self) -> Steps[Checkpoint]:

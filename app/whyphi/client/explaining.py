@@ -33,6 +33,7 @@ from whyphi.client.options import (
 from whyphi.client.results import BatchExplanation, Explanation
 from whyphi.client.session import Session
 from whyphi.client.steps import Call, Steps, operation, work
+from whyphi.schemas.audit import Verification
 from whyphi.schemas.cohorts import Backtest
 from whyphi.schemas.errors import invalid_field
 from whyphi.schemas.explanations import DecisionColumns, RowFacts
@@ -43,6 +44,8 @@ from whyphi.schemas.registry import ModelVersion
 from whyphi.schemas.signature import Feature
 from whyphi.tables.columns import plain_value
 from whyphi.tables.table import Table, as_plain_rows, as_table, is_pandas
+
+JobResult = Explanation | BatchExplanation | Replay | Backtest | Recourse | Verification
 
 _IDS = ("decision_id", "subject_id")
 _MEDIA_TYPES = {
@@ -170,17 +173,16 @@ class Explaining(Session):
         return self._get(Job, route("jobs", job_id))
 
     @operation
-    def wait(
-        self, job_id: str
-    ) -> Steps[Explanation | BatchExplanation | Replay | Backtest | Recourse]:
+    def wait(self, job_id: str) -> Steps[JobResult]:
         """Follow a job to its end, and return its result or raise its error."""
         job = yield from self._follow(job_id)
-        kinds: dict[str, type[Explanation | BatchExplanation | Replay | Backtest | Recourse]] = {
+        kinds: dict[str, type[JobResult]] = {
             "explanation": Explanation,
             "batch": BatchExplanation,
             "replay": Replay,
             "backtest": Backtest,
             "recourse": Recourse,
+            "verification": Verification,
         }
         result: Any = yield from self._get(kinds[job.kind], route("jobs", job_id, "result"))
         return result  # type: ignore[no-any-return]

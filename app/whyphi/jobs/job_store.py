@@ -16,6 +16,7 @@ from whyphi.store.tables import OPEN_STATUSES, job_parts, jobs
 
 PartKind = Literal["brief", "rows", "sums"]
 SPEC: PartKind = "brief"  # the stored name of the part that holds a job's spec
+VERIFICATION = "verification"  # the kind of job that the `Verifier` runs, and not the dispatcher
 
 IS_OPEN = jobs.c.status.in_(OPEN_STATUSES)
 IS_LIVE = job_parts.c.data.is_not(None)
@@ -47,11 +48,12 @@ def count_open(connection: Connection) -> int:
     return connection.scalar(select(func.count()).where(IS_OPEN)) or 0
 
 
-def accepted_jobs(database: Database) -> Sequence[StoredRow]:
+def accepted_jobs(database: Database, *, verifications: bool = False) -> Sequence[StoredRow]:
     """The jobs that have not ended, oldest first."""
     wanted = select(jobs.c.id, jobs.c.holder, jobs.c.epoch, jobs.c.lease_until)
+    kind = jobs.c.kind == VERIFICATION if verifications else jobs.c.kind != VERIFICATION
     with database.read() as connection:
-        return sorted(connection.execute(wanted.where(_IS_ACCEPTED)).all())
+        return sorted(connection.execute(wanted.where(_IS_ACCEPTED, kind)).all())
 
 
 def claim(database: Database, job_id: str, holder: str, seconds: float) -> StoredRow | None:

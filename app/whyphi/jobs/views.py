@@ -6,6 +6,7 @@ import orjson
 from sqlalchemy import ColumnElement, select
 
 from whyphi.cohorts import backtest
+from whyphi.jobs.job_store import VERIFICATION
 from whyphi.records.batches import read_pieces, render_batch
 from whyphi.records.erasure import ERASED_ROW
 from whyphi.records.issuing import RequestMetadata, RowJSON
@@ -113,9 +114,11 @@ def read_result(database: Database, job: StoredRow) -> dict[str, Any]:
 
 
 def _readable(caller: Caller) -> list[ColumnElement[bool]]:
-    conditions = [jobs.c.status != "staging"]
+    conditions, is_verification = [jobs.c.status != "staging"], jobs.c.kind == VERIFICATION
+    if not caller.can("audit"):
+        conditions.append(~is_verification)
     if caller.models is not None:
-        conditions.append(jobs.c.model.in_(caller.models))
+        conditions.append(jobs.c.model.in_(caller.models) | is_verification)
     if not caller.can("investigate"):
         conditions.append(jobs.c.caller == caller.id)
     return conditions

@@ -32,8 +32,35 @@ class Finding(Response):
     seal: int | None = None
 
 
+class VerificationRequest(Request):
+    checkpoint: str | None = Field(
+        default=None, description="An earlier one, which the chain must still contain."
+    )
+    after: str | None = Field(
+        default=None, description="A checkpoint. Only the seals and records after it are checked."
+    )
+
+
+class Span(Response):
+    """The seals and records that were checked. Each `after` is left out, and each `last` is not."""
+
+    whole: bool = Field(description="It starts where the chain does.")
+    after_seal: int
+    last_seal: int
+    after_position: int
+    last_position: int
+
+    def in_words(self) -> str:
+        end = f"seal {self.last_seal:,} and position {self.last_position:,}"
+        if self.whole:
+            return f"This covers the whole chain, up to {end}."
+        start = f"seal {self.after_seal:,} and position {self.after_position:,}"
+        return f"This covers only what comes after {start}, up to {end}."
+
+
 class Verification(Response):
     ok: bool
+    span: Span = Field(description="The counts and findings are of this part of the chain alone.")
     records: int
     erased: int
     unsealed: int = Field(description="The newest records, which no seal covers yet.")

@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from whyphi.schemas.audit import Verification
 from whyphi.schemas.base import Name, Response
 from whyphi.schemas.cohorts import Backtest
 from whyphi.schemas.errors import Problem
@@ -13,23 +14,24 @@ from whyphi.schemas.records import Paging, Replay
 from whyphi.schemas.recourse import Recourse
 
 JobStatus = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+JobResult = Explanation | BatchExplanation | Replay | Recourse | Backtest | Verification
 
 
 class Progress(Response):
     done: int
     total: int
-    unit: Literal["evaluations", "rows"]
+    unit: Literal["evaluations", "rows", "records"]
     seconds_left: float | None = Field(description="An estimate, once there is one.")
 
 
 class Job(Response):
     id: str
-    kind: Literal["explanation", "batch", "replay", "recourse", "backtest"]
+    kind: Literal["explanation", "batch", "replay", "recourse", "backtest", "verification"]
     created_at: datetime
-    model: ModelLabel
+    model: ModelLabel | None = Field(description="`null` for a verification.")
     status: JobStatus
     progress: Progress
-    result: Explanation | BatchExplanation | Replay | Recourse | Backtest | None = Field(
+    result: JobResult | None = Field(
         description="What the request would have got inline. `null` in a list, and for a large "
         "batch or backtest: `GET /jobs/{id}/result` always has it."
     )

@@ -14,6 +14,7 @@ from sqlalchemy import Connection, select, update
 
 from whyphi.audit.sealer import Sealer
 from whyphi.cohorts.index import DecisionIndex
+from whyphi.jobs.verifier import Verifier
 from whyphi.records.record import IdHasher
 from whyphi.records.recorder import Recorder
 from whyphi.registry.cache import EngineCache
@@ -82,6 +83,7 @@ class Service:
         self.sealer = Sealer(self.database, settings.data_dir, key, trusted_keys(settings, key))
         # Kept in the store, whose payloads show the ids anyway. Were it lost, so would holds be.
         self.hasher = IdHasher(stored_secret(self.database, ID_HASHES))
+        self.verifier = Verifier(self.database, self.hasher, self.sealer, settings)
         self.memory = StoreCache(self.database)
         self.cache = EngineCache(
             partial(get_blob, self.database),

@@ -210,7 +210,7 @@ jobs = Table(
     Column("holder", Text),
     Column("seconds_left", Double),
     Column("error", Text),  # a `Problem`
-    Column("replay", Text),  # a `Replay`
+    Column("replay", Text),  # a `Replay`, or a verification's signed state and then its result
 )
 Index("jobs_caller", jobs.c.caller, jobs.c.id)
 

@@ -3,25 +3,36 @@ from typing import Annotated
 from fastapi import Query, Request, Response
 
 from whyphi.api.openapi import BINARY, json_request
-from whyphi.http.bodies import json_body
+from whyphi.api.routes.jobs import ACCEPTED, PREFER, accepted
+from whyphi.http.bodies import json_body, prefers_job
 from whyphi.http.guard import allow, context, new_router
 from whyphi.http.responses import file_response
-from whyphi.schemas.audit import ActPage, Checkpoint, ExportRequest, Verification
-from whyphi.schemas.base import Request as Strict
+from whyphi.schemas.audit import (
+    ActPage,
+    Checkpoint,
+    ExportRequest,
+    Verification,
+    VerificationRequest,
+)
+from whyphi.schemas.jobs import Job
 from whyphi.schemas.records import Paging
 from whyphi.service.records import auditing
 
 router = new_router("Audit")
 
 
-class VerifyQuery(Strict):
-    checkpoint: str | None = None
-
-
-@router.get("/audit/verify", openapi_extra=allow("audit"))
-async def verify(request: Request, query: Annotated[VerifyQuery, Query()]) -> Verification:
-    """Check every record against the chain. An earlier checkpoint also shows a cut-off tail."""
-    return await auditing.verify(*context(request), query.checkpoint)
+@router.get(
+    "/audit/verify",
+    response_model=Verification,
+    responses=ACCEPTED,
+    openapi_extra=allow("audit", parameters=[PREFER]),
+)
+async def verify(
+    request: Request, query: Annotated[VerificationRequest, Query()]
+) -> Verification | Response:
+    """Check the records against the chain. A large span becomes a job."""
+    answer = await auditing.verify(*context(request), query, prefer_job=prefers_job(request))
+    return accepted(answer) if isinstance(answer, Job) else answer
 
 
 @router.get("/audit/checkpoint", openapi_extra=allow("audit"))

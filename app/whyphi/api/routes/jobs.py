@@ -5,11 +5,7 @@ from fastapi import Query, Request, Response
 from whyphi.api.openapi import BINARY
 from whyphi.http.guard import allow, context, new_router
 from whyphi.http.responses import accepted_format, body_response, json_response
-from whyphi.schemas.cohorts import Backtest
-from whyphi.schemas.explanations import BatchExplanation, Explanation
-from whyphi.schemas.jobs import Job, JobPage, JobSearch
-from whyphi.schemas.records import Replay
-from whyphi.schemas.recourse import Recourse
+from whyphi.schemas.jobs import Job, JobPage, JobResult, JobSearch
 from whyphi.service.explain import jobs, pipeline
 
 router = new_router("Jobs")
@@ -58,7 +54,7 @@ async def get_job(request: Request, id: str, wait: Annotated[float, _WAIT] = 0) 
     return json_response({**outline, "result": data["result"]})
 
 
-@router.delete("/jobs/{id}", openapi_extra=allow("explain"))
+@router.delete("/jobs/{id}", openapi_extra=allow("read"))
 async def cancel_job(request: Request, id: str) -> Job:
     """Cancel a job. One that has ended stays as it is."""
     return await jobs.cancel_job(*context(request), id)
@@ -66,7 +62,7 @@ async def cancel_job(request: Request, id: str) -> Job:
 
 @router.get(
     "/jobs/{id}/result",
-    response_model=Explanation | BatchExplanation | Replay | Recourse | Backtest,
+    response_model=JobResult,
     responses={200: {"content": TABLES}},
     openapi_extra=allow("read"),
 )

@@ -10,6 +10,7 @@ from whyphi.explain.plan import Plan
 from whyphi.jobs import job_store, views
 from whyphi.jobs.spec import JobSpec
 from whyphi.jobs.staging import Staging
+from whyphi.jobs.verifier import is_verification
 from whyphi.records.issuing import Chunk
 from whyphi.records.record import Record
 from whyphi.records.search import StoredRow
@@ -35,7 +36,7 @@ async def await_job(service: Service, caller: Caller, job_id: str, wait: float) 
     while True:
         job = await service.pools["light"].run(views.find, service.database, job_id, caller)
         if job.status not in OPEN_STATUSES or time.monotonic() >= deadline:
-            return await service.pools["light"].run(views.describe, service.database, job)
+            return await service.pools["light"].run(_describe, service, job)
         await asyncio.sleep(min(pause, deadline - time.monotonic()))
         pause = min(1.5 * pause, _LONGEST_PAUSE)
 
@@ -47,7 +48,7 @@ def list_jobs(service: Service, caller: Caller, wanted: JobSearch) -> JobPage:
     return JobPage(**views.search(service.database, wanted, caller))
 
 
-@use_case("explain")
+@use_case("read")
 def cancel_job(service: Service, caller: Caller, job_id: str) -> Job:
     """Cancel a job. One that has ended stays as it is."""
     job = views.find(service.database, job_id, caller)
@@ -64,11 +65,13 @@ def get_result(service: Service, caller: Caller, job_id: str) -> dict[str, Any] 
     """What the request would have got or raised inline. None for a batch: see `get_batch`."""
     job = views.find(service.database, job_id, caller)
     views.check_ended(job)
+    if is_verification(job.id) and job.status == "succeeded":
+        return service.verifier.read_result(job).model_dump()
     if job.kind == "batch" and job.status == "succeeded":
         return None
     if job.kind == "backtest" and job.status == "succeeded":
         return views.read_result(service.database, job)
-    described = views.describe(service.database, job)
+    described = _describe(service, job)
     if described["error"] is not None:
         raise from_problem(Problem(**described["error"]))
     if job.status == "cancelled":
@@ -101,4 +104,11 @@ def open_job(service: Service, request_id: str) -> Job | None:
 
 
 def _as_job(service: Service, job: StoredRow) -> Job:
-    return Job(**views.describe(service.database, job))
+    return Job(**_describe(service, job))
+
+
+def _describe(service: Service, job: StoredRow) -> views.JobData:
+    if job.status != "succeeded" or not is_verification(job.id):
+        return views.describe(service.database, job)
+    result = service.verifier.read_result(job).model_dump()
+    return {**views.describe(service.database, job, with_result=False), "result": result}

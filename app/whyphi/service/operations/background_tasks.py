@@ -33,6 +33,7 @@ class BackgroundTasks:
             (self._expire, 60.0),
             (service.decisions.forget_erased, 0.5),
             (self._dispatch, 0.0),
+            (partial(service.verifier.run_next, self._stopping), 0.25),
             (self._dispatcher.renew_leases, service.settings.job_lease_seconds / 4),
             (partial(job_store.sweep, service.database), 1.0),
         )

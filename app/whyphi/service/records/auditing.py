@@ -4,22 +4,36 @@ from tempfile import TemporaryFile
 from typing import BinaryIO
 
 from whyphi.audit.bundles import BundleWriter
-from whyphi.audit.sealer import kept_checkpoint
-from whyphi.audit.seals import Mark
-from whyphi.audit.verification import verify_chain
+from whyphi.audit.verification import Walk, plan_walk
+from whyphi.jobs import views
 from whyphi.records import acts
-from whyphi.schemas.audit import ActPage, Checkpoint, ExportRequest, Verification
+from whyphi.schemas.audit import (
+    ActPage,
+    Checkpoint,
+    ExportRequest,
+    Verification,
+    VerificationRequest,
+)
 from whyphi.schemas.errors import NotFound
+from whyphi.schemas.jobs import Job
 from whyphi.schemas.keys import Caller
 from whyphi.schemas.records import Paging
 from whyphi.service.core import Service, use_case
 
+MOST_RECORDS_INLINE = 250_000  # about five seconds
+
 
 @use_case("audit", "long")
-def verify(service: Service, caller: Caller, checkpoint: str | None) -> Verification:
-    given = None if checkpoint is None else Mark.parse(checkpoint)
-    marks = filter(None, (given, kept_checkpoint(service.settings.data_dir)))
-    return verify_chain(service.database, service.hasher, service.sealer.public_keys, [*marks])
+def verify(
+    service: Service, caller: Caller, request: VerificationRequest, *, prefer_job: bool = False
+) -> Verification | Job:
+    """A job if the span is large, or if the caller prefers one."""
+    database, keys = service.database, service.sealer.public_keys
+    state = plan_walk(database, keys, request, service.settings.data_dir)
+    if not prefer_job and state.total <= MOST_RECORDS_INLINE:
+        return Walk(database, service.hasher, keys, state).run()
+    job = views.find(database, service.verifier.submit(caller, state), caller)
+    return Job(**views.describe(database, job, with_result=False))
 
 
 @use_case("audit")

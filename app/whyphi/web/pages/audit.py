@@ -1,12 +1,19 @@
 """Verification, exports, and the acts of administrators."""
 
 from whyphi.http.responses import file_response
-from whyphi.schemas.audit import Erasure, ErasureRequest, ExportRequest, Verification
+from whyphi.schemas.audit import (
+    Erasure,
+    ErasureRequest,
+    ExportRequest,
+    Verification,
+    VerificationRequest,
+)
 from whyphi.schemas.errors import InvalidInput
+from whyphi.schemas.jobs import Job
 from whyphi.schemas.records import Paging
 from whyphi.service.models import registry
 from whyphi.service.records import auditing, erasing
-from whyphi.web.visits import Pages, Response, Visit
+from whyphi.web.visits import Pages, Response, Visit, redirect
 
 pages = Pages()
 
@@ -18,8 +25,11 @@ async def show_audit(visit: Visit) -> Response:
 
 @pages.post("/console/audit/verify", "audit")
 async def verify(visit: Visit) -> Response:
-    checkpoint = visit.fields.get("checkpoint", "").strip() or None
-    return await _page(visit, await auditing.verify(*visit.context, checkpoint))
+    given = {name: visit.fields.get(name, "").strip() or None for name in ("checkpoint", "after")}
+    answer = await auditing.verify(*visit.context, VerificationRequest(**given))
+    if isinstance(answer, Job):
+        return redirect(f"/console/jobs/{answer.id}")
+    return await _page(visit, answer)
 
 
 @pages.post("/console/audit/export", "audit")

@@ -24,7 +24,7 @@ async def show_job(visit: Visit) -> Response:
     return await visit.page("job.html", job=job)
 
 
-@pages.post("/console/jobs/{id}/cancel", "explain")
+@pages.post("/console/jobs/{id}/cancel", "read")
 async def cancel_job(visit: Visit) -> Response:
     job = await jobs.cancel_job(*visit.context, visit.part("id"))
     return redirect(f"/console/jobs/{job.id}")
