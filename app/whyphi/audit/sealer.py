@@ -33,6 +33,8 @@ CHECKPOINT_FILE = "latest.checkpoint"
 RECORDS_PER_SEAL = 1000
 # Longer than a writer waits for its turn, so that a busy store doesn't count as stalled.
 STALLED_SECONDS = 30
+# A replica that is running seals many times within this.
+HANDOVER_SECONDS = 5
 
 
 def last_seal(connection: Connection) -> Seal | None:
@@ -91,6 +93,7 @@ class Sealer:
         # One connection throughout, so that a failover can't come between reading and sealing.
         with self._lock, self._database.read() as connection:
             head, settled = self._trusted_head(connection), settled_position(connection)
+            head = self._wait_for_handover(connection, head, settled)
             while seal := self._next_seal(connection, head, settled):
                 try:
                     with self._database.alone_on_sqlite():
@@ -105,6 +108,23 @@ class Sealer:
                 self._progressed_at = time.monotonic()
             self._progressed_at = time.monotonic()
             return head
+
+    def _wait_for_handover(
+        self, connection: Connection, head: Seal | None, settled: int
+    ) -> Seal | None:
+        """After a change of key, leave the sealing to replicas with the former key while any runs.
+
+        They couldn't tell a seal by the new key from a forgery. Returns the last seal.
+        """
+        own, since = self.key.public_key().public_bytes_raw(), time.monotonic()
+        while head and head.public_key != own and head.last_position < settled:
+            if time.monotonic() - since > HANDOVER_SECONDS:
+                break
+            time.sleep(0.05)
+            if (latest := self._trusted_head(connection)) != head:
+                head = latest
+                since = self._progressed_at = time.monotonic()
+        return head
 
     def _next_seal(
         self, connection: Connection, previous: Seal | None, settled: int
