@@ -9,10 +9,12 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from operator import attrgetter
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from whyphi.jobs import job_store
-from whyphi.jobs.pools import LocalPool, Pool, WorkerDied
+from whyphi.jobs.pools import OVERDUE_SECONDS, LocalPool, Pool, WorkerDied
 from whyphi.jobs.runs import Block, JobRun
 from whyphi.jobs.settings import JobSettings
 from whyphi.jobs.worker import FAULT, Outcome, WorkerConfig, trace_of
@@ -27,6 +29,7 @@ _LOCK_FILE = "jobs.lock"
 _CRASHES = 3
 _REMOTE_FAILURES = 6  # with pauses of 1, 2, 4, 8 and 16 seconds
 _BLOCKS_HELD_PER_WORKER = 4
+_SPARE_WORKERS = 2  # beyond the pool's size, while blocks are overdue
 # A block that nobody wants may finish within this time, which spares its worker a restart.
 _GRACE_SECONDS = 0.75
 _CRASHED = WhyphiError(
@@ -59,6 +62,7 @@ class Dispatcher:
         self._runs: dict[str, JobRun] = {}
         self._out: dict[Future[Outcome], tuple[JobRun, Block]] = {}
         self._unwanted: dict[Future[Outcome], float] = {}  # each with the end of its grace
+        self._sent_at: WeakKeyDictionary[Future[Outcome], float] = WeakKeyDictionary()
 
     def turn(self) -> None:
         if not self._leads():
@@ -70,6 +74,9 @@ class Dispatcher:
             with self._isolating_failures(run):
                 if run.absorb():
                     self._news.set()
+                elif failure := self._open_pool().failure:
+                    logger.error("The job %s failed: %s", run.lease.job_id, failure.detail)
+                    run.fail(failure)
 
     def renew_leases(self) -> None:
         if self._runs:
@@ -98,11 +105,15 @@ class Dispatcher:
         for job in accepted:
             is_free = job.holder == self._name or job.lease_until < time.time()
             # A replica that can't reach its workers leaves new jobs to the others.
-            if is_free and job.id not in self._runs and self._open_pool().size:
+            if is_free and job.id not in self._runs and self._can_settle_jobs():
                 seconds = self._settings.job_lease_seconds
                 if claimed := job_store.claim(self._database, job.id, self._name, seconds):
                     with suppress(job_store.Superseded):
                         self._runs[job.id] = JobRun(self._database, self._recorder, claimed)
+
+    def _can_settle_jobs(self) -> bool:
+        pool = self._open_pool()
+        return bool(pool.size or pool.failure)
 
     def _open_pool(self) -> Pool:
         if self._pool is None:
@@ -151,11 +162,18 @@ class Dispatcher:
                 run.fail(outcome.failure)
 
     def _send(self) -> None:
-        """Each free worker goes to the job that has the fewest, and then has waited the longest."""
+        """Give blocks to the free workers. A spare worker is only for a model that has no other."""
         wanting = list(self._runs.values())
-        while wanting and len(self._out) + len(self._unwanted) < (size := self._open_pool().size):
+        while wanting and (size := self._open_pool().size):
             shares = Counter(run for run, _ in self._out.values())
-            run = min(wanting, key=lambda each: (shares[each], each.last_turn))
+            calls, now = [*self._out, *self._unwanted], time.monotonic()
+            overdue = sum(now - self._sent_at[call] > OVERDUE_SECONDS for call in calls)
+            if len(calls) >= size:
+                served = {run.model for run in shares}
+                wanting = [run for run in wanting if run.model not in served]
+            if not wanting or len(calls) >= size + min(overdue, _SPARE_WORKERS):
+                return
+            run = self._next_in_turn(wanting, shares)
             # Blocks that can't be made short leave a worker for the other jobs.
             long_blocks = sum(count for each, count in shares.items() if each.has_long_blocks)
             is_sent = False
@@ -164,6 +182,20 @@ class Dispatcher:
                     is_sent = self._send_one(run, size)
             if not is_sent:
                 wanting.remove(run)
+
+    def _next_in_turn(self, wanting: list[JobRun], shares: Counter[JobRun]) -> JobRun:
+        """Choose a key, then one of its models, then one of that model's jobs.
+
+        Each time it is the one that has the fewest workers, and then has waited the longest.
+        """
+        for group_of in map(attrgetter, ("caller", "model", "lease")):
+            standing: dict[object, tuple[int, float]] = {}
+            for run in self._runs.values():
+                workers, last_turn = standing.get(group_of(run), (0, 0.0))
+                standing[group_of(run)] = workers + shares[run], max(last_turn, run.last_turn)
+            first = min(map(group_of, wanting), key=standing.__getitem__)
+            wanting = [run for run in wanting if group_of(run) == first]
+        return wanting[0]
 
     def _send_one(self, run: JobRun, workers: int) -> bool:
         block = run.next_block(_BLOCKS_HELD_PER_WORKER * workers)
@@ -176,7 +208,7 @@ class Dispatcher:
         task.files = {sha256: get_blob(self._database, sha256) for sha256 in block.wanted_files}
         future = self._open_pool().submit(task)
         block.is_out = True
-        self._out[future] = run, block
+        self._out[future], self._sent_at[future] = (run, block), time.monotonic()
         future.add_done_callback(lambda _: self._news.set())
         return True
 

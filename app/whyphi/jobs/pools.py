@@ -1,8 +1,7 @@
 """What the dispatcher needs of a pool of workers, and the default pool of local processes."""
 
 import os
-from collections.abc import Callable
-from concurrent.futures import BrokenExecutor, Executor, Future, InvalidStateError
+from concurrent.futures import BrokenExecutor, Future, InvalidStateError
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -11,6 +10,10 @@ from loky.backend.context import LokyContext
 
 from whyphi.jobs.processes import start_local_worker
 from whyphi.jobs.worker import Outcome, Task, run_block
+from whyphi.schemas.errors import Problem
+
+OVERDUE_SECONDS = 5
+"""A block that has run this long may be hung, so a pool can then run another beside it."""
 
 _ENVIRONMENT = {
     **{f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL", "NUMBA")},
@@ -26,7 +29,11 @@ class WorkerDied(Exception):
 class Pool(Protocol):
     @property
     def size(self) -> int:
-        """How many blocks can run at once just now."""
+        """How many blocks can run at once just now, apart from those that are overdue."""
+
+    @property
+    def failure(self) -> Problem | None:
+        """Why jobs should fail rather than wait for a worker, if they should."""
 
     def submit(self, task: Task) -> Future[Outcome]:
         """The future raises `WorkerDied`, or is cancelled if the block was lost in another way."""
@@ -37,10 +44,8 @@ class Pool(Protocol):
     def close(self) -> None: ...
 
 
-def relay(
-    executor: Executor, death: type[Exception], work: Callable[..., Outcome], *arguments: Any
-) -> Future[Outcome]:
-    """Submits work. The future is as `Pool.submit` describes, and can be cancelled at any time."""
+def relay(call: Future[Outcome], death: type[Exception]) -> Future[Outcome]:
+    """Follow an executor's future with one as `Pool.submit` describes, which can be cancelled."""
     relayed: Future[Outcome] = Future()
 
     def pass_on(original: Future[Outcome]) -> None:
@@ -52,7 +57,7 @@ def relay(
             else:
                 relayed.set_result(original.result())
 
-    executor.submit(work, *arguments).add_done_callback(pass_on)
+    call.add_done_callback(pass_on)
     return relayed
 
 
@@ -64,12 +69,15 @@ class LocalPool:
 
     def __init__(self, size: int, niceness: int) -> None:
         self.size = size
+        self.failure = None
         self._niceness = niceness
         self._last_calls: dict[Any, Future[Outcome]] = {}  # by executor, the oldest first
 
     def submit(self, task: Task) -> Future[Outcome]:
-        idle = (each for each, call in self._last_calls.items() if call.done())
-        executor = next(idle, None) or ProcessPoolExecutor(
+        idle = [each for each, call in self._last_calls.items() if call.done()]
+        while len(idle) > 1 and len(self._last_calls) > self.size:  # a spare is no longer needed
+            self._end(idle.pop())
+        executor = next(iter(idle), None) or ProcessPoolExecutor(
             max_workers=1,
             context=LokyContext(),  # the default may be that of joblib's copy of loky
             initializer=start_local_worker,
@@ -77,7 +85,7 @@ class LocalPool:
             env=_ENVIRONMENT,
         )
         try:
-            self._last_calls[executor] = relay(executor, BrokenExecutor, run_block, task)
+            self._last_calls[executor] = relay(executor.submit(run_block, task), BrokenExecutor)
         except BrokenExecutor:  # it died earlier
             self._end(executor)
             return self.submit(task)

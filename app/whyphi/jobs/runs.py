@@ -92,6 +92,7 @@ class Block:
 class JobRun:
     def __init__(self, database: Database, recorder: Recorder, job: StoredRow) -> None:
         self.lease = job_store.Lease(job.id, job.epoch)
+        self.caller, self.model = job.caller, job.label  # a label names one version
         self.last_turn = 0.0
         self.has_ended = False
         self._database = database

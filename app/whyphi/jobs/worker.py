@@ -1,5 +1,6 @@
 """What a worker does with a block. It has no store: files come to it on request, and stay."""
 
+import gc
 import threading
 import time
 import traceback
@@ -21,7 +22,7 @@ from whyphi.models.policy import ModelPolicy
 from whyphi.records.issuing import Chunk, issue
 from whyphi.records.record import IdHasher, Record
 from whyphi.records.recourse import issue_recourse
-from whyphi.registry.cache import EngineCache
+from whyphi.registry.cache import EngineCache, give_back_memory
 from whyphi.schemas.errors import InvalidInput, Problem, Unavailable, WhyphiError
 from whyphi.schemas.records import Replay
 from whyphi.schemas.recourse import RecourseQuestion
@@ -91,38 +92,52 @@ class _MissingFile(Exception):
     pass
 
 
+# Jobs with an inline background, whose engine is dear to build and is in no `EngineCache`.
+_InlineJobs = TTLCache[tuple[str, bytes], tuple[JobSpec, Engine, Plan]]
+
+
 class _WorkerCache:
     """All that a worker's process keeps from one block to the next."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        # Kept briefly: the next block is likely of the same job, and an inline background is dear.
-        self._jobs: TTLCache[tuple[str, bytes], tuple[JobSpec, Engine, Plan]] = TTLCache(8, ttl=60)
         # Servers that share a Dask cluster may have different policies, so each has its own models.
-        self._engines: dict[bytes, EngineCache] = {}
+        self._caches: dict[bytes, tuple[EngineCache, _InlineJobs]] = {}
         self._this_thread = threading.local()  # Dask may run several tasks in one process
 
     def open(self, task: Task) -> tuple[JobSpec, Engine, Plan]:
         """Load a task's spec, engine and plan. Raise `_MissingFile` if a needed file is absent."""
         with self._lock:
-            if job := self._jobs.get(task.spec):
+            engines, inline_jobs = self._caches_for(task.config)
+            if job := inline_jobs.get(task.spec):
                 return job
-            engines = self._engines_for(task.config)
         spec = read_spec(*task.spec)
         self._this_thread.files = task.files
         try:
             job = spec, *spec.load(engines)
         finally:
             del self._this_thread.files
-        with self._lock:
-            self._jobs[task.spec] = job
+        if job[1] not in engines:
+            job[1].prepare(job[2])  # so that its size is known
+            with self._lock:
+                inline_jobs[task.spec] = job
         return job
 
-    def _engines_for(self, config: WorkerConfig) -> EngineCache:
-        if (key := _settings_key(config)) not in self._engines:
+    def clear(self) -> None:
+        with self._lock:
+            self._caches.clear()
+
+    def _caches_for(self, config: WorkerConfig) -> tuple[EngineCache, _InlineJobs]:
+        if (key := _settings_key(config)) not in self._caches:
             sizes = {"max_bytes": config.cache_bytes, "memory_budget": config.memory_budget}
-            self._engines[key] = EngineCache(self._read_file, config.policy, **sizes)
-        return self._engines[key]
+            room = config.cache_bytes // 2
+
+            def size_of(job: tuple[JobSpec, Engine, Plan]) -> int:
+                return min(max(job[1].nbytes, room // 8), room)  # so that one to eight fit
+
+            engines = EngineCache(self._read_file, config.policy, **sizes)
+            self._caches[key] = engines, TTLCache(room, ttl=60, getsizeof=size_of)
+        return self._caches[key]
 
     def _read_file(self, sha256: str) -> bytes:
         files: dict[str, bytes] = self._this_thread.files
@@ -132,6 +147,13 @@ class _WorkerCache:
 
 
 _worker_cache = _WorkerCache()
+
+
+def forget_models() -> None:
+    """Free the memory of every model that this process has loaded and is not using."""
+    _worker_cache.clear()
+    gc.collect()
+    give_back_memory(0)
 
 
 def run_block(task: Task) -> Outcome:

@@ -9,7 +9,7 @@ from io import BytesIO
 from typing import Any
 from zipfile import ZipFile
 
-from cachetools import LRUCache
+from cachetools import Cache, LRUCache
 
 from whyphi.explain.background.rows import Background
 from whyphi.explain.engine import Engine
@@ -26,7 +26,7 @@ _PREPARED_AT_ONCE = 2
 # What a worker's Python and libraries take. It ends when its model leaves the cache.
 _WORKER_BYTES = 150 * 2**20
 # glibc keeps what is freed in the pool of the thread that allocated it, until it is told otherwise.
-_give_back_memory = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
+give_back_memory = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
 
 
 @dataclass
@@ -74,6 +74,12 @@ class EngineCache:
     @property
     def nbytes(self) -> int:
         return int(self._entries.currsize)
+
+    def __contains__(self, engine: Engine) -> bool:
+        with self._lock:
+            # Not through `values`, which would count as a use of each entry.
+            entries = (Cache.__getitem__(self._entries, key) for key in self._entries)
+            return any(getattr(each, "engine", None) is engine for each in entries)
 
     def peek(self, version: VersionFacts, background_sha256: str) -> CachedEngine | None:
         """The cached engine, or None if it would have to be loaded."""
@@ -130,7 +136,7 @@ class EngineCache:
                 cached.engine.prepare(plan)
             with self._lock:
                 self._entries[cached.key] = cached
-            _give_back_memory(0)
+            give_back_memory(0)
 
     def _model(self, version: VersionFacts) -> _LoadedModel:
         def load() -> _LoadedModel:
