@@ -19,11 +19,15 @@ services:
       WHYPHI_DATABASE_URL: postgresql://whyphi:${POSTGRES_PASSWORD:?make one with openssl rand -hex 32}@postgres/whyphi
       WHYPHI_DASK_ADDRESS: tcp://scheduler:8786
       WHYPHI_WORKERS: ${WHYPHI_WORKERS:-2}
+      WHYPHI_JOB_WORKERS: ${WHYPHI_JOB_WORKERS:-2}
+      # Dask's workers get these from the API, with each task.
+      WHYPHI_REMOTE_HOSTS: ${WHYPHI_REMOTE_HOSTS:-}
+      WHYPHI_REMOTE_CREDENTIALS: ${WHYPHI_REMOTE_CREDENTIALS:-}
     ports: ["${PUBLISH_AT:-127.0.0.1:8000}:8000"]
     volumes:
       - api:/data  # the latest checkpoint, which shows if the store loses records
       - environments:/environments
-    networks: [outside, store, cluster]
+    networks: [outside, store, cluster, models]
     stop_grace_period: 35s
     depends_on:
       postgres: {condition: service_healthy}
@@ -50,16 +54,20 @@ services:
 
   worker:
     <<: *whyphi
-    command: [dask, worker, "tcp://scheduler:8786", --nworkers, "1", --nthreads, "1", --no-dashboard]
-    networks: [cluster]
+    # With no --host, a worker takes tasks only on the network on which it reaches the scheduler.
+    command: >-
+      dask worker tcp://scheduler:8786 --nworkers 1 --nthreads 1 --no-dashboard
+      --memory-limit ${WORKER_MEMORY:-4GiB}
+    networks: [cluster, models]
     healthcheck: {disable: true}
-    volumes: ["environments:/environments"]  # which the API fills, since it can reach an index
-    deploy: {replicas: 2}
+    volumes: ["environments:/environments"]  # shared, so that each is built once
+    deploy: {replicas: "${WHYPHI_JOB_WORKERS:-2}"}
     depends_on: [scheduler]
 
 # Dask runs whatever it is sent, so nothing but the API can reach it.
 networks:
   outside: {}
+  models: {}  # the workers' way out to remote models. A model server's container can join it
   store: {internal: true}
   cluster: {internal: true}
 

@@ -28,6 +28,16 @@ def test_the_compose_file_names_real_settings():
     }
 
 
+def test_workers_can_reach_remote_models_and_the_scheduler_stays_closed_off():
+    def has_a_way_out(service):
+        networks = [COMPOSE["networks"][name] for name in SERVICES[service]["networks"]]
+        return not all(network.get("internal") for network in networks)
+
+    assert [name for name in SERVICES if has_a_way_out(name)] == ["api", "worker"]
+    assert "store" not in SERVICES["worker"]["networks"]
+    assert "WHYPHI_REMOTE_HOSTS" in SERVICES["api"]["environment"]
+
+
 def test_the_data_directory_outlives_its_container():
     volume, path = SERVICES["api"]["volumes"][0].split(":")
     assert volume in COMPOSE["volumes"]
