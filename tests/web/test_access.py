@@ -209,7 +209,7 @@ def test_a_link_signs_in_once_with_its_makers_role(server):
     assert (winner.get("/").status_code, winner.get("/console/audit").status_code) == (200, 403)
 
 
-@pytest.mark.parametrize("ending", ["revoked", "expired"])
+@pytest.mark.parametrize("ending", ["revoked", "expired", "clock stepped back"])
 def test_sessions_and_links_end(server, ending):
     key = server.new_key("auditor")
     session = Session(server, key["key"])
@@ -217,7 +217,8 @@ def test_sessions_and_links_end(server, ending):
     if ending == "revoked":
         ok(server.http.delete(f"/keys/{key['id']}"), 204)
     else:
-        past = (datetime.now(UTC) - timedelta(seconds=1)).isoformat(timespec="seconds")
+        shift = timedelta(seconds=-1) if ending == "expired" else timedelta(hours=13)
+        past = (datetime.now(UTC) + shift).isoformat(timespec="seconds")
         with server.sql() as connection:
             aging = text("UPDATE sessions SET expires_at = :past WHERE key_sha256 = :key")
             connection.execute(aging, {"past": past, "key": hash_key(key["key"])})

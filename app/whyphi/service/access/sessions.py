@@ -4,7 +4,7 @@ import secrets
 from datetime import UTC, datetime, timedelta
 from typing import Literal, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, delete, insert, select
+from sqlalchemy import ColumnElement, Connection, case, delete, insert, select
 
 from whyphi.schemas.errors import Unauthorized
 from whyphi.schemas.keys import Caller
@@ -18,6 +18,7 @@ LIFETIMES: dict[Kind, timedelta] = {"session": timedelta(hours=12), "link": time
 
 # Of each kind. Past this the oldest go, so that no key can fill the table.
 _MOST_PER_KEY = 1000
+_CLOCK_SKEW = timedelta(minutes=5)  # allowed between replicas
 
 
 class Token(NamedTuple):
@@ -105,4 +106,8 @@ def _spend(service: Service, kind: Kind, token: str) -> str | None:
 
 
 def _has_expired() -> ColumnElement[bool]:
-    return sessions.c.expires_at <= datetime.now(UTC).isoformat(timespec="seconds")
+    """A token from the future has too, or a clock that stepped back would prolong it."""
+    now = datetime.now(UTC).replace(microsecond=0)
+    latest = {kind: (now + life + _CLOCK_SKEW).isoformat() for kind, life in LIFETIMES.items()}
+    expiry = sessions.c.expires_at
+    return (expiry <= now.isoformat()) | (expiry > case(latest, value=sessions.c.kind))

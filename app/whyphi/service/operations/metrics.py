@@ -70,7 +70,7 @@ class Metrics:
         families = self._share()
         for file in self._file.parent.glob("*.json") if self._file else ():
             if file != self._file:
-                is_alive = time.time() - file.stat().st_mtime < _SILENT_SECONDS
+                is_alive = abs(time.time() - file.stat().st_mtime) < _SILENT_SECONDS
                 theirs = orjson.loads(file.read_bytes())
                 families += [each for each in theirs if is_alive or each["type"] != "gauge"]
         # If the store is down, the other metrics matter most just then.
