@@ -5,13 +5,12 @@ import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 from zipfile import BadZipFile, ZipFile
 
 import orjson
 
 from whyphi.audit.bundles import BUNDLE_FORMAT, SIGNED_PREFIX
-from whyphi.audit.periods import SUMMARY, period_findings
+from whyphi.audit.periods import SUMMARY, period_findings, read_lines
 from whyphi.audit.replay import REPLAYABLE_KINDS, Evidence, replay, unavailable
 from whyphi.audit.seals import Seal, is_signed
 from whyphi.audit.verification import MAX_FINDINGS
@@ -114,9 +113,9 @@ def _member_findings(archive: ZipFile, hashes: dict[str, str]) -> Iterator[Findi
 
 
 def _record_findings(archive: ZipFile, keys: Collection[bytes]) -> Iterator[Finding]:
-    sealed = _lines(archive, "seals.jsonl", _SEAL_BYTES)
+    sealed = read_lines(archive, "seals.jsonl", _SEAL_BYTES)
     covered, hashes = 0, {}
-    for row in _lines(archive, "records.jsonl", ("payload_hash", "salt")):
+    for row in read_lines(archive, "records.jsonl", ("payload_hash", "salt")):
         while row["position"] > covered and (fields := next(sealed, None)):
             seal = Seal(**fields)
             covered, hashes = seal.last_position, seal.hashes_by_position()
@@ -150,10 +149,10 @@ def _replays(archive: ZipFile, policy: ModelPolicy) -> Iterator[tuple[str, Repla
             rules[each.sha256] = each.rule
     inline = {
         row["id"]: orjson.loads(row["payload"])["background"]
-        for row in _lines(archive, "records.jsonl")
+        for row in read_lines(archive, "records.jsonl")
         if row["kind"] == "request"
     }
-    for row in _lines(archive, "records.jsonl"):
+    for row in read_lines(archive, "records.jsonl"):
         if row["kind"] in REPLAYABLE_KINDS:
             record = as_record(row["kind"], row["payload"])
             if background := inline.get(request_id_of(row["id"])):
@@ -168,10 +167,3 @@ def _replays(archive: ZipFile, policy: ModelPolicy) -> Iterator[tuple[str, Repla
                     continue
                 with_code.add(version.package_sha256)
             yield row["id"], unavailable(_NOT_RUN)
-
-
-def _lines(archive: ZipFile, name: str, binary: Collection[str] = ()) -> Iterator[dict[str, Any]]:
-    with archive.open(name) as member:
-        for line in member:
-            fields = orjson.loads(line)
-            yield fields | {key: bytes.fromhex(fields[key]) for key in binary}

@@ -65,9 +65,10 @@ class BundleWriter:
             self._add(archive, "seals.jsonl", self._seal_lines(positions))
             left_out = self._add_models(archive, with_data)
             if not is_personal:
-                summary = orjson.dumps(periods.summary_of(archive), option=orjson.OPT_INDENT_2)
-                self._add(archive, periods.SUMMARY, [summary])
-                self._add(archive, periods.DECISIONS, periods.table_of(archive))
+                with periods.summary_and_table(archive) as (summary, table):
+                    text = orjson.dumps(summary, option=orjson.OPT_INDENT_2)
+                    self._add(archive, periods.SUMMARY, [text])
+                    self._add(archive, periods.DECISIONS, table)
             manifest = {
                 "format": BUNDLE_FORMAT,
                 "created_at": now(),

@@ -4,9 +4,9 @@ A table holds decisions of one version. It has the columns of `_COMMON`, one nam
 each player, and one named `value:FEATURE` for each feature, of numbers or of text.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import orjson
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from whyphi.explain.result import Explanations
 
 PHI, VALUE = "phi:", "value:"
+
+Version = TypeVar("Version")  # a number, or a model's name and a number
 
 _LABELS = pa.map_(pa.string(), pa.string())
 _CODES = pa.list_(pa.string())
@@ -41,6 +43,28 @@ _COMMON = {
     "base_value": pa.float64(),
 }
 _EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+def is_repeat(content: Mapping[str, Any]) -> bool:
+    """Whether a parsed payload is marked as a later record of a decision."""
+    return content["answer"].get("repeat_of") is not None
+
+
+def tables_by_version(
+    decisions: Iterable[tuple[Version, int, Mapping[str, Any]]],
+    features: Mapping[Version, Sequence[Feature]],
+) -> dict[Version, pa.Table]:
+    """A table for each version, without the repeats.
+
+    Each decision is its version, its position, and the parsed payload of its explanation.
+    """
+    builders: dict[Version, TableBuilder] = {}
+    for version, position, content in decisions:
+        if not is_repeat(content):
+            if version not in builders:
+                builders[version] = TableBuilder(features[version])
+            builders[version].add(position, content)
+    return {version: encoded(builder.table()) for version, builder in builders.items()}
 
 
 class TableBuilder:

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 from weakref import finalize
 
 import numpy as np
@@ -173,37 +174,21 @@ class DecisionIndex:
                             model.repeats = None
 
     def _read_more(self, connection: Connection, name: str, model: _Model, head: int) -> None:
-        builders: dict[int, columns.TableBuilder] = {}
-        unmarked: dict[int, list[bytes | None]] = {}
         rows, read_to = _next_rows(connection, name, model.read_to, head)
-        for count, (position, version, decision_hash, payload) in enumerate(rows):
-            if count % _ROWS_PER_PAUSE == 0:
-                time.sleep(0)  # lets a waiting request have the GIL
-            content = orjson.loads(payload)
-            if content["answer"].get("repeat_of") is not None:
-                continue
-            if version not in builders:
-                if version not in model.features:
-                    versions = read_model(connection, name).versions
-                    model.features = {each.version: each.features for each in versions}
-                builders[version] = columns.TableBuilder(model.features[version])
-                unmarked[version] = []
-            builders[version].add(position, content)
-            unmarked[version].append(None if "repeat_of" in content["answer"] else decision_hash)
-
+        if any(row.version not in model.features for row in rows):
+            versions = read_model(connection, name).versions
+            model.features = {each.version: each.features for each in versions}
         extended = {}
-        for version, builder in builders.items():
-            hashes = pa.array(unmarked[version], pa.binary())
-            table = builder.table().append_column(_UNMARKED, hashes)
+        for version, table in _tables(rows, model.features).items():
             extended[version] = self._extended(model.segments.get(version, []), table)
-            if hashes.null_count < len(hashes):
+            if table[_UNMARKED].null_count < len(table):
                 model.repeats = None
         model.segments |= extended
         model.read_to = read_to
 
     def _extended(self, segments: list[_Segment], table: pa.Table) -> list[_Segment]:
         """Merges the last segments while they are of like size, so that a row is seldom copied."""
-        segments, tables = [*segments], [columns.encoded(table)]
+        segments, tables = [*segments], [table]
         size = tables[0].nbytes
         while segments and segments[-1].size <= min(2 * size, _SEGMENT_BYTES - size):
             size += segments[-1].size
@@ -246,6 +231,27 @@ def _next_rows(
         size += sum(len(row[-1]) for row in more)
         after = more[-1].position
     return rows, after
+
+
+def _tables(rows: list[StoredRow], features: dict[int, Sequence[Feature]]) -> dict[int, pa.Table]:
+    """The rows' tables by version, with the column `_UNMARKED`."""
+    unmarked: dict[int, bytes | None] = {}
+
+    def parsed() -> Iterator[tuple[int, int, Any]]:
+        for count, (position, version, decision_hash, payload) in enumerate(rows):
+            if count % _ROWS_PER_PAUSE == 0:
+                time.sleep(0)  # lets a waiting request have the GIL
+            content = orjson.loads(payload)
+            if "repeat_of" not in content["answer"]:
+                unmarked[position] = decision_hash
+            yield version, position, content
+
+    return {
+        version: table.append_column(
+            _UNMARKED, pa.array(map(unmarked.get, table["position"].to_pylist()), pa.binary())
+        )
+        for version, table in columns.tables_by_version(parsed(), features).items()
+    }
 
 
 def _unmarked_repeats(model: _Model) -> Integers:

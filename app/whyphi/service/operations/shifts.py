@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
@@ -161,12 +161,11 @@ def _sample(
 
 def _tables(model: RegisteredModel, payloads: Iterable[tuple[int, int, bytes]]) -> list[pa.Table]:
     features = {version.version: version.features for version in model.versions}
-    builders: dict[int, columns.TableBuilder] = {}
-    for position, version, payload in payloads:
-        time.sleep(0)  # lets a waiting request have the GIL
-        content = orjson.loads(payload)
-        if version in features and content["answer"].get("repeat_of") is None:
-            if version not in builders:
-                builders[version] = columns.TableBuilder(features[version])
-            builders[version].add(position, content)
-    return [columns.encoded(builder.table()) for builder in builders.values()]
+
+    def parsed() -> Iterator[tuple[int, int, Any]]:
+        for position, version, payload in payloads:
+            time.sleep(0)  # lets a waiting request have the GIL
+            if version in features:  # or else it was registered a moment ago
+                yield version, position, orjson.loads(payload)
+
+    return [*columns.tables_by_version(parsed(), features).values()]
