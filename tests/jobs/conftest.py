@@ -6,7 +6,7 @@ from tests.support.server import eventually, ok
 
 @pytest.fixture(scope="session")
 def _job_server(tmp_path_factory):
-    with JobServer(tmp_path_factory.mktemp("jobs") / "data", max_open_jobs=4) as server:
+    with JobServer(tmp_path_factory.mktemp("jobs") / "data", max_open_jobs=5) as server:
         yield server.register_models()
 
 

@@ -57,6 +57,7 @@ class Dispatcher:
         self._config = config
         self._news = news
         self._name = secrets.token_hex(8)
+        self._leases = job_store.LeaseTimer(settings.job_lease_seconds)
         self._lock_file = (data_dir / _LOCK_FILE).open("ab")
         self._pool: Pool | None = None
         self._runs: dict[str, JobRun] = {}
@@ -80,7 +81,8 @@ class Dispatcher:
 
     def renew_leases(self) -> None:
         if self._runs:
-            job_store.renew(self._database, self._name, self._settings.job_lease_seconds)
+            until = time.time() + self._settings.job_lease_seconds
+            job_store.renew(self._database, self._name, until)
 
     def close(self) -> None:
         """Jobs are left at their checkpoints, for any replica to take at once."""
@@ -102,12 +104,13 @@ class Dispatcher:
         standing = {job_store.Lease(job.id, job.epoch) for job in accepted}
         for run in [run for run in self._runs.values() if run.lease not in standing]:
             self._drop(run)
+        lapsed = self._leases.lapsed(accepted)
         for job in accepted:
-            is_free = job.holder == self._name or job.lease_until < time.time()
+            is_free = job.holder == self._name or job.id in lapsed
             # A replica that can't reach its workers leaves new jobs to the others.
             if is_free and job.id not in self._runs and self._can_settle_jobs():
                 seconds = self._settings.job_lease_seconds
-                if claimed := job_store.claim(self._database, job.id, self._name, seconds):
+                if claimed := job_store.claim(self._database, job, self._name, seconds):
                     with suppress(job_store.Superseded):
                         self._runs[job.id] = JobRun(self._database, self._recorder, claimed)
 

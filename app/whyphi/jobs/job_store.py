@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, 
 
 from whyphi.records.erasure import blank_if_unused, free_keys
 from whyphi.records.search import StoredRow
-from whyphi.schemas.errors import Problem
+from whyphi.schemas.errors import Overloaded, Problem
 from whyphi.schemas.jobs import JobStatus
 from whyphi.store.database import Database
 from whyphi.store.tables import OPEN_STATUSES, job_parts, jobs
@@ -17,6 +17,8 @@ from whyphi.store.tables import OPEN_STATUSES, job_parts, jobs
 PartKind = Literal["brief", "rows", "sums"]
 SPEC: PartKind = "brief"  # the stored name of the part that holds a job's spec
 VERIFICATION = "verification"  # the kind of job that the `Verifier` runs, and not the dispatcher
+# A job whose next piece doesn't come within this time is taken to have lost its server.
+SECONDS_PER_PIECE = 120
 
 IS_OPEN = jobs.c.status.in_(OPEN_STATUSES)
 IS_LIVE = job_parts.c.data.is_not(None)
@@ -24,6 +26,7 @@ IS_LEFT_OVER = IS_LIVE & job_parts.c.job.not_in(select(jobs.c.id).where(IS_OPEN)
 
 _IS_ACCEPTED = jobs.c.status.in_(("queued", "running"))
 _PARTS_PER_WIPE = 16
+_SLOTS_PER_FREE_SLOT = 4  # that one key may hold: 80 of 100 for the first, and 16 for the next
 
 
 class Superseded(Exception):
@@ -44,6 +47,37 @@ class Lease(NamedTuple):
             yield connection
 
 
+class LeaseTimer:
+    """Tells which leases have lapsed, even if the clock has stepped back since they were written.
+
+    A holder keeps moving its lease's end. So one that stands still for `seconds` has lapsed too.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._first_seen: dict[tuple[str, float], float] = {}
+
+    def lapsed(self, leased: Sequence[StoredRow]) -> set[str]:
+        """The ids of those of these jobs whose leases have lapsed. Pass all of them each time."""
+        now, leases = time.monotonic(), [(job.id, job.lease_until) for job in leased]
+        self._first_seen = {lease: self._first_seen.get(lease, now) for lease in leases}
+        return {
+            job_id
+            for (job_id, until), seen in self._first_seen.items()
+            if until < time.time() or now - seen > self._seconds
+        }
+
+
+def require_slot(connection: Connection, key_id: str, most_open: int) -> None:
+    """Raise `Overloaded` unless this key may have one more open job."""
+    own = connection.scalar(select(func.count()).where(IS_OPEN, jobs.c.caller == key_id)) or 0
+    left = most_open - count_open(connection) - 1
+    if left < 0:
+        raise Overloaded(f"{most_open} jobs are unfinished. Try again later.")
+    if own and own + 1 > _SLOTS_PER_FREE_SLOT * left:
+        raise Overloaded(f"This key has its share of unfinished jobs: {own}. Try again later.")
+
+
 def count_open(connection: Connection) -> int:
     return connection.scalar(select(func.count()).where(IS_OPEN)) or 0
 
@@ -56,20 +90,24 @@ def accepted_jobs(database: Database, *, verifications: bool = False) -> Sequenc
         return sorted(connection.execute(wanted.where(_IS_ACCEPTED, kind)).all())
 
 
-def claim(database: Database, job_id: str, holder: str, seconds: float) -> StoredRow | None:
-    """Take a job's lease and return its row, or None if another holder was quicker."""
+def claim(database: Database, job: StoredRow, holder: str, seconds: float) -> StoredRow | None:
+    """Take the lease of one of `accepted_jobs`, and return the job's whole row.
+
+    Returns None if another holder has taken or renewed the lease since it was read.
+    """
+    is_free = (jobs.c.holder == holder) | (jobs.c.lease_until == job.lease_until)
+    chosen = update(jobs).where(jobs.c.id == job.id, _IS_ACCEPTED, is_free)
     with database.write() as connection:
-        now = time.time()
-        is_free = (jobs.c.holder == holder) | (jobs.c.lease_until < now)
-        chosen = update(jobs).where(jobs.c.id == job_id, _IS_ACCEPTED, is_free)
-        taken = chosen.values(holder=holder, lease_until=now + seconds, epoch=jobs.c.epoch + 1)
+        until = time.time() + seconds
+        taken = chosen.values(holder=holder, lease_until=until, epoch=jobs.c.epoch + 1)
         return connection.execute(taken.returning(jobs)).first()
 
 
-def renew(database: Database, holder: str, seconds: float) -> None:
+def renew(database: Database, holder: str, until: float) -> None:
+    """Move the end of a holder's leases. 0 frees them at once, whatever any clock says."""
     with database.write() as connection:
         held = update(jobs).where(jobs.c.holder == holder, _IS_ACCEPTED)
-        connection.execute(held.values(lease_until=time.time() + seconds))
+        connection.execute(held.values(lease_until=until))
 
 
 def add_part(
@@ -126,21 +164,20 @@ def end(
     wipe(connection, IS_LIVE & (job_parts.c.job == job_id), _PARTS_PER_WIPE)
 
 
-def sweep(database: Database) -> None:
+def sweep(database: Database, timer: LeaseTimer) -> None:
     """Wipe what ended jobs left, and forget those whose server died while it was storing them."""
     with database.read() as connection:
         if connection.scalar(select(job_parts.c.position).limit(1)) is None:
             return
-        is_abandoned = (jobs.c.status == "staging") & (jobs.c.lease_until < time.time())
+        leases = select(jobs.c.id, jobs.c.lease_until).filter_by(status="staging")
+        lapsed = timer.lapsed(staging := connection.execute(leases).all())
+        abandoned = [job._asdict() for job in staging if job.id in lapsed]
         wanted = select(job_parts.c.position).where(IS_LEFT_OVER).limit(1)
-        has_work = (
-            connection.scalar(select(jobs.c.id).where(is_abandoned))
-            or connection.scalar(wanted)
-            or not count_open(connection)
-        )
+        has_work = abandoned or connection.scalar(wanted) or not count_open(connection)
     while has_work:
         with database.write() as connection:
-            connection.execute(delete(jobs).where(is_abandoned))
+            for lease in abandoned:
+                connection.execute(delete(jobs).filter_by(status="staging", **lease))
             has_work = wipe(connection, IS_LEFT_OVER, _PARTS_PER_WIPE)
             # Deleting can leave copies of the neighbouring rows, so it waits until all are empty.
             if not has_work and not count_open(connection):

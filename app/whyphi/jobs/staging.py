@@ -19,7 +19,7 @@ from whyphi.jobs.spec import MANY_ROWS, JobSpec, write_spec
 from whyphi.records.issuing import Chunk
 from whyphi.records.record import IdHasher, Record, insert_records
 from whyphi.records.recorder import AlreadyRecorded, require_parents
-from whyphi.schemas.errors import Conflict, Overloaded, TooLarge, Unavailable
+from whyphi.schemas.errors import Conflict, TooLarge, Unavailable
 from whyphi.schemas.explanations import ModelLabel
 from whyphi.schemas.keys import Caller
 from whyphi.store.database import Database
@@ -27,8 +27,6 @@ from whyphi.store.ids import MAX_ROWS, new_id
 from whyphi.store.tables import jobs
 from whyphi.tables.rows import ParsedRows
 
-# A job whose next piece doesn't come within this time is taken to have lost its server.
-_SECONDS_PER_PIECE = 120
 # All in the rough seconds of one core that `explain.cost` works out.
 _WHOLE_ROW_SECONDS = 0.2  # a row that takes longer is split, if it is enumerated
 UNSPLIT_ROW_SECONDS = 100
@@ -153,14 +151,13 @@ class Staging:
             model=spec.version.name,
             label=spec.version.model_dump_json(include=set(ModelLabel.model_fields)),
             status="staging",
-            lease_until=time.time() + _SECONDS_PER_PIECE,
+            lease_until=time.time() + job_store.SECONDS_PER_PIECE,
             unit="rows",
             **dict.fromkeys(("rows", "rows_done", "done", "total"), 0),
         )
         data = write_spec(spec)
         with self._database.write() as connection:
-            if job_store.count_open(connection) >= self._most_open:
-                raise Overloaded(f"{self._most_open} jobs are unfinished. Try again later.")
+            job_store.require_slot(connection, caller.id, self._most_open)
             connection.execute(job)
             job_store.add_part(connection, lease.job_id, job_store.SPEC, data)
 
@@ -174,7 +171,7 @@ class Staging:
             len(self._parser.unseen),
         )
         data, links = piece.to_bytes(), piece.links(self._hasher)
-        until = time.time() + _SECONDS_PER_PIECE
+        until = time.time() + job_store.SECONDS_PER_PIECE
         with lease.write(self._database, lease_until=until) as connection:
             require_parents(connection, (asked.get("derived_from") for asked in chunk.asked))
             job_store.add_part(connection, lease.job_id, "rows", data, first_row, links)

@@ -22,7 +22,7 @@ from whyphi.jobs.worker import FAULT, trace_of
 from whyphi.records.record import IdHasher
 from whyphi.records.search import StoredRow
 from whyphi.schemas.audit import Verification
-from whyphi.schemas.errors import Conflict, Overloaded, Unavailable
+from whyphi.schemas.errors import Conflict, Unavailable
 from whyphi.schemas.keys import Caller
 from whyphi.store.database import Database
 from whyphi.store.ids import new_id, request_id_of, row_id
@@ -53,10 +53,11 @@ class Verifier:
         self._sealer = sealer
         self._settings = settings
         self._name = secrets.token_hex(8)
+        self._leases = job_store.LeaseTimer(settings.job_lease_seconds)
 
     def submit(self, caller: Caller, state: WalkState) -> str:
         """Store a job, and return its id. This server has the first claim on it."""
-        job_id, most = row_id(new_id(), 0), self._settings.max_open_jobs
+        job_id = row_id(new_id(), 0)
         job = insert(jobs).values(
             id=job_id,
             kind=job_store.VERIFICATION,
@@ -72,8 +73,7 @@ class Verifier:
             **dict.fromkeys(("epoch", "rows", "rows_done", "done"), 0),
         )
         with self._database.write() as connection:
-            if job_store.count_open(connection) >= most:
-                raise Overloaded(f"{most} jobs are unfinished. Try again later.")
+            job_store.require_slot(connection, caller.id, self._settings.max_open_jobs)
             connection.execute(job)
         return job_id
 
@@ -83,9 +83,11 @@ class Verifier:
     def run_next(self, until: Event) -> None:
         """Work on the oldest free job, if there is one, until it ends or `until` is set."""
         name, seconds = self._name, self._settings.job_lease_seconds
-        for waiting in job_store.accepted_jobs(self._database, verifications=True):
-            is_free = waiting.holder == name or waiting.lease_until < time.time()
-            if is_free and (job := job_store.claim(self._database, waiting.id, name, seconds)):
+        accepted = job_store.accepted_jobs(self._database, verifications=True)
+        lapsed = self._leases.lapsed(accepted)
+        for waiting in accepted:
+            is_free = waiting.holder == name or waiting.id in lapsed
+            if is_free and (job := job_store.claim(self._database, waiting, name, seconds)):
                 with suppress(job_store.Superseded):
                     self._run(job, until)
                 return

@@ -15,6 +15,7 @@ from whyphi.records.erasure import expire
 from whyphi.recourse.search import compile_search
 from whyphi.schemas.errors import Unavailable
 from whyphi.service.core import Service
+from whyphi.service.operations.environments import EnvironmentSweeper
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ class BackgroundTasks:
         self._has_history = False  # of expired records
         self._seal = service.sealer.seal_pending
         self._dispatcher = _dispatcher(service)
+        staging_leases = job_store.LeaseTimer(job_store.SECONDS_PER_PIECE)
         tasks = (
             (service.memory.watch, 0.25),
             (self._seal, 0.5),
@@ -35,7 +37,8 @@ class BackgroundTasks:
             (self._dispatch, 0.0),
             (partial(service.verifier.run_next, self._stopping), 0.25),
             (self._dispatcher.renew_leases, service.settings.job_lease_seconds / 4),
-            (partial(job_store.sweep, service.database), 1.0),
+            (partial(job_store.sweep, service.database, staging_leases), 1.0),
+            (EnvironmentSweeper(service.database, service.settings.model_policy()).sweep, 3600.0),
         )
         self._threads = [
             threading.Thread(target=self._run_every, args=task, name="background", daemon=True)

@@ -9,7 +9,9 @@ import shutil
 import site
 import subprocess
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +23,7 @@ from whyphi.models.runtimes.worker.requirements import PYTHON, Requirements
 from whyphi.schemas.errors import ModelRefused
 
 _BUILD_SECONDS = 1800  # PyTorch with its GPU libraries is several gigabytes
+_UNUSED_DAYS = 7
 
 
 class Environment(NamedTuple):
@@ -62,6 +65,32 @@ def server_environment() -> Environment:
     return Environment(base_python(), sites, modules | {"whyphi": whyphi.__file__})
 
 
+def remove_unused(needed: Iterable[Requirements], policy: ModelPolicy) -> None:
+    """Mark the `needed` environments as used, and remove those that nobody has marked for a week.
+
+    Servers that share the directory so keep each other's. `needed` is only read if a mark is due.
+    """
+    root = _root(policy)
+
+    def unmarked(days: int) -> list[Path]:
+        before = time.time() - days * 86400
+        return [each for each in root.glob("[0-9a-f]" * 24) if each.stat().st_mtime < before]
+
+    if not (os.access(root, os.W_OK) and unmarked(1)):
+        return
+    kept = {_directory_of(requirements, policy) for requirements in needed}
+    for directory in kept:
+        _mark_used(directory)
+    removed = set(unmarked(_UNUSED_DAYS)) - kept
+    for directory in removed:
+        with _locked(directory), suppress(FileNotFoundError):  # another process was quicker
+            # Renamed first, so that half of an environment is never taken for a whole one.
+            shutil.rmtree(work := directory.with_suffix(".partial"), ignore_errors=True)
+            shutil.rmtree(directory.rename(work), ignore_errors=True)
+    if removed and (root / "wheels").exists():  # whose hard links would keep the files
+        _uv(["cache", "clean"], {"UV_CACHE_DIR": str(root / "wheels")})
+
+
 def _own_sites() -> list[str]:
     """The entries of `sys.path` that packages are installed in."""
     usual = {*site.getsitepackages(), site.getusersitepackages()}
@@ -85,26 +114,50 @@ def _find_python(version: str) -> str:
 
 def _built(requirements: Requirements, python: str, policy: ModelPolicy) -> Path:
     """Processes that need the same libraries wait for one build, and then share it."""
-    wanted = "\n".join(requirements.to_install())
-    versions = requirements.support | requirements.versions
-    pins = "\n".join(f"{name}=={version}" for name, version in sorted(versions.items()))
-    key = hashlib.sha256(f"{requirements.python}\n{wanted}\n{pins}".encode()).hexdigest()[:24]
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    root = (policy.environment_dir or user_cache / "whyphi/environments").expanduser().absolute()
-    if (target := root / key).exists():
+    target = _directory_of(requirements, policy)
+    if target.exists():
+        _mark_used(target)
         return target
     try:
-        root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with (root / f"{key}.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with _locked(target):
             if not target.exists():
-                _install(wanted, pins, python, target, policy)
+                _install(*_lists_of(requirements), python, target, policy)
     except OSError as error:
         raise ModelRefused(
-            f"The model's libraries can't be installed in {root} ({error.strerror}). The operator "
-            "can set WHYPHI_ENVIRONMENT_DIR to a directory that the server can write."
+            f"The model's libraries can't be installed in {target.parent} ({error.strerror}). The "
+            "operator can set WHYPHI_ENVIRONMENT_DIR to a directory that the server can write."
         ) from error
     return target
+
+
+def _root(policy: ModelPolicy) -> Path:
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return (policy.environment_dir or user_cache / "whyphi/environments").expanduser().absolute()
+
+
+def _lists_of(requirements: Requirements) -> tuple[str, str]:
+    """The projects to install and their pins, one to a line."""
+    versions = requirements.support | requirements.versions
+    pins = "\n".join(f"{name}=={version}" for name, version in sorted(versions.items()))
+    return "\n".join(requirements.to_install()), pins
+
+
+def _directory_of(requirements: Requirements, policy: ModelPolicy) -> Path:
+    text = "\n".join([requirements.python, *_lists_of(requirements)])
+    return _root(policy) / hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+def _mark_used(directory: Path) -> None:
+    with suppress(OSError):  # it may not be built, or be mounted read-only
+        os.utime(directory)
+
+
+@contextmanager
+def _locked(directory: Path) -> Iterator[None]:
+    with directory.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def _install(wanted: str, pins: str, python: str, target: Path, policy: ModelPolicy) -> None:
