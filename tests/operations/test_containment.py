@@ -12,17 +12,20 @@ import pytest
 import skops.io
 from sklearn.neighbors import KNeighborsRegressor
 
-from tests.jobs.support import finish
+from tests.jobs.support import ASYNC, cancel, finish, start
 from tests.operations.support import (
     ROW,
     TABLE,
     answer_on,
     begin_post,
+    explain_line,
     metric,
     register_line,
+    whyphi,
 )
 from tests.support.oracle import brute_force
-from tests.support.server import Server, eventually, ok, problem
+from tests.support.server import ADMIN_KEY, Server, eventually, ok, problem
+from whyphi.client import Client
 
 QUESTION = {"model": "remote", "row": ROW}
 
@@ -81,7 +84,7 @@ def remote():
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, remote):
     settings = {"remote_hosts": remote.host, "remote_timeout_seconds": 300, "max_json_mb": 8}
-    settings |= {"job_workers": 1, "max_open_jobs": 10}
+    settings |= {"job_workers": 1, "max_open_jobs": 10, "job_lease_seconds": 1}
     with Server(tmp_path_factory.mktemp("containment") / "data", **settings) as server:
         register_line(server)
         neighbours = skops.io.dumps(KNeighborsRegressor().fit(TABLE, TABLE.a))
@@ -158,13 +161,62 @@ def test_one_keys_unfinished_bodies_leave_room_for_anothers_largest(server):
         with begin_post(server, "/explain/batch", size) as head:  # which takes no room
             return select.select([head], [], [], 0.1)[0]
 
-    with ExitStack() as callers:
-        held = [
-            callers.enter_context(begin_post(server, "/explain/batch", size, body[:-1]))
-            for _ in range(2)
-        ]
+    def begin():
+        return begin_post(server, "/explain/batch", size, body[:-1])
+
+    with begin() as first, begin() as second:  # a lone key has room for two
+        for each in (second, first):
+            each.sendall(body[-1:])
+            assert answer_on(each)[0] == 200
+    with begin(), begin():
         eventually(is_refused_at_once)
-        problem(server.http.post("/explain/batch", content=body), 429)
         ok(other.post("/explain/batch", content=body))
-        assert not select.select(held, [], [], 0)[0]
     eventually(lambda: server.http.post("/explain/batch", content=body).is_success)
+
+
+def test_hung_jobs_leave_slots_and_a_worker_for_another_key(server, remote):
+    other = server.client_as("explainer")
+    with remote.hanging():
+        held = [start(server.http, QUESTION) for _ in range(8)]
+        problem(server.http.post("/explain", json=QUESTION, headers=ASYNC), 429)
+        eventually(lambda: remote.calls, seconds=120)
+        finish(other, start(other, {"model": "line", "row": ROW}))
+        assert len(remote.calls) == 1
+        for job in held:
+            cancel(server.http, job)
+
+
+def test_a_keys_rate_limit(server):
+    with Client(server.url, ADMIN_KEY) as admin:
+        made = admin.create_key("slow", "explainer", requests_per_minute=3)
+        http = server.client(made.key)
+        record, _, _ = (ok(explain_line(http)) for _ in range(3))
+        refused = explain_line(http)
+        problem(refused, 429, "rate_limited")
+        assert 1 < int(refused.headers["retry-after"]) <= 20
+        ok(explain_line(server.http))
+        assert "requests_per_minute" not in server.http.get(f"/explanations/{record['id']}").text
+
+        assert admin.set_rate_limit(made.id, None).requests_per_minute is None
+        ok(explain_line(http))
+        path = f"/keys/{made.id}/rate-limit"
+        for bad in ({}, *({"requests_per_minute": each} for each in (0, 1.5, True, "3"))):
+            problem(server.http.put(path, json=bad), 422)
+        problem(server.http.put("/keys/admin/rate-limit", json={"requests_per_minute": 1}), 404)
+
+        access = {"WHYPHI_URL": server.url, "WHYPHI_KEY": ADMIN_KEY}
+        done = whyphi("keys", "limit", made.id, "--requests-per-minute", 1, **access)
+        assert done.returncode == 0, done.stderr
+        problem(explain_line(http), 429, "rate_limited")
+        assert [key.requests_per_minute for key in admin.list_keys() if key.id == made.id] == [1]
+
+
+def test_a_dead_replicas_leases_end_though_the_clock_has_stepped_back(server, remote):
+    with remote.hanging():
+        job = start(server.http, QUESTION)
+        with server.sql() as store:
+            store.exec_driver_sql(
+                "UPDATE jobs SET holder = 'dead', lease_until = 4e9, epoch = epoch + 1 "
+                "WHERE status IN ('queued', 'running')"
+            )
+    finish(server.http, job, seconds=60)

@@ -145,11 +145,26 @@ class Auditing(Session):
 
     @operation
     def create_key(
-        self, name: str, role: Role, *, models: Sequence[str] | None = None
+        self,
+        name: str,
+        role: Role,
+        *,
+        models: Sequence[str] | None = None,
+        requests_per_minute: int | None = None,
     ) -> Steps[NewKey]:
         """Make a key. The answer is the only place where it is ever shown."""
         content = {"name": name, "role": role, "models": models}
-        return self._ask(json_call("POST", "/keys", content), NewKey)
+        limit = {} if requests_per_minute is None else {"requests_per_minute": requests_per_minute}
+        return self._ask(json_call("POST", "/keys", content | limit), NewKey)
+
+    @operation
+    def set_rate_limit(self, key_id: str, requests_per_minute: int | None) -> Steps[Key]:
+        """Limit a key's requests in each server process. `None` lifts the limit."""
+        path, content = (
+            route("keys", key_id, "rate-limit"),
+            {"requests_per_minute": requests_per_minute},
+        )
+        return self._ask(json_call("PUT", path, content, repeatable=True), Key)
 
     @operation
     def list_keys(self) -> Steps[list[Key]]:

@@ -2,7 +2,7 @@
 
 from datetime import datetime
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -28,12 +28,23 @@ ROLES_WITH: dict[Ability, tuple[Role, ...]] = {
 }
 
 
+RequestsPerMinute = Annotated[
+    int | None,
+    Field(gt=0, le=10**9, strict=True, description="In each server process. `null` is no limit."),
+]
+
+
+class RateLimit(Request):
+    requests_per_minute: RequestsPerMinute
+
+
 class KeyRequest(Request):
     name: Name
     role: Role
     models: list[Name] | None = Field(
         default=None, min_length=1, max_length=1000, description="By default, every model."
     )
+    requests_per_minute: RequestsPerMinute = None
 
 
 class Caller(Response):
@@ -60,7 +71,13 @@ class Caller(Response):
             raise Forbidden(f"This key is limited to the models {', '.join(self.models or ())}.")
 
 
-class Key(Caller):
+class KeyTerms(Caller):
+    """What is stored with a key. Records name only its `Caller`."""
+
+    requests_per_minute: RequestsPerMinute = None
+
+
+class Key(KeyTerms):
     created_at: datetime
     revoked_at: datetime | None
 

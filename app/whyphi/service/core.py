@@ -27,6 +27,7 @@ from whyphi.service.credentials import (
     trusted_keys,
 )
 from whyphi.service.credentials import new_key as new_key
+from whyphi.service.rate_limits import RateLimiter
 from whyphi.service.settings import Settings
 from whyphi.service.thread_pools import Parameters, PoolName, Result, open_pools
 from whyphi.store.blobs import get_blob
@@ -93,7 +94,8 @@ class Service:
         )
         self.recorder = Recorder(self.database)
         self.decisions = DecisionIndex(self.database, settings.data_dir)
-        self.pools = open_pools()
+        self.pools = open_pools(settings.code_workers)
+        self.rate_limiter = RateLimiter()
         # By idempotency key, so that a retry waits for the first request and doesn't redo its work.
         self.in_flight: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
         # Of `service.models.importance`, for the event loop only. No overview exceeds the budget.

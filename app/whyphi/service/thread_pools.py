@@ -146,7 +146,7 @@ class ThreadPool:
         turn.set_result(may_start)
 
 
-def open_pools(code_workers: int = 4) -> dict[PoolName, ThreadPool]:
+def open_pools(code_workers: int) -> dict[PoolName, ThreadPool]:
     """`code_workers` is the most processes that one model's own code may have."""
     calls, queue = max(8, 2 * CORES), 64 * CORES
     return {

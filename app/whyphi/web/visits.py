@@ -135,7 +135,8 @@ async def _handle(request: Request, ability: Ability | None, handler: Handler) -
         return redirect(SIGN_IN, next=None if is_post or wanted == "/" else wanted)
     except WhyphiError as error:
         # Not in a thread pool, since a full pool may be what went wrong.
-        return HTMLResponse(visit.html("problem.html", {"problem": error.problem()}), error.status)
+        page = visit.html("problem.html", {"problem": error.problem()})
+        return HTMLResponse(page, error.status, getattr(error, "headers", None))
 
 
 async def _posted(visit: Visit) -> dict[str, str]:

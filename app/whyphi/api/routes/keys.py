@@ -3,7 +3,7 @@ from fastapi import Request
 from whyphi.api.openapi import json_request
 from whyphi.http.bodies import json_body
 from whyphi.http.guard import allow, context, new_router
-from whyphi.schemas.keys import KeyList, KeyRequest, NewKey
+from whyphi.schemas.keys import Key, KeyList, KeyRequest, NewKey, RateLimit
 from whyphi.service.access import keys
 
 router = new_router("Keys")
@@ -23,6 +23,15 @@ async def create_key(request: Request) -> NewKey:
 @router.get("/keys", openapi_extra=allow("administer"))
 async def list_keys(request: Request) -> KeyList:
     return await keys.list_keys(*context(request))
+
+
+@router.put(
+    "/keys/{id}/rate-limit", openapi_extra=allow("administer", requestBody=json_request(RateLimit))
+)
+async def set_rate_limit(request: Request, id: str) -> Key:
+    """Limit a key's requests, or lift its limit. Each server process counts on its own."""
+    body, _ = await json_body(request, RateLimit)
+    return await keys.set_rate_limit(*context(request), id, body)
 
 
 @router.delete("/keys/{id}", status_code=204, openapi_extra=allow("administer"))
