@@ -9,7 +9,7 @@ from whyphi.shapley.arrays import Floats
 
 LinkKind = Literal[
     "identity", "margin", "logistic", "softmax", "one_vs_rest", "sigmoid", "exp", "shares",
-    "temperature",
+    "temperature", "log",
 ]  # fmt: skip
 
 
@@ -35,6 +35,8 @@ class Link(NamedTuple):
             outputs = np.exp(outputs - outputs.max(axis=1, keepdims=True))
         elif self.kind == "exp":
             outputs = np.exp(outputs)
+        elif self.kind == "log":
+            outputs = np.log(outputs)
         elif self.kind == "shares":  # equal ones, where every score is zero
             outputs = np.where(outputs.any(axis=1, keepdims=True), outputs, 1.0)
         if self.kind in ("one_vs_rest", "softmax", "shares"):

@@ -4,8 +4,10 @@ from functools import partial
 
 import numpy as np
 import pytest
+import sklearn
 from catboost import CatBoostClassifier
 from lightgbm import LGBMClassifier, LGBMRegressor
+from packaging.version import Version
 from sklearn import ensemble
 from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
@@ -119,6 +121,30 @@ def test_a_calibrated_forest_has_its_own_probability_as_raw(method):
         model, table, {"probability": ("exact", model.predict_proba), "raw": ("tree", own)}
     )
     assert explainer.signature.units["raw"].startswith("uncalibrated probability")
+
+
+@pytest.mark.parametrize("kind", ["binary", "multiclass"])
+def test_a_calibrated_forest_whose_trees_all_agree(kind):
+    """A probability of exactly 0 or 1 has no logit, and a tenth of a vote has no exact float."""
+    table, score = numbers()
+    forest = ensemble.RandomForestClassifier(10, random_state=0)
+    model = fit(CalibratedClassifierCV(forest, cv=2), table, outcome(score, kind))
+    own = mean_of_folds(model, lambda fold, rows: fold.predict_proba(rows))
+    assert (own(table[:23]) == 0).any()
+    check(model, table, {"probability": ("exact", model.predict_proba), "raw": ("tree", own)})
+
+
+@pytest.mark.parametrize("overconfidence", [1, 30])
+def test_a_calibrated_logistic_regression(overconfidence):
+    table, score = numbers()
+    target = outcome(score + np.random.default_rng(0).normal(0, 2, len(score)), 2)
+    inner = fit(LogisticRegression(), table, target)
+    inner.coef_ *= overconfidence
+    model = fit(CalibratedClassifierCV(FrozenEstimator(inner), cv=2), table, target)
+    # From 1.10, scikit-learn clips the log-odds at 36, which only an overconfident model shows.
+    is_clipped = overconfidence > 1 and Version(sklearn.__version__) >= Version("1.10")
+    probability = ("exact" if is_clipped else "quadrature", model.predict_proba)
+    check(model, table, {"probability": probability, "raw": ("linear", inner.decision_function)})
 
 
 def test_folds_of_a_linear_pipeline_are_integrated():

@@ -5,7 +5,9 @@ from functools import partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
+from sklearn import calibration
 
+from whyphi.models.adapters import library_of
 from whyphi.models.adapters.scikit_learn import heads, labels, scales, structure
 from whyphi.models.adapters.scikit_learn.columns import Column
 from whyphi.models.encoders import Branch, Branches, Encoder, Select, Steps
@@ -19,6 +21,9 @@ from whyphi.shapley.forest import Forest
 
 _PLAIN: dict[Scale, Link] = {"raw": Link()}
 _SECOND_CLASS = np.array([[0.0], [1.0]])
+# From 1.10, calibrators are fed a model's probabilities where it has them, mostly as logits.
+_CALIBRATES_LOGITS = hasattr(calibration, "_ensure_logits")
+_SATURATED_LOGIT = 23.0  # beyond it, a probability is within 1e-10 of 0 or 1
 
 
 class Part(NamedTuple):
@@ -155,8 +160,7 @@ def _calibrated(model: Any, parts: Sequence[Part]) -> Part:
     by_scale: dict[Scale, tuple[Head, Link]] = {}
     if members.have(inner := structure.margin_scale(folds[0].estimator)):
         by_scale["raw"] = members.mean(inner, np.full(len(folds), 1 / len(folds)), n_classes)
-    scale: Scale = "raw" if hasattr(folds[0].estimator, "decision_function") else "probability"
-    if members.have(scale):
+    if members.have(scale := _calibrated_scale(folds[0].estimator)):
         terms = [
             _fold(fold, members.term(index, scale, np.eye(n_classes)), scale)
             for index, fold in enumerate(folds)
@@ -172,35 +176,85 @@ def _calibrated(model: Any, parts: Sequence[Part]) -> Part:
     return members.as_part(by_scale)
 
 
+def _calibrated_scale(classifier: Any) -> Scale:
+    """The output of a classifier that its calibrators are given."""
+    if _CALIBRATES_LOGITS:
+        return "probability" if hasattr(classifier, "predict_proba") else "raw"
+    return "raw" if hasattr(classifier, "decision_function") else "probability"
+
+
 def _fold(fold: Any, inner: Member, scale: Scale) -> Member:
     """One fold's probabilities. `inner` gives the outputs on `scale` that it was fitted to."""
     n_classes, calibrators = len(fold.classes), fold.calibrators
     is_binary, identity = n_classes == 2, np.eye(n_classes)
     inputs = _SECOND_CLASS if is_binary else identity
     calibrated = partial(Member, inner.columns, weights=identity)
+    takes_logits = _CALIBRATES_LOGITS and scale == "probability"
+    is_float32 = library_of(structure.stages(fold.estimator)[-1]) == "xgboost"
+    floor = float(np.finfo(np.float32 if is_float32 else np.float64).eps)
 
-    def weighted(weights: Floats, shifts: Any = 0.0) -> PlainHead | Sum:
-        own = inner._replace(columns=np.arange(len(inner.columns)), weights=weights)
-        return add_up([own], np.zeros(weights.shape[1]) + shifts, len(own.columns))
-
-    if fold.method == "sigmoid":
-        slopes, shifts = np.array([(-each.a_, -each.b_) for each in calibrators], float).T
-        head = weighted(inputs * slopes, shifts)
-        return calibrated(head, Link("logistic" if is_binary else "one_vs_rest"))
     if fold.method == "isotonic":
         curves = tuple(
             Curve(each.X_thresholds_.astype(float), each.y_thresholds_.astype(float))
             for each in calibrators
         )
-        head = weighted(inputs)
+        head = _weighted(inner, inputs)
         if is_binary:
             return calibrated(head, Link(), weights=np.array([[-1.0, 1.0]]), curves=curves)
         return calibrated(head, Link("shares"), curves=curves)
+    if fold.method == "sigmoid":
+        slopes, shifts = np.array([(-each.a_, -each.b_) for each in calibrators], float).T
+        if takes_logits:
+            head = _weighted_logits(inner, floor, slopes, shifts)
+        else:
+            head = _weighted(inner, inputs * slopes, shifts)
+        return calibrated(head, Link("logistic" if is_binary else "one_vs_rest"))
     beta = float(calibrators[0].beta_)
+    if takes_logits and is_binary:
+        head = _weighted_logits(inner, floor, np.array([beta]), np.zeros(1))
+        return calibrated(head, Link("logistic"))
+    if takes_logits:
+        logarithms = _logarithms(inner, floor, identity)
+        return calibrated(_weighted(logarithms, identity), Link("softmax", beta))
     if scale == "probability":
-        return calibrated(weighted(identity), Link("temperature", beta))
+        return calibrated(_weighted(inner, identity), Link("temperature", beta))
     link = Link("logistic", 2 * beta) if is_binary else Link("softmax", beta)
-    return calibrated(weighted(inputs), link)
+    return calibrated(_weighted(inner, inputs), link)
+
+
+def _weighted(member: Member, weights: Floats, shifts: Any = 0.0) -> PlainHead | Sum:
+    """A head over the member's own columns: its outputs times `weights`, plus `shifts`."""
+    own = member._replace(columns=np.arange(len(member.columns)), weights=weights)
+    return add_up([own], np.zeros(weights.shape[1]) + shifts, len(own.columns))
+
+
+def _logarithms(member: Member, floor: float, weights: Floats, shifts: Any = 0.0) -> Member:
+    """The logarithms of `_weighted`'s scores, each clipped to between `floor` and 1 - `floor`."""
+    bounds, count = np.array([floor, 1 - floor]), weights.shape[1]
+    head, clips = _weighted(member, weights, shifts), (Curve(bounds, bounds),) * count
+    return Member(member.columns, head, Link("log"), np.eye(count), clips)
+
+
+def _weighted_logits(
+    inner: Member, floor: float, slopes: Floats, shifts: Floats
+) -> PlainHead | Sum:
+    """The logits of `inner`'s clipped probabilities, times `slopes`, plus `shifts`.
+
+    Of two classes, only the second has a logit.
+    """
+    if inner.link.kind == "logistic" and -np.log(floor) * slopes - abs(shifts) > _SATURATED_LOGIT:
+        # The clip makes no difference, so the logit is the margin, which has closed forms.
+        margin = inner._replace(link=Link(slope=inner.link.slope))
+        return _weighted(margin, np.diag(slopes), shifts)
+    own = _SECOND_CLASS if len(slopes) == 1 else np.eye(len(slopes))
+    if inner.link.is_linear:
+        # Where all trees agree, our sum may miss 1 by a rounding that 1 - p would magnify. The
+        # other classes' sum is exactly 0.
+        logarithms = _logarithms(inner, floor, np.hstack([own, 1 - own]))
+    else:
+        ones = np.repeat([0.0, 1.0], len(slopes))
+        logarithms = _logarithms(inner, floor, np.hstack([own, -own]), ones)
+    return _weighted(logarithms, np.vstack([np.diag(slopes), -np.diag(slopes)]), shifts)
 
 
 def _side_by_side(ensemble: Any, parts: Sequence[Part]) -> Part:
