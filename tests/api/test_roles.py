@@ -49,6 +49,7 @@ ALLOWED = {
     "GET /explanations/{id}/waterfall.svg": ROLES,
     "POST /sign-in-links": ROLES,
     "GET /metrics": ROLES,
+    "GET /v1/models/{name}": ROLES,
     "POST /v1/models/{name}:explain": EXPLAINING,
     "POST /models/{name}/summary": INVESTIGATING,
     "POST /models/{name}/compare": INVESTIGATING,
