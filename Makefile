@@ -39,6 +39,12 @@ openapi: $(VENV)/.installed
 		Path('openapi/openapi.json').write_text(openapi.as_text(app.create_app()))"
 
 $(BIN)/python:
+ifeq ($(shell uname -s),Darwin)
+	@$(PYTHON) -c "import platform, sys; sys.exit(platform.machine() != 'arm64' and \
+		'numba has no wheels for Intel Macs or an Intel Python. Use an arm64 Python, or Docker.')"
+	@test -e /opt/homebrew/opt/libomp/lib/libomp.dylib || \
+		echo "XGBoost and LightGBM need OpenMP. If they fail to load, run: brew install libomp"
+endif
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python

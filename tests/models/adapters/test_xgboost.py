@@ -1,6 +1,8 @@
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -16,9 +18,14 @@ from tests.support import boosters
 from tests.support.boosters import as_codes, assert_explained, categorical, pick, saved
 from tests.support.models import assert_predicts, fit, numbers, outcome, quietly
 from whyphi.models.adapters import xgboost as source
+from whyphi.models.package import pack_file
+from whyphi.models.package.contents import LibraryFile, module_for
+from whyphi.models.policy import ModelPolicy
 from whyphi.models.source import Hints
 from whyphi.schemas.errors import InvalidInput, ModelRefused
+from whyphi.schemas.specs import ModelFacts
 from whyphi.tables.rows import Rows
+from whyphi.tables.table import as_table
 
 SMALL = {"n_estimators": 8, "max_depth": 3, "n_jobs": 1}
 LOG_LINK = ("count:poisson", "reg:gamma", "reg:tweedie", "survival:cox", "reg:logistic")
@@ -277,6 +284,50 @@ def test_a_truncated_file_is_refused(fitted, name, share):
     data = saved(fitted, name)
     with pytest.raises(ModelRefused, match="cut short"):
         source.load(data[: int(share * len(data))])
+
+
+@pytest.mark.parametrize("name", ["model.json", "model.ubj"])
+def test_a_newer_versions_file_is_refused_naming_both_versions(name):
+    table, score = numbers()
+    fitted = xgb.XGBRegressor(**SMALL).fit(table, score)
+
+    def written_by(*version):
+        data = saved(fitted, name)
+        if name == "model.json":
+            return json.dumps(json.loads(data) | {"version": version}).encode()
+        return data[:-7] + b"i%ci%ci%c}" % version
+
+    def upload(data):
+        background = as_table(table[:10])
+        pack_file(LibraryFile("xgboost", data), background, ModelFacts(), ModelPolicy())
+
+    major, minor, _ = Version(xgb.__version__).release
+    upload(written_by(major, minor, 9))
+    both = rf"XGBoost {major}\.10\.0 and the server has {re.escape(xgb.__version__)}"
+    with pytest.raises(ModelRefused, match=both):
+        upload(written_by(major, 10, 0))
+    with pytest.raises(ModelRefused, match=both):  # as inside a package, and unreadable
+        source.load(written_by(major, 10, 0).replace(b"gbtree", b"future"))
+
+
+def test_macos_and_linux_pin_the_same_versions():
+    constraints = (Path(__file__).parents[3] / "constraints.txt").read_text()
+    macos, linux = (
+        re.findall(rf"^{name}==(.*) and sys_platform", constraints, re.MULTILINE)
+        for name in ("xgboost", "xgboost-cpu")
+    )
+    assert macos
+    assert macos == linux
+
+
+def test_a_mac_without_openmp_is_told_what_to_install(monkeypatch):
+    def fail(name):
+        raise xgb.core.XGBoostError("Library not loaded: @rpath/libomp.dylib")
+
+    monkeypatch.setattr("whyphi.models.package.contents.import_module", fail)
+    monkeypatch.setattr("sys.platform", "darwin")
+    with pytest.raises(ModelRefused, match="brew install libomp"):
+        module_for("xgboost")
 
 
 @pytest.mark.parametrize(

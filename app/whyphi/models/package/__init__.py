@@ -115,6 +115,8 @@ def pack_file(
     if file.format == "skops":
         with refusing("The skops file can't be loaded"):
             module_for("skops").check_version(file.data, policy.max_unpacked_mb)
+    elif file.format == "xgboost":
+        module_for("xgboost").check_version(file.data)
     fitted = load_library_file(file, policy, trust_all=trust_all)
     if library_of(fitted) == "function":
         raise ModelRefused(f"The file holds a {type(fitted).__name__}, and not a fitted model.")

@@ -1,5 +1,6 @@
 """What a package holds besides its manifest, and how that is laid out, saved and loaded."""
 
+import sys
 from collections.abc import Mapping
 from importlib import import_module
 from types import ModuleType
@@ -237,7 +238,11 @@ def module_for(format: LibraryFormat) -> ModuleType:
     parent = "package" if format == "skops" else "adapters"
     try:
         return import_module(f"whyphi.models.{parent}.{format}")
-    except (ImportError, OSError) as error:
+    except (ImportError, OSError, ValueError) as error:  # the last is XGBoost's
+        if "libomp" in str(error) and sys.platform == "darwin":
+            raise ModelRefused(
+                f"The model needs {format}, which needs OpenMP. Run `brew install libomp`."
+            ) from error
         raise ModelRefused(
             f"The model needs {format}, which can't be imported here ({error}). Install it with "
             f"`pip install 'whyphi[{format}]'`, or run `whyphi register` on the model where it is "

@@ -1,6 +1,7 @@
 """XGBoost: a `Booster`, one of its scikit-learn wrappers, or the JSON or UBJSON file of either."""
 
 import json
+import re
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from whyphi.models.adapters.objectives import Objective, per_target
 from whyphi.models.adapters.xgboost.document import Document
 from whyphi.models.dtypes import rounded, rounding, with_narrow_floats
 from whyphi.models.encoders import AsMissing, Replace, Step, Steps
+from whyphi.models.formats import REGISTER
 from whyphi.models.links import Link
 from whyphi.models.model import Head, Model, Scorer
 from whyphi.models.naming import coded_features, feature_names, stated_categories
@@ -57,6 +59,28 @@ _ENOUGH_ROWS = 30
 # A column that held only 1 or nothing is split just beyond these, on whether it is present.
 _PRESENCE, _MARGIN = (0.0, 2.0), (5e-7, 2e-5)
 
+_JSON_VERSION = re.compile(rb'"version"\s*:\s*\[\s*(\d{1,4})\s*,\s*(\d{1,4})\s*,\s*(\d{1,4})')
+_UBJSON_VERSION = re.compile(rb"\x07version\[#L\x00{7}\x03[iU](.)[iU](.)[iU](.)", re.DOTALL)
+
+
+def check_version(data: bytes) -> None:
+    """Refuses a newer XGBoost's file, which can load without an error and predict otherwise.
+
+    For example, 3.2 ignores the weights of a DART model that 3.4 wrote.
+    """
+    if found := _JSON_VERSION.search(data):
+        theirs = [int(each) for each in found.groups()]
+    elif found := _UBJSON_VERSION.search(data):
+        theirs = [ord(each) for each in found.groups()]
+    else:
+        return
+    if theirs[:2] > [int(each) for each in xgboost.__version__.split(".")[:2]]:
+        raise ModelRefused(
+            f"The file was saved by XGBoost {'.'.join(map(str, theirs))} and the server has "
+            f"{xgboost.__version__}, which may misread it. Upgrade the server's XGBoost, or save "
+            f"the model with joblib and run {REGISTER} where it was trained."
+        )
+
 
 def load(data: bytes) -> Any:
     """A wrapper's file gives a wrapper, which stops at the best iteration as a `Booster` won't."""
@@ -86,6 +110,7 @@ def load(data: bytes) -> Any:
     except ModelRefused:
         raise
     except (ValueError, LookupError, TypeError, AttributeError) as error:
+        check_version(data)  # a package's file is not checked beforehand, since it has probes
         raise ModelRefused(
             "XGBoost can't read this file: it is cut short, or not a model. Write it with "
             "`save_model` to a name that ends in .json or .ubj."
