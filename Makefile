@@ -5,6 +5,9 @@ PORT ?= 8000
 # The peers' current releases need Python 3.12 or later.
 BENCH_PYTHON ?= $(firstword $(shell for p in python3.12 python3.13 python3.14; do $$p -V >/dev/null 2>&1 && echo $$p; done) $(PYTHON))
 BENCHMARKS ?= trees service growth records enumeration own_code pairs estimates coverage jobs recourse incidents
+# The model servers that `make soak` tests against. Their pins conflict, so each gets a venv.
+# NVIDIA builds Triton only for Linux.
+SERVERS := kserve mlserver mlflow $(if $(filter Linux,$(shell uname -s)),triton)
 
 BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
@@ -19,7 +22,7 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-test
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-soak: $(VENV)/.installed-test
+soak: $(VENV)/.installed-test $(SERVERS:%=.venv-servers/%/.installed)
 	$(BIN)/python $(INSTALL) interpret-core optbinning
 	$(BIN)/pytest -m soak --timeout 1800
 
@@ -55,6 +58,11 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.installed-test: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python $(INSTALL) --editable '.[all,test]'
 	@touch $@ $(VENV)/.installed
+
+.venv-servers/%/.installed: tests/models/adapters/servers/%.txt | $(VENV)/.installed
+	$(BIN)/uv venv --quiet --clear --python 3.11 $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --requirements $<
+	@touch $@
 
 .venv-bench/.installed: pyproject.toml
 	$(BENCH_PYTHON) -m venv .venv-bench

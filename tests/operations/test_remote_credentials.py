@@ -2,6 +2,7 @@
 
 import json
 from contextlib import contextmanager
+from pathlib import Path
 
 import httpx
 import pytest
@@ -10,6 +11,7 @@ from tests.jobs.support import finish, start
 from tests.models.adapters.test_remote import FRAME, SECRET, running
 from tests.support.server import Server, ok, problem
 from whyphi.jobs.worker import WorkerConfig, _settings_key
+from whyphi.models.formats import read_archive
 from whyphi.models.policy import ModelPolicy
 from whyphi.models.runtimes.remote.connection import Connection
 from whyphi.records.record import IdHasher
@@ -22,7 +24,7 @@ QUESTION = {"model": "remote", "row": FRAME.iloc[30].to_dict()}
 
 
 def bound_to(*hosts):
-    return {"team": {"authorization": SECRET, "hosts": hosts}}
+    return {"team": {"authorization": SECRET, "headers": {"X-Key": "5ecret too"}, "hosts": hosts}}
 
 
 def spec(remote):
@@ -56,7 +58,12 @@ def test_registration_requests_and_jobs_keep_to_the_hosts(tmp_path, ours, theirs
         ok(server.register("remote", None, FRAME[:10], remote=spec(ours)), 201)
         answer = server.explain(**QUESTION)
         assert finish(server.http, start(server.http, QUESTION))["result"]["phi"] == answer["phi"]
-        assert {headers["Authorization"] for _, headers, _ in ours.calls} == {SECRET}
+        sent = {(headers["Authorization"], headers["X-Key"]) for _, headers, _ in ours.calls}
+        assert sent == {(SECRET, "5ecret too")}
+        for path in filter(Path.is_file, tmp_path.rglob("*")):  # the store, packages and the log
+            data = path.read_bytes()
+            members = read_archive(data, 100).values() if data.startswith(b"PK") else ()
+            assert not any(b"5ecret" in each for each in (data, *members)), path
 
         # A version that is already stored is bound too.
         server.settings["remote_credentials"] = json.dumps(bound_to(theirs.host))

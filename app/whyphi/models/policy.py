@@ -1,18 +1,40 @@
 """What the operator allows a model to be and to do."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationInfo, field_validator
 from pydantic.dataclasses import dataclass
 
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_OUR_HEADERS = ("accept-encoding", "content-length", "content-type", "transfer-encoding")
+
 
 @dataclass(frozen=True)
 class RemoteCredential:
-    """An `Authorization` header's value, and the only model servers that it may be sent to."""
+    """Secret HTTP headers, and the only model servers that they may be sent to."""
 
-    authorization: SecretStr
     hosts: Annotated[tuple[str, ...], Field(min_length=1)]
+    authorization: SecretStr | None = None
+    headers: dict[str, SecretStr] = Field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # No name is quoted: a bad one may be a whole header, with its secret.
+        names = [name.lower() for name in self.all_headers()]
+        if not names:
+            raise ValueError("a credential needs `authorization` or `headers`")
+        if not all(map(_HEADER_NAME.fullmatch, names)):
+            raise ValueError("a key of a credential's `headers` is not the name of an HTTP header")
+        if len(set(names)) < len(self.headers) + (self.authorization is not None):
+            raise ValueError("a credential gives one header twice")
+        if not set(names).isdisjoint(_OUR_HEADERS):
+            raise ValueError(f"a credential can't set any of {', '.join(_OUR_HEADERS)}")
+
+    def all_headers(self) -> dict[str, SecretStr]:
+        if self.authorization is None:
+            return self.headers
+        return self.headers | {"Authorization": self.authorization}
 
 
 class ModelPolicy(BaseModel):
@@ -52,13 +74,15 @@ class ModelPolicy(BaseModel):
         for name, given in credentials.items():
             if isinstance(given, str | SecretStr) and len(hosts) == 1:
                 bound[name] = {"authorization": given, "hosts": hosts}
-            elif not isinstance(given, RemoteCredential) and not _has_both_keys(given):
+            elif not isinstance(given, RemoteCredential) and not _names_its_hosts(given):
                 raise ValueError(
                     "each credential must name the hosts that it may be sent to, as in "
-                    '{"NAME": {"authorization": "Bearer ...", "hosts": ["HOST:PORT"]}}'
+                    '{"NAME": {"authorization": "Bearer ...", "hosts": ["HOST:PORT"]}}, '
+                    "and may have no other key but `headers`"
                 )
         return bound
 
 
-def _has_both_keys(given: object) -> bool:
-    return isinstance(given, dict) and given.keys() == {"authorization", "hosts"}
+def _names_its_hosts(given: object) -> bool:
+    keys = set(given) if isinstance(given, dict) else set()
+    return {"hosts"} <= keys <= {"hosts", "authorization", "headers"}

@@ -33,10 +33,32 @@ class BackgroundSpec(Request):
 
 class RemoteSpec(Request):
     url: Text
-    protocol: Literal["kserve_v1", "oip_v2", "mlflow"]
+    protocol: Literal["kserve_v1", "oip_v2", "mlflow", "tf_serving"]
     credential: Name | None = Field(
         default=None, description="The name of a credential that the operator has configured."
     )
+    layout: Literal["matrix", "columns", "records"] | None = Field(
+        default=None,
+        description="How rows are sent, for `kserve_v1` and `oip_v2`. By default, the first of "
+        "these that the server takes at registration.",
+    )
+    output: Text | None = Field(
+        default=None,
+        description="The name of the output to explain, for `oip_v2` and `tf_serving`. With "
+        "`oip_v2`, `*` asks for none by name.",
+    )
+    max_batch_size: int | None = Field(
+        default=None, ge=1, description="The most rows in one request. Triton's own is read."
+    )
+
+    @model_validator(mode="after")
+    def _fits_protocol(self) -> Self:
+        layouts = {"kserve_v1": ("matrix", "columns", "records"), "oip_v2": ("matrix", "columns")}
+        if self.layout and self.layout not in layouts.get(self.protocol, ()):
+            raise ValueError(f"the protocol {self.protocol!r} has no `layout` {self.layout!r}")
+        if self.output and self.protocol not in ("oip_v2", "tf_serving"):
+            raise ValueError(f"the protocol {self.protocol!r} has no named outputs")
+        return self
 
 
 class ReasonCode(Request):

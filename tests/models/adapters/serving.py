@@ -14,9 +14,9 @@ from whyphi.schemas.specs import ModelFacts, RemoteSpec
 from whyphi.tables.table import as_table
 
 
-def register(url, protocol, frame, *, credential=None, policy=None, **facts):
+def register(url, protocol, frame, *, credential=None, policy=None, remote=None, **facts):
     policy = ModelPolicy(remote_hosts=(urlsplit(url).netloc,), **policy or {})
-    spec = RemoteSpec(url=url, protocol=protocol, credential=credential)
+    spec = RemoteSpec(url=url, protocol=protocol, credential=credential, **remote or {})
     return open_package(pack_remote(spec, as_table(frame), ModelFacts(**facts), policy), policy)
 
 

@@ -1,6 +1,5 @@
 """The model package: a model in one versioned file, which is checked whenever it is opened."""
 
-from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -17,7 +16,6 @@ from whyphi.models.building import (
     verified_scorers,
 )
 from whyphi.models.engineering import FirstHalf
-from whyphi.models.fitted_dtypes import with_text_codes
 from whyphi.models.formats import (
     MANIFEST,
     NO_LIMIT_MB,
@@ -137,26 +135,19 @@ def pack_remote(
 
     if facts.offset is not None:
         raise offsets.not_a_booster()
-    fitted = remote.connect(spec, policy)
-    hints = with_text_codes(
-        hints_from(background, facts),
-        partial(remote.signature, fitted),
-        lambda draft, rows: remote.predict(fitted, draft, rows, draft.default_scale),
-    )
-    signature = remote.signature(fitted, hints)
-    rows = sample_of(background, signature)
-    remote.check(fitted, signature, rows)
+    hints = hints_from(background, facts)
+    fitted, signature, rows = remote.examine(remote.connect(spec, policy), background, hints)
 
     def truth(rows: Rows) -> Floats:
         """Call the model. A rejection becomes `ModelRefused`, while an outage stays an outage."""
         try:
-            return remote.predict(fitted, signature, rows, signature.default_scale)
+            return remote.predict(fitted, signature, rows)
         except Rejected as error:
             raise ModelRefused(error.detail) from None
 
     signature = narrowed_signature(truth, signature, rows)
     probes, expected = examples({signature.default_scale: truth}, signature, background)
-    return _to_bytes(fitted, signature, Contents({}, {}, spec, probes, expected))
+    return _to_bytes(fitted, signature, Contents({}, {}, fitted.spec, probes, expected))
 
 
 def open_package(data: bytes, policy: ModelPolicy) -> Model:

@@ -1,7 +1,9 @@
-"""A model that another server runs: KServe v1, the Open Inference Protocol or MLflow."""
+"""A model that another server runs: KServe, MLServer, MLflow, Triton or TF Serving."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import count
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,9 @@ from numpy.typing import NDArray
 
 from whyphi.models.adapters import function
 from whyphi.models.adapters.objectives import per_target
+from whyphi.models.building import sample_of
 from whyphi.models.encoders import unchanged
+from whyphi.models.fitted_dtypes import with_text_codes
 from whyphi.models.model import BlackBox, Scorer
 from whyphi.models.policy import ModelPolicy
 from whyphi.models.runtimes.remote.connection import Connection, Rejected
@@ -17,15 +21,16 @@ from whyphi.models.runtimes.remote.protocols import PROTOCOLS, Cells, Remote
 from whyphi.models.source import Hints
 from whyphi.models.verify.comparison import disagrees
 from whyphi.schemas.base import Scale
-from whyphi.schemas.errors import ModelRefused, RemoteFailure, WhyphiError, invalid_field
+from whyphi.schemas.errors import ModelRefused, RemoteFailure, WhyphiError
 from whyphi.schemas.signature import Signature
 from whyphi.schemas.specs import RemoteSpec
 from whyphi.shapley.arrays import Floats
 from whyphi.tables.parser import RowParser
 from whyphi.tables.rows import Rows, to_cells
+from whyphi.tables.table import Table
 
 _REASON = "The model runs on another server, so it can only be called."
-_BLOCK_ROWS, _BLOCK_CELLS = 2000, 100_000  # in one request
+_MOST_ROWS, _MOST_CELLS = 2000, 100_000  # in one request, unless the server takes fewer
 _WITNESSES = 32  # probe rows that go along with each request
 _MOST_LABELS = 20
 _LABELS = (
@@ -37,13 +42,34 @@ _LABELS = (
 
 def connect(spec: RemoteSpec, policy: ModelPolicy) -> Remote:
     """Checks the URL against the policy. Nothing is sent until the model is asked."""
-    remote = PROTOCOLS[spec.protocol](Connection(spec, policy))
-    if spec.protocol == "oip_v2" and not remote.connection.url.path.endswith("/infer"):
-        raise invalid_field("remote.url", "Give the URL that ends in /v2/models/NAME/infer.")
-    return remote
+    return PROTOCOLS[spec.protocol](spec, Connection(spec, policy))
 
 
-def signature(fitted: Any, hints: Hints) -> Signature:
+def examine(remote: Remote, background: Table, hints: Hints) -> tuple[Remote, Signature, Rows]:
+    """Find the first way of calling the model that its server takes, and check its answers.
+
+    Returns the model with that way in its spec, its signature, and the rows it was checked on.
+    """
+    refusals: dict[str, str] = {}
+    for variant in remote.variants(_signature(remote, hints)):
+        typed = with_text_codes(hints, partial(_signature, variant), partial(predict, variant))
+        signature = _signature(variant, typed)
+        rows = sample_of(background, signature)
+        try:
+            _check(variant, signature, rows)
+        except Rejected as error:
+            spec = variant.spec.model_dump(include={"layout", "output"}, exclude_none=True)
+            way = " and ".join(f"`{key}` {value}" for key, value in spec.items())
+            refusal = f"{error.detail} It said: {error.said}" if error.said else error.detail
+            refusals.setdefault(refusal, way)
+        else:
+            return variant, signature, rows
+    if len(refusals) == 1:
+        raise ModelRefused(*refusals)
+    raise ModelRefused("\n".join(f"With {way}: {refusal}" for refusal, way in refusals.items()))
+
+
+def _signature(fitted: Any, hints: Hints) -> Signature:
     """With `classes` the server gives their probabilities, and without them one number."""
     draft = function.signature(fitted, hints)
     features = list(draft.features)
@@ -59,22 +85,19 @@ def signature(fitted: Any, hints: Hints) -> Signature:
     return draft.model_copy(update={"features": tuple(features), "precision": "float32"})
 
 
-def predict(fitted: Remote, signature: Signature, rows: Rows, scale: Scale) -> Floats:
-    return np.vstack([_outputs(fitted, signature, cells) for cells in _blocks(rows, signature)])
+def predict(fitted: Remote, signature: Signature, rows: Rows) -> Floats:
+    blocks = _blocks(rows, signature, _block_size(signature))
+    return np.vstack([_outputs(fitted, signature, cells) for cells in blocks])
 
 
-def check(fitted: Remote, signature: Signature, rows: Rows) -> None:
+def _check(fitted: Remote, signature: Signature, rows: Rows) -> None:
     """Refuses a model that returns labels, or whose answer to a row is not always the same."""
-    cells = next(_blocks(rows, signature))
-    try:
-        answer = _ask(fitted, signature, cells)
-        _check_meaning(answer, signature)
-        first = _outputs_from(answer, signature)
-        # In another order and alone, which shows a model that depends on the rest of its batch.
-        again = [_outputs(fitted, signature, each) for each in (cells[::-1], cells[:1], cells[:1])]
-    except Rejected as error:
-        said = f" It said: {error.said}" if error.said else ""
-        raise ModelRefused(f"{error.detail}{said}") from None
+    cells = next(_blocks(rows, signature, _block_size(signature)))
+    answer = _ask(fitted, signature, cells)
+    _check_meaning(answer, signature)
+    first = _outputs_from(answer, signature)
+    # In another order and alone, which shows a model that depends on the rest of its batch.
+    again = [_outputs(fitted, signature, each) for each in (cells[::-1], cells[:1], cells[:1])]
     expected = np.vstack([first[::-1], first[:1], first[:1]])
     if disagrees(np.vstack(again), expected, signature).any():
         raise ModelRefused(
@@ -94,8 +117,9 @@ def scorers(
     probes = to_cells(Rows(probe_rows.values[is_answered], probe_rows.unseen), signature.features)
     expected = expected[is_answered]
     typical = np.median(np.abs(expected), axis=0, keepdims=True)
-    n_witnesses = min(len(probes), _WITNESSES, _block_size(signature))
-    n_turns, turns = len(probes) // n_witnesses, count()
+    size = _request_size(fitted, signature)
+    n_witnesses = min(len(probes), _WITNESSES, ceil(size / 4))
+    n_turns, turns = ceil(len(probes) / n_witnesses), count()
 
     def witnessed(cells: Cells) -> Floats:
         chosen = np.arange(next(turns) % n_turns, len(probes), n_turns)
@@ -111,33 +135,44 @@ def scorers(
         return outputs[: len(cells)]
 
     def scores(rows: Rows) -> Floats:
-        return np.vstack([expected[:0], *map(witnessed, _blocks(rows, signature))])
+        # Where a request holds only one row, its probe follows in a request of its own.
+        blocks = _blocks(rows, signature, max(size - n_witnesses, 1))
+        return np.vstack([expected[:0], *map(witnessed, blocks)])
 
     head = BlackBox(scores, _REASON, is_remote=True)
     return {signature.default_scale: Scorer(unchanged(len(signature.features)), head)}
 
 
 def _block_size(signature: Signature) -> int:
-    return min(_BLOCK_ROWS, _BLOCK_CELLS // max(len(signature.features), len(signature.targets)))
+    return min(_MOST_ROWS, _MOST_CELLS // max(len(signature.features), len(signature.targets)))
 
 
-def _blocks(rows: Rows, signature: Signature) -> Iterator[Cells]:
-    size = _block_size(signature)
+def _request_size(fitted: Remote, signature: Signature) -> int:
+    return min(_block_size(signature), fitted.max_batch_size or _MOST_ROWS)
+
+
+def _blocks(rows: Rows, signature: Signature, size: int) -> Iterator[Cells]:
     for start in range(0, len(rows.values), size):
         yield to_cells(Rows(rows.values[start : start + size], rows.unseen), signature.features)
 
 
 def _ask(fitted: Remote, signature: Signature, cells: Cells) -> NDArray[Any]:
-    """(n, outputs), of whatever type the server sent."""
+    """(n, outputs), of whatever type the server sent, in as many requests as it needs."""
+    size, answers = _request_size(fitted, signature), []
     try:
-        answer = np.asarray(fitted.outputs(cells, signature))
-        if answer.ndim in (1, 2) and len(answer) == len(cells) and answer.size:
-            return answer.reshape(len(cells), -1)
+        for start in range(0, len(cells), size):
+            sent = cells[start : start + size]
+            answer = np.asarray(fitted.outputs(sent, signature))
+            if answer.ndim not in (1, 2) or len(answer) != len(sent) or not answer.size:
+                raise Rejected(
+                    f"The model server didn't give one answer for each of {len(sent)} rows."
+                )
+            answers.append(answer.reshape(len(sent), -1))
+        return np.vstack(answers)
     except WhyphiError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError):
         raise Rejected("The model server's answer doesn't follow the stated protocol.") from None
-    raise Rejected(f"The model server didn't give one answer for each of {len(cells)} rows.")
 
 
 def _outputs(fitted: Remote, signature: Signature, cells: Cells) -> Floats:

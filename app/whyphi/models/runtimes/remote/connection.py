@@ -1,9 +1,12 @@
 """HTTP to one permitted model server, bounded in time, tries and size."""
 
+import math
 import ssl
 import time
 import weakref
 from collections.abc import Iterable
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
 from typing import Any
 
 import httpx
@@ -16,6 +19,7 @@ from whyphi.schemas.specs import RemoteSpec
 MAX_ANSWER_BYTES = 32 * 2**20
 _PAUSES = (0.1, 0.4)  # seconds before each further try
 _PASSING_STATUSES = (429, 502, 503, 504)
+_LONGEST_WAIT = 300  # seconds; a mistaken `Retry-After` must not stop a model for days
 
 
 class Rejected(RemoteFailure):
@@ -36,6 +40,7 @@ class Connection:
         self.url = _permitted_url(spec.url, policy)
         self._seconds = policy.remote_timeout_seconds
         self._credential = _credential(spec, policy)
+        self._not_before = 0.0  # on the monotonic clock, from the server's `Retry-After`
         self._headers(self.url)  # refuse now, and not at the first call
         self._client = httpx.Client(
             headers={"Content-Type": "application/json", "Accept-Encoding": "identity"},
@@ -50,16 +55,27 @@ class Connection:
         content = None if body is None else orjson.dumps(body)
         deadline = time.monotonic() + self._seconds
         for pause in _PAUSES:
+            self._wait_as_asked(deadline)
             try:
                 return self._try(url, content, deadline)
             except _Passing:
                 if time.monotonic() + pause >= deadline:
                     raise
                 time.sleep(pause)
+        self._wait_as_asked(deadline)
         return self._try(url, content, deadline)
 
-    def _headers(self, url: httpx.URL) -> dict[str, str]:
-        """The credential's header, for a URL that it is bound to."""
+    def _wait_as_asked(self, deadline: float) -> None:
+        """Hold every thread's calls back until the server's last `Retry-After` has passed."""
+        while (seconds := self._not_before - time.monotonic()) > 0:
+            if self._not_before >= deadline:
+                raise RemoteFailure(
+                    f"The model server is busy. Try again in {math.ceil(seconds)} seconds."
+                )
+            time.sleep(seconds)
+
+    def _headers(self, url: httpx.URL) -> dict[bytes, bytes]:
+        """The credential's headers, for a URL that it is bound to."""
         if self._credential is None:
             return {}
         if not _is_among(url, self._credential.hosts):
@@ -69,7 +85,9 @@ class Connection:
                 "The operator can add that to its `hosts` in `remote_credentials`.",
                 code="remote_credential_not_allowed",
             )
-        return {"Authorization": self._credential.authorization.get_secret_value()}
+        # As bytes, since httpx's error for text that isn't ASCII would hold the secret.
+        headers = self._credential.all_headers()
+        return {name.encode(): each.get_secret_value().encode() for name, each in headers.items()}
 
     def _try(self, url: httpx.URL, content: bytes | None, deadline: float) -> Any:
         method = "GET" if content is None else "POST"
@@ -85,7 +103,7 @@ class Connection:
         except httpx.HTTPError as error:
             cause = type(error).__name__
             raise _Passing(f"The model server can't be reached ({cause}). Try again.") from None
-        self._check_status(response.status_code, answer)
+        self._check_status(response, answer)
         try:
             return orjson.loads(answer)
         except orjson.JSONDecodeError:
@@ -101,11 +119,14 @@ class Connection:
                 raise self._too_slow()
         return answer
 
-    def _check_status(self, status: int, answer: bytearray) -> None:
+    def _check_status(self, response: httpx.Response, answer: bytearray) -> None:
+        status = response.status_code
         if status == httpx.codes.OK:
             return
         detail = f"The model server answered {status} {httpx.codes.get_reason_phrase(status)}."
         if status in _PASSING_STATUSES:
+            seconds = min(_seconds_until(response.headers.get("Retry-After", "")), _LONGEST_WAIT)
+            self._not_before = max(self._not_before, time.monotonic() + seconds)
             raise _Passing(f"{detail} Try again.")
         if httpx.codes.is_redirect(status):
             raise Rejected(f"{detail} Redirects are not followed: register the final URL.")
@@ -116,6 +137,17 @@ class Connection:
 
     def _too_slow(self) -> RemoteTimeout:
         return RemoteTimeout(f"The model server did not answer within {self._seconds:g} seconds.")
+
+
+def _seconds_until(retry_after: str) -> float:
+    """The header holds seconds or a date. Anything else asks for no wait."""
+    if retry_after.isascii() and retry_after.isdecimal():
+        return float(retry_after)
+    try:
+        moment = parsedate_to_datetime(retry_after)
+    except (ValueError, OverflowError):
+        return 0.0
+    return (moment.replace(tzinfo=moment.tzinfo or UTC) - datetime.now(UTC)).total_seconds()
 
 
 def _credential(spec: RemoteSpec, policy: ModelPolicy) -> RemoteCredential | None:
