@@ -20,7 +20,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from sqlalchemy import Connection, func, insert, select
 from sqlalchemy.exc import IntegrityError
 
-from whyphi.audit.seals import Mark, Seal, make_seal
+from whyphi.audit.seals import Mark, Seal, is_signed, make_seal
 from whyphi.records.record import ENVELOPE, hash_envelope
 from whyphi.schemas.errors import InvalidInput, Unavailable
 from whyphi.store.database import Database, settled_position
@@ -87,6 +87,14 @@ class Sealer:
             detail = f"Sealing has made no progress for {seconds:.0f} seconds. See the log."
             return Unavailable(detail, code="sealing_stalled")
         return None
+
+    def sign(self, statement: bytes) -> bytes:
+        """Sign something that the store is not trusted with. It must begin with what it is."""
+        return self.key.sign(statement)
+
+    def has_signed(self, statement: bytes, signature: bytes) -> bool:
+        """Whether this server's key, or a former one, made the signature."""
+        return any(is_signed(statement, signature, key) for key in self.public_keys)
 
     def seal_pending(self) -> Seal | None:
         """Seal every record committed so far, and return the last seal."""

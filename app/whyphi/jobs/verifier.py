@@ -13,7 +13,6 @@ from threading import Event
 from sqlalchemy import insert
 
 from whyphi.audit.sealer import Sealer
-from whyphi.audit.seals import is_signed
 from whyphi.audit.verification import Walk, WalkState
 from whyphi.jobs import job_store
 from whyphi.jobs.runs import Forecast
@@ -133,15 +132,13 @@ class Verifier:
         return time.time() + self._settings.job_lease_seconds
 
     def _signed(self, job_id: str, what: str, text: str) -> str:
-        return f"{self._sealer.key.sign(_statement(job_id, what, text)).hex()} {text}"
+        return f"{self._sealer.sign(_statement(job_id, what, text)).hex()} {text}"
 
     def _checked(self, job: StoredRow, what: str) -> str:
         """The text that `_signed` stored for this job. It raises unless a trusted key signed it."""
         signature, _, text = str(job.replay).partition(" ")
-        statement = _statement(job.id, what, text)
         with suppress(ValueError):
-            signed = bytes.fromhex(signature)
-            if any(is_signed(statement, signed, key) for key in self._sealer.public_keys):
+            if self._sealer.has_signed(_statement(job.id, what, text), bytes.fromhex(signature)):
                 return text
         raise Conflict(
             f"No key that this server trusts signed the {what} of this verification. It was "
