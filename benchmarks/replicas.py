@@ -27,6 +27,8 @@ from tests.support.proxy import DelayProxy
 
 _SECONDS = 4
 _BODIES = 20_000  # more than a replica answers in that time
+# By milliseconds: how many replicas, and how many connections to each.
+_DELAYS = {10: [(1, 1), (2, 1), (4, 1)], 2.4: [(1, 16), (2, 8), (2, 16)]}
 
 
 @contextmanager
@@ -58,14 +60,13 @@ def _rows_a_second(servers, rows, connections):
 def single_rows(proxy, servers, rows):
     heading("Delay, ms", "Replicas", "Connections to each", "Requests a second", "Ratio", text=())
     ratios = []
-    for milliseconds, cases in ((10, [(1, 1), (2, 1), (4, 1)]), (2.4, [(1, 16), (2, 8)])):
+    for milliseconds, cases in _DELAYS.items():
         proxy.seconds, rates = milliseconds / 1000, []
         for count, connections in cases:
             rates.append(_rows_a_second(servers[:count], rows, connections))
-            line(
-                milliseconds, count, connections, figure(rates[-1]), f"{rates[-1] / rates[0]:.2f}x"
-            )
-        ratios.append(rates[-1] / rates[0])
+            gain = rates[-1] / rates[0]
+            line(milliseconds, count, connections, figure(rates[-1]), f"{gain:.2f}x")
+        ratios.append(gain)
     return ratios[0] >= 3.5
 
 
@@ -89,7 +90,7 @@ def batches(proxy, servers, rows):
     """Batches that took turns would give a ratio of 1. Large ones soon need more than two cores."""
     heading("Rows in a batch, 10 ms away", "Rows a second, one replica", "Two", "Ratio", text=())
     proxy.seconds, ratios = 0.01, []
-    for size, repeats in ((20, 200), (500, 30), (10_000, 2)):
+    for size, repeats in ((20, 150), (500, 16), (10_000, 1)):
         one, two = (_batch_rows_a_second(servers[:n], rows, size, repeats) for n in (1, 2))
         line(f"{size:,}", figure(one), figure(two), f"{two / one:.2f}x")
         ratios.append(two / one)

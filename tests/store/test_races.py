@@ -22,7 +22,7 @@ from whyphi.audit.sealer import Sealer
 from whyphi.audit.seals import Seal, make_seal
 from whyphi.audit.verification import verify_chain
 from whyphi.records.acts import SERVICE
-from whyphi.records.appending import BatchPart, append
+from whyphi.records.appending import BatchPart, append, insert_marking_repeats
 from whyphi.records.erasure import being_stored, blank, erase, expire, place_hold
 from whyphi.records.record import IdHasher, Record, insert_records, salted
 from whyphi.records.recorder import AlreadyRecorded, Recorder
@@ -314,3 +314,18 @@ def test_an_earlier_store_carries_on(tmp_path, database_url, revision):
         assert replica.sealed() == [1, 2, 3, 4, 5]
         verified = verify_chain(replica.database, HASHER, replica.sealer.public_keys, [checkpoint])
         assert (verified.ok, verified.unsealed) == (True, 0), verified.findings
+
+
+def test_a_job_stores_rows_beside_other_commits_and_before_an_erasure(replicas, pool):
+    one, two = replicas
+    row = record(subject="ada")
+    with one.database.write(alone=False) as connection:
+        insert_marking_repeats(connection, [row])
+        two.commit(record())
+        sealing = pool.submit(two.sealer.seal_pending)
+        until_waiting(one.database)
+        erasure = pool.submit(two.erase, "ada")
+        until_waiting(one.database, 2)
+    assert erasure.result() == [row.id]
+    sealing.result()
+    assert one.sealed() == [1, 2]

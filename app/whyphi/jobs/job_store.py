@@ -38,10 +38,15 @@ class Lease(NamedTuple):
     epoch: int
 
     @contextmanager
-    def write(self, database: Database, **changes: Any) -> Iterator[Connection]:
-        """A transaction that changes the job, and happens only while this lease stands."""
+    def write(
+        self, database: Database, *, alone: bool = True, **changes: Any
+    ) -> Iterator[Connection]:
+        """A transaction that changes the job, and happens only while this lease stands.
+
+        It must be `alone` if it ends the job or erases: see `Database.write`.
+        """
         stands = update(jobs).filter_by(id=self.job_id, epoch=self.epoch).where(IS_OPEN)
-        with database.write() as connection:
+        with database.write(alone=alone) as connection:
             if not connection.execute(stands.values(epoch=self.epoch, **changes)).rowcount:
                 raise Superseded
             yield connection

@@ -172,7 +172,7 @@ class Staging:
         )
         data, links = piece.to_bytes(), piece.links(self._hasher)
         until = time.time() + job_store.SECONDS_PER_PIECE
-        with lease.write(self._database, lease_until=until) as connection:
+        with lease.write(self._database, alone=False, lease_until=until) as connection:
             require_parents(connection, (asked.get("derived_from") for asked in chunk.asked))
             job_store.add_part(connection, lease.job_id, "rows", data, first_row, links)
 

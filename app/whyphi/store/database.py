@@ -36,6 +36,7 @@ Result = TypeVar("Result")
 
 _WAIT_SECONDS = 10
 _COMPLAINT_SECONDS = 5
+_BEGIN_ON_SQLITE = "BEGIN IMMEDIATE"
 _LOG_IN_USE = (
     "The data is erased from the tables, but another program is using the database and keeps it "
     "in the log. End that program, then repeat this request."
@@ -66,11 +67,9 @@ class Database:
         self._appender: PoolProxiedConnection | None = None  # on SQLite, used in the writer's turn
         if url is not None:
             self._engine = postgresql.open_engine(url, read_only, _WAIT_SECONDS, _POOL)
-            self._begin = postgresql.BEGIN
             return
         self._path = path = data_dir.resolve() / DATABASE_FILE
         self._engine = _sqlite_engine(path, read_only)
-        self._begin = "BEGIN IMMEDIATE"
         if not read_only:
             self._damage_file = path.with_name(DAMAGE_FILE)
             # SQLite's own lock is polled with growing pauses; this one wakes a process at once.
@@ -95,10 +94,18 @@ class Database:
             raise self._failure(error) from error
 
     @contextmanager
-    def write(self) -> Iterator[Connection]:
-        """A transaction that is durable once the block ends, and undone if it raises."""
-        with self._exclusive(), self.read() as connection:
-            connection.exec_driver_sql(self._begin)
+    def write(self, *, alone: bool = True) -> Iterator[Connection]:
+        """A transaction that is durable once the block ends, and undone if it raises.
+
+        One that is not `alone` counts as an append. It may change only rows that are its own, and
+        add records only through `records.appending`: it neither erases nor records an act.
+        """
+        if self.is_sqlite:
+            begin = _BEGIN_ON_SQLITE
+        else:
+            begin = postgresql.BEGIN_ALONE if alone else postgresql.BEGIN_BESIDE_APPENDS
+        with self._exclusive() if alone else self.alone_on_sqlite(), self.read() as connection:
+            connection.exec_driver_sql(begin)
             yield connection
             connection.commit()
 
@@ -120,7 +127,7 @@ class Database:
                 if writes_once:
                     return work(driver.execute)
                 with driver:
-                    driver.execute(self._begin)
+                    driver.execute(_BEGIN_ON_SQLITE)
                     return work(driver.execute)
             except sqlite3.IntegrityError as error:
                 raise exc.IntegrityError(None, None, error) from error
@@ -128,7 +135,7 @@ class Database:
                 raise self._failure(error) from error
 
     def alone_on_sqlite(self) -> AbstractContextManager[None]:
-        """For a statement that writes outside a transaction, and needs no lock on PostgreSQL."""
+        """For a write that on PostgreSQL needs no lock, or takes its own."""
         return self._exclusive() if self.is_sqlite else nullcontext()
 
     def forget_history(self) -> None:

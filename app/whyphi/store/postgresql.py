@@ -24,10 +24,9 @@ APPEND_MARK = 2003335489
 
 # Erasable columns have no statistics, so the planner might read every record instead of an index,
 # while all other writers wait.
-BEGIN = (
-    "BEGIN; SET LOCAL enable_seqscan = off; SET LOCAL jit = off; "
-    f"SELECT pg_advisory_xact_lock({WRITER_LOCK})"
-)
+_BEGIN = "BEGIN; SET LOCAL enable_seqscan = off; SET LOCAL jit = off"
+BEGIN_ALONE = f"{_BEGIN}; SELECT pg_advisory_xact_lock({WRITER_LOCK})"
+BEGIN_BESIDE_APPENDS = f"{_BEGIN}; SELECT pg_advisory_xact_lock_shared({WRITER_LOCK})"
 
 # The maximum is as of the statement's start. Any append with a lower position had its mark by then.
 SETTLED_POSITION = f"""
