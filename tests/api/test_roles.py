@@ -68,6 +68,7 @@ ALLOWED = {
     "GET /keys": ADMIN,
     "POST /keys": ADMIN,
     "DELETE /keys/{id}": ADMIN,
+    "PUT /keys/{id}/rate-limit": ADMIN,
 }
 
 

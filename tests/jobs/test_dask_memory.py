@@ -11,7 +11,8 @@ from distributed import Client
 
 from tests.jobs.support import finish, start
 from tests.jobs.test_crashes import running
-from tests.operations.support import ROW, log_of, register_line
+from tests.operations.support import ROW, TABLE, log_of, register_line
+from tests.operations.test_containment import QUESTION, ModelServer
 from tests.support.server import Server, eventually, free_port, ok
 from whyphi.jobs import dask_pool
 from whyphi.jobs.settings import JobSettings
@@ -63,8 +64,29 @@ def test_a_paused_worker_is_logged_loses_its_blocks_and_then_fails_jobs(
         assert eventually(lambda: pool.failure, seconds=120).code == "workers_out_of_memory"
         assert (pool.size, waiting.cancelled()) == (0, True)
         assert caplog.text.count("is paused, at") == 1
+        log = (tmp_path / "dask.log").read_text()
+        assert "'forget_models'" in log
+        assert "Run Failed" not in log
         other.run(set_limit, 2**32)
         eventually(lambda: pool.size == 1 and pool.failure is None)
+
+
+@pytest.mark.soak
+def test_a_hung_block_gives_up_the_only_workers_slot(tmp_path):
+    remote = ModelServer()
+    settings = {"remote_hosts": remote.host, "remote_timeout_seconds": 300}
+    with (
+        remote,
+        cluster(tmp_path, "4GB") as address,
+        Server(tmp_path / "data", dask_address=address, **settings) as server,
+    ):
+        register_line(server)
+        ok(server.register("remote", None, TABLE, remote=remote.spec), 201)
+        with remote.hanging():
+            hung = start(server.http, QUESTION)
+            eventually(lambda: remote.calls, seconds=120)
+            finish(server.http, start(server.http, {"model": "line", "row": ROW}), seconds=60)
+        finish(server.http, hung)
 
 
 @pytest.mark.soak

@@ -151,7 +151,7 @@ def open_pools(code_workers: int) -> dict[PoolName, ThreadPool]:
     calls, queue = max(8, 2 * CORES), 64 * CORES
     return {
         # Reads and small writes of the store, and rows that take a few milliseconds.
-        "light": ThreadPool("light", threads=8, waiting=1000),
+        "light": ThreadPool("light", threads=8, spare=5, waiting=1000),
         # Rows that are sampled or enumerated.
         "heavy": ThreadPool("heavy", threads=2 * CORES, spare=2 * CORES, waiting=queue),
         # These two mostly wait for other processes, which may hang, hence the many spare threads.

@@ -13,6 +13,7 @@ import httpx
 import orjson
 
 from whyphi.models.policy import ModelPolicy, RemoteCredential
+from whyphi.models.watch import stop_if_unwanted
 from whyphi.schemas.errors import RemoteFailure, RemoteTimeout, invalid_field
 from whyphi.schemas.specs import RemoteSpec
 
@@ -52,6 +53,7 @@ class Connection:
 
     def call(self, url: httpx.URL, body: object = None) -> Any:
         """POST `body` as JSON, or GET if there is none. The time-out covers all tries."""
+        stop_if_unwanted()
         content = None if body is None else orjson.dumps(body)
         deadline = time.monotonic() + self._seconds
         for pause in _PAUSES:
