@@ -57,7 +57,7 @@ ALLOWED = {
     "GET /jobs": ROLES,
     "GET /jobs/{id}": ROLES,
     "GET /jobs/{id}/result": ROLES,
-    "DELETE /jobs/{id}": EXPLAINING,
+    "DELETE /jobs/{id}": ROLES,
     "GET /audit/verify": AUDITING,
     "GET /audit/checkpoint": AUDITING,
     "GET /audit/acts": AUDITING,
