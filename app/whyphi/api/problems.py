@@ -8,6 +8,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import Scope
 
 from whyphi.models.watch import Abandoned
 from whyphi.records.trace import current_trace
@@ -30,7 +31,7 @@ def add_problem_handlers(app: FastAPI) -> None:
         app.add_exception_handler(kind, _respond)
 
 
-def as_problem(error: Exception) -> Problem:
+def as_problem(error: Exception, scope: Scope | None = None) -> Problem:
     if isinstance(error, Abandoned):  # only the log and the metrics see it; the status is nginx's
         return Problem(title="Client Closed Request", status=499, code="caller_gone", detail="")
     if isinstance(error, HTTPException):
@@ -41,7 +42,8 @@ def as_problem(error: Exception) -> Problem:
         return Problem(title=status.phrase, status=status, code=status.name.lower(), detail=detail)
     if isinstance(error, RequestValidationError):
         # The first part of each location only says "query" or "path".
-        error = invalid_request({**each, "loc": each["loc"][1:]} for each in error.errors())
+        complaints = ({**each, "loc": each["loc"][1:]} for each in error.errors())
+        error = invalid_request(complaints, _query_schema(scope) if scope else None)
     elif isinstance(error, ClientDisconnect):
         error = InvalidInput("The body ended early.")
     elif isinstance(error, OSError) and error.errno in _EXHAUSTED:
@@ -52,12 +54,19 @@ def as_problem(error: Exception) -> Problem:
     return error.problem()
 
 
+def _query_schema(scope: Scope) -> object:
+    """The model of the route's query. Only a route that has one refuses unknown keys."""
+    return next(
+        (each.field_info.annotation for each in scope["route"].dependant.query_params), None
+    )
+
+
 async def _respond(request: Request, error: Exception) -> Response:
-    return problem_response(error)
+    return problem_response(error, request.scope)
 
 
-def problem_response(error: Exception) -> Response:
-    problem = as_problem(error)
+def problem_response(error: Exception, scope: Scope | None = None) -> Response:
+    problem = as_problem(error, scope)
     if trace := current_trace.get():
         trace.problem_code = problem.code
     headers: Mapping[str, str] | None = getattr(error, "headers", None)
