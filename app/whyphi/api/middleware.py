@@ -44,6 +44,8 @@ class Observed:
             nonlocal status
             if message["type"] == "http.response.start":
                 status, given = message["status"], message.get("headers", ())
+                if status == 307:
+                    given = list(map(_without_origin, given))
                 names = {name for name, _ in given}
                 message["headers"] = [
                     *given,
@@ -63,6 +65,12 @@ class Observed:
         finally:
             _report(scope, trace, status or 500, perf_counter() - start)
             current_trace.reset(token)
+
+
+def _without_origin(header: tuple[bytes, bytes]) -> tuple[bytes, bytes]:
+    """Starlette redirects a trailing slash to `http://` and `Host`, both wrong behind a proxy."""
+    name, value = header
+    return name, re.sub(rb"^https?://[^/]*/+", b"/", value) if name == b"location" else value
 
 
 def _request_id(scope: Scope) -> str:
