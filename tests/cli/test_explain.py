@@ -129,11 +129,15 @@ def test_registering_and_users_text_stays_text(run):
     assert "b 1, c 2" in outputs[2]
     assert run("explain", name, row, "--json").out.isascii()
 
-    assert f"whyphi models alias {name} default 2" in run(*register, "--summary", "mean").out
+    second = run(*register, "--summary", "mean", "--note", "Smaller").out
+    assert "Note: Smaller" in second
+    digest = second.partition("SHA-256: ")[2][:8]
+    assert f"whyphi models alias {name} default 2" in second
     run("models", "alias", name, "default", 2)
     run("models", "add-background", name, "few", "rows.parquet", "--description", "Few")
     listed = [line.split()[1:] for line in run("models").out.splitlines() if name in line]
-    assert listed == [["1", "linear", "default"], ["2", "default", "linear", "default,", "few"]]
+    assert listed[0][:3] == ["1", "linear", "default"]
+    assert listed[1:] == [["2", "default", "linear", "default,", "few", digest, "Smaller"]]
     assert "Did you mean 'groups'" in run(*register, "--spec", '{"group": {}}', status=2).err
 
 

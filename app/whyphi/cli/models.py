@@ -42,6 +42,7 @@ def register(
         ),
     ] = None,
     name: Annotated[str | None, typer.Option(help="By default, the file's name.")] = None,
+    note: Annotated[str | None, typer.Option(help="What sets this version apart.")] = None,
     background_name: Annotated[str | None, typer.Option(help="[default: default]")] = None,
     summary: Summary = None,
     weight_column: WeightColumn = None,
@@ -71,7 +72,7 @@ def register(
         if model is None:
             raise typer.BadParameter("Name a model file; or, for a remote model, give --name.")
         name = re.sub(r"[^A-Za-z0-9._-]+", "-", model.stem).strip("._-")
-    after: dict[str, Any] = {} if explain_after is None else {"explain_after": explain_after}
+    flags: dict[str, Any] = {"explain_after": explain_after, "note": note}
     registration = client.register(
         name,
         model,
@@ -80,7 +81,7 @@ def register(
         background_name=background_name,
         summary=_summary(summary),
         weight_column=weight_column,
-        **_read_spec(spec) | _offset(offset) | after,
+        **_read_spec(spec) | _offset(offset) | {key: each for key, each in flags.items() if each},
     )
     if as_json:
         say_json(registration)
@@ -153,11 +154,17 @@ def list_models(client: "Client", as_json: AsJson = False) -> None:
             "(retired)" if version.retired_at else ", ".join(version.aliases),
             version.explainers[version.default_scale].explainer,
             ", ".join(background.name for background in version.backgrounds),
+            version.sha256[:8],
+            version.note or "",
         )
         for model in found
         for version in model.versions
     ]
-    say_table(("Model", "Version", "Aliases", "Explainer", "Backgrounds"), rows)
+    say_table(
+        ("Model", "Version", "Aliases", "Explainer", "Backgrounds", "SHA-256", "Note"),
+        rows,
+        whole=("SHA-256",),
+    )
 
 
 @models.command("show")
@@ -185,6 +192,9 @@ def _say_version(version: "ModelVersion") -> None:
     from whyphi.plots import wording
 
     say(f"Model: {version.source}, with the features {_some([f.name for f in version.features])}")
+    say(f"SHA-256: {version.sha256}")
+    if version.note:
+        say(f"Note: {version.note}")
     if version.classes:
         say(f"Classes: {_some(version.classes)}")
     if version.explain_after:
@@ -198,6 +208,8 @@ def _say_version(version: "ModelVersion") -> None:
         say(f"Aliases: {', '.join(version.aliases)}")
     for background in version.backgrounds:
         _say_background(background)
+    if len(version.backgrounds) > 1:
+        say(f"A request that names no background gets {version.backgrounds[0].name}.")
     for scale, choice in version.explainers.items():
         say(f"Scale {scale} ({choice.unit}): {choice.explainer}. {choice.why}")
 

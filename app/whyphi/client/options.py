@@ -83,6 +83,7 @@ class BackgroundOptions(TypedDict, total=False):
 
 
 class ModelOptions(BackgroundOptions, total=False):
+    note: str | None
     background_name: str | None
     groups: Mapping[str, Sequence[str]] | None
     reasons: ReasonCatalogue | Mapping[str, Any] | None

@@ -1,10 +1,11 @@
 """Registered models, as the service describes them."""
 
+from collections.abc import Mapping
 from datetime import datetime
 
 from pydantic import Field
 
-from whyphi.schemas.base import Label, Method, Notice, Request, Response, Scale
+from whyphi.schemas.base import Cell, Label, Method, Notice, Request, Response, Scale
 from whyphi.schemas.decisions import DecisionRevision, DecisionRule
 from whyphi.schemas.explanations import BackgroundLabel, SkippedLines
 from whyphi.schemas.signature import Feature, Offset
@@ -41,6 +42,7 @@ class VersionFacts(Response):
     name: str
     version: int
     created_at: datetime
+    note: str | None = Field(default=None, description="What sets it apart, in its owner's words.")
     sha256: str = Field(description="Of the uploaded file.")
     package_sha256: str = Field(description="Of the verified package that is served.")
     source: str = Field(description="The library and the kind of model.")
@@ -58,6 +60,16 @@ class VersionFacts(Response):
     engineered: list[Feature] = Field(
         default=[], description="The columns that the step `explain_after` makes."
     )
+    booleans: list[str] = Field(
+        default=[], description="Features of type `number` that the background has as booleans."
+    )
+
+    def as_written(self, values: Mapping[str, Cell]) -> dict[str, Cell]:
+        """A row for people to read. Answers hold a boolean as 1 or 0, and here it is one again."""
+        restored = {
+            name: bool(values[name]) for name in self.booleans if values.get(name) in (0, 1)
+        }
+        return {**values, **restored}
 
     @property
     def explained(self) -> list[Feature]:

@@ -124,6 +124,9 @@ class ModelSpec(ModelFacts):
     """The `spec` part of `POST /models`."""
 
     name: Name
+    note: Text | None = Field(
+        default=None, description="What sets this version apart. It is sealed, and can't be erased."
+    )
     background: BackgroundSpec
     groups: dict[Text, list[str]] = Field(
         default={}, description="Features that are explained together, as one player."

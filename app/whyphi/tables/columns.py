@@ -129,6 +129,14 @@ def from_series(series: Any) -> Column:
     return Coded(codes.astype(np.int64), [*map(plain_value, distinct.tolist()), None])
 
 
+def holds_booleans(column: Column) -> bool:
+    """Whether it has `true` or `false`, and nothing else but gaps."""
+    if isinstance(column, np.ndarray):
+        return column.dtype.kind == "b"
+    words = {str(value).strip().lower() for value in as_coded(column).distinct if value is not None}
+    return bool(words - {""}) and words <= {"true", "false", ""}
+
+
 def as_coded(column: Column) -> Coded:
     if isinstance(column, Coded):
         return column

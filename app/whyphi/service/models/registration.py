@@ -31,8 +31,10 @@ from whyphi.service.models import revisions
 from whyphi.service.models.registry import read_model
 from whyphi.store.blobs import put_blob
 from whyphi.store.ids import now
+from whyphi.tables.columns import holds_booleans
 from whyphi.tables.files import read_table
 from whyphi.tables.lines import SkipLog
+from whyphi.tables.table import Table
 
 
 @use_case("administer", "long")
@@ -58,7 +60,7 @@ def register(
     stored = summarised(whole, features, spec.background.summary).to_bytes()
     engine = service.cache.new_engine(model, Background.from_bytes(stored), spec.groups)
     revisions.check_spec(spec, engine)
-    facts = _facts(spec, engine, upload or package, package)
+    facts = _facts(spec, engine, upload or package, package, inputs)
     # Not from a summary, which hides which features move together.
     compared = whole if model.engineering is None else engineer_background(model.engineering, whole)
     suggested_groups = correlated_groups(compared, model.signature.explained, spec.groups) or None
@@ -75,6 +77,7 @@ def register(
             "version.registered",
             spec.name,
             version=number,
+            note=spec.note,
             sha256=facts.sha256,
             package_sha256=facts.package_sha256,
             background_sha256=described.sha256,
@@ -115,13 +118,16 @@ def add_background(
     return described
 
 
-def _facts(spec: ModelSpec, engine: Engine, upload: bytes, package: bytes) -> VersionFacts:
+def _facts(
+    spec: ModelSpec, engine: Engine, upload: bytes, package: bytes, inputs: Table
+) -> VersionFacts:
     manifest, signature = read_manifest(package), engine.signature
     is_classifier = signature.task == "classification"
     return VersionFacts(
         name=spec.name,
         version=0,
         created_at=now(),
+        note=spec.note,
         sha256=sha256(upload).hexdigest(),
         package_sha256=sha256(package).hexdigest(),
         source=manifest.source,
@@ -137,7 +143,18 @@ def _facts(spec: ModelSpec, engine: Engine, upload: bytes, package: bytes) -> Ve
         offset=signature.offset,
         explain_after=signature.explain_after,
         engineered=signature.engineered,
+        booleans=_booleans(signature, inputs),
     )
+
+
+def _booleans(signature: Signature, inputs: Table) -> list[str]:
+    columns = inputs.columns or [feature.name for feature in signature.features]
+    found = {
+        name for name, column in zip(columns, inputs.data, strict=False) if holds_booleans(column)
+    }
+    return [
+        each.name for each in signature.features if each.type == "number" and each.name in found
+    ]
 
 
 def _store_background(
