@@ -30,10 +30,13 @@ class Session:
     def __init__(self, server, key=ADMIN_KEY):
         self.http = server.client(None)
         self.get = self.http.get
-        self.csrf = csrf_of(self.get("/console/sign-in"))
-        self.entry = self.post("/console/sign-in", key=key)
+        self.entry = self.sign_in(key=key)
         assert self.entry.status_code == 303, self.entry.text
         self.csrf = csrf_of(self.get("/console/compare"))
+
+    def sign_in(self, **fields):
+        form = {"csrf": csrf_of(self.get("/console/sign-in")), **fields}
+        return self.http.post("/console/sign-in", data=form)
 
     def post(self, path, **fields):
         return self.http.post(path, data={"csrf": self.csrf, **fields})

@@ -31,6 +31,7 @@ ROLES = {
     f"POST {RECORD}/pairs": EXPLAINERS,
     f"POST {RECORD}/against": EXPLAINERS,
     "GET /console/compare": EVERYONE,
+    "POST /console/compare/match": EXPLAINERS,
     "GET /console/compare.svg": EVERYONE,
     "GET /console/models": EVERYONE,
     f"GET {VERSION}": EVERYONE,
@@ -69,6 +70,7 @@ def visit(session, route, record_id="none", job_id="none"):
         "decision_id": "access",
         "value-3": "rent",
         "confirm": "erase",
+        **dict.fromkeys("ab", record_id),
     }
     return session.post(path, **fields)
 
@@ -147,8 +149,9 @@ def test_what_a_key_may_not_read_is_on_no_page(any_server, limits):
 
 def test_forged_forms_are_refused(any_server):
     session, other = Session(any_server), Session(any_server)
-    own = session.csrf
+    tokens = session.csrf, csrf_of(session.get("/console/sign-in"))
     for route in ["POST /console/sign-in", *(each for each in ROLES if each.startswith("POST"))]:
+        own = tokens[route.endswith("sign-in")]
         for token, site in (("", None), ("é", None), (other.csrf, None), (own, "same-site")):
             session.csrf = token
             session.http.headers.pop("Sec-Fetch-Site", None)
@@ -160,7 +163,7 @@ def test_forged_forms_are_refused(any_server):
 def test_the_cookie_is_new_private_and_not_stored(server):
     browser = server.client(None)
     form = {"csrf": csrf_of(browser.get("/console/sign-in")), "key": ADMIN_KEY}
-    before = browser.cookies[COOKIE]
+    before = browser.cookies["whyphi_sign_in"]
     flags = set(browser.post("/console/sign-in", data=form).headers["set-cookie"].split("; ")[1:])
     assert flags == {"HttpOnly", "Path=/", "SameSite=lax"}
     assert browser.cookies[COOKIE] != before
@@ -179,7 +182,7 @@ def test_behind_tls_the_cookie_is_secure(any_server):
 
 
 def test_a_wrong_key_is_refused_and_not_repeated(any_server):
-    response = Session(any_server).post("/console/sign-in", key="wp_mistyped")
+    response = Session(any_server).sign_in(key="wp_mistyped")
     assert response.status_code == 401
     assert "unknown or revoked" in response.text
     assert "wp_mistyped" not in response.text
@@ -189,7 +192,7 @@ def test_a_wrong_key_is_refused_and_not_repeated(any_server):
     "elsewhere", ["//a.invalid", "/\\a.invalid", "https://a.invalid", "/?\r\n"]
 )
 def test_signing_in_leads_only_to_the_console(any_server, elsewhere):
-    response = Session(any_server).post("/console/sign-in", key=ADMIN_KEY, next=elsewhere)
+    response = Session(any_server).sign_in(key=ADMIN_KEY, next=elsewhere)
     assert response.headers["location"] == "/"
 
 

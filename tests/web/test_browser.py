@@ -120,7 +120,7 @@ def test_a_developer_tries_a_row_and_takes_it_to_a_shell(open_page, any_server):
         page.get_by_label("salary").fill("21000")
         page.get_by_label("bonus").fill("")
         page.get_by_label("debt").fill("14000.5")
-        page.locator("#row select").select_option("rent")
+        page.get_by_label("home").select_option("rent")
         press(page, "Explain")
         expect(page.locator(".reasons")).to_contain_text("Debt too high")
         press(page, "Copy as curl")

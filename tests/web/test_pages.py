@@ -93,7 +93,7 @@ def test_a_bad_row_comes_back_to_its_form(any_server):
     form = {"value-0": "plenty", "value-2": "1234.5", "value-3": "rent"}
     response = Session(any_server).post("/console/models/credit/1", **form)
     assert response.status_code == 422
-    assert re.search(r'role="alert">salary: ', response.text)
+    assert re.search(r'role="alert".*><p>salary: ', response.text)
     assert 'name="value-2" value="1234.5"' in response.text
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 import orjson
-from sqlalchemy import Connection, Row, select, text
+from sqlalchemy import ColumnElement, Connection, Row, and_, select, text
 
 from whyphi.records.record import Record, insert_records, salted
 from whyphi.schemas.audit import Act, ActPage
@@ -18,7 +18,7 @@ OPERATOR = Caller(id="operator", name="operator", role="admin")
 """Whoever sets up a server or runs a command on its data directory, which takes no key."""
 
 # Written out, because a bound value would not match the partial index.
-_ACTS = select(records).where(text("kind = 'act'"), records.c.payload.is_not(None))
+_IS_ACT = and_(text("kind = 'act'"), records.c.payload.is_not(None))
 
 
 def record_act(
@@ -30,10 +30,15 @@ def record_act(
     insert_records(connection, [act])
 
 
+def readable(caller: Caller) -> list[ColumnElement[bool]]:
+    """The conditions for the acts that a caller may read."""
+    if caller.models is None:
+        return [_IS_ACT]
+    return [_IS_ACT, (records.c.model + "").in_(caller.models)]
+
+
 def list_acts(connection: Connection, caller: Caller, paging: Paging) -> ActPage:
-    query = _ACTS
-    if caller.models is not None:
-        query = query.where((records.c.model + "").in_(caller.models))
+    query = select(records).where(*readable(caller))
     if paging.cursor is not None:
         query = query.where(records.c.id < paging.cursor)
     rows = connection.execute(query.order_by(records.c.id.desc()).limit(paging.limit + 1)).all()
@@ -45,7 +50,9 @@ def list_acts(connection: Connection, caller: Caller, paging: Paging) -> ActPage
 
 def changes_to(connection: Connection, model: str) -> list[Act]:
     """The acts that changed a model, oldest first. Those about its records are left out."""
-    rows = connection.execute(_ACTS.where(records.c.model + "" == model).order_by("id"))
+    rows = connection.execute(
+        select(records).where(_IS_ACT, records.c.model + "" == model).order_by("id")
+    )
     return [act for act in map(_as_act, rows) if not act.action.startswith(("records.", "hold."))]
 
 

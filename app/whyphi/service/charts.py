@@ -98,7 +98,8 @@ def dependence(caller: Caller, overview: Overview, name: str, *, narrow: bool) -
 
     def column(name: str) -> tuple[Feature, list[Cell]]:
         feature, values = version.explained[names.index(name)], rows.values
-        return feature, [rows.cell(feature, x) for x in values[:, names.index(name)].tolist()]
+        cells = (rows.cell(feature, x) for x in values[:, names.index(name)].tolist())
+        return feature, [version.as_written({name: cell})[name] for cell in cells]
 
     feature, cells = column(name)
     player = next((group for group, members in version.groups.items() if name in members), name)

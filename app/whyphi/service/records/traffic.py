@@ -43,7 +43,7 @@ from whyphi.service.records.cohorts import settle
 from whyphi.shapley.arrays import Floats
 from whyphi.store.tables import records
 
-RECORDS_PER_PAGE = 50
+RECORDS_PER_PAGE, MOST_PAGES = 50, 200
 _CHART_ROWS, _CHART_CELLS = 500, 50_000
 
 
@@ -146,7 +146,7 @@ class RowChoice(Request):
     value: str | None = None  # None is a missing value
     player: str | None = None  # ordered by its phi
     order: Literal["highest", "lowest"] = "highest"
-    page: int = Field(default=1, ge=1, le=200)
+    page: int = Field(default=1, ge=1, le=MOST_PAGES)
 
     def key(self, table: pa.Table) -> Floats:
         if self.player is None:
@@ -177,12 +177,13 @@ def list_decisions(
     service: Service, caller: Caller, name: str, cohort: Cohort, choice: RowChoice
 ) -> tuple[list[ExplanationRecord], int]:
     """One page of a cohort's decisions, and how many there are in all."""
-    cohort = settle(cohort, read_model(service, caller, name), caller)
+    model = read_model(service, caller, name)
+    cohort = settle(cohort, model, caller)
     snapshot = service.decisions.snapshot(name)
     total = sum(map(len, choice.keep(snapshot.tables(cohort))))
     stop = choice.page * RECORDS_PER_PAGE
     positions = highest(choice.keep(snapshot.tables(cohort)), choice.key, stop)
-    return _read(service, positions[stop - RECORDS_PER_PAGE :]), total
+    return _read(service, model, positions[stop - RECORDS_PER_PAGE :]), total
 
 
 class LiveOverview(NamedTuple):
@@ -210,7 +211,7 @@ def live_overview(service: Service, caller: Caller, name: str, cohort: Cohort) -
     if part and part.basis:
         count = min(_CHART_ROWS, max(_CHART_CELLS // len(part.players), 50))
         tables = snapshot.tables(with_basis(cohort, part.basis))
-        sample = _read(service, highest(tables, _scrambled, count))
+        sample = _read(service, model, highest(tables, _scrambled, count))
     if not (part and sample):
         raise NotFound("No decision is in this period.")
     # If any is an estimate, the caption must not say that all are exact.
@@ -233,10 +234,15 @@ def _scrambled(table: pa.Table) -> Floats:
     return np.asarray(table["position"].to_numpy() * (5**0.5 / 2) % 1)
 
 
-def _read(service: Service, positions: list[int]) -> list[ExplanationRecord]:
+def _read(
+    service: Service, model: RegisteredModel, positions: list[int]
+) -> list[ExplanationRecord]:
     """In the order given, less any that has just been erased."""
     query = select(*records.c["position", "payload"]).where(records.c.position.in_(positions))
     with service.database.read() as connection:
         payloads: dict[int, bytes | None] = dict(connection.execute(query).all())
-    found = filter(None, map(payloads.get, positions))
-    return [ExplanationRecord(**as_record("explanation", payload)) for payload in found]
+    found = [as_record("explanation", each) for each in filter(None, map(payloads.get, positions))]
+    for record in found:
+        version = find_version(model, str(record["model"]["version"]))
+        record["values"] = version.as_written(record["values"])
+    return [ExplanationRecord(**record) for record in found]

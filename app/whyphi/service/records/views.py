@@ -1,20 +1,28 @@
-"""Records as people see them: found by any id, and with what their pages need."""
+"""Records as people see them, with what their pages need."""
 
-import re
-from typing import Any, NamedTuple
+import asyncio
+from typing import NamedTuple
 
 from whyphi.explain.background.rows import Background
+from whyphi.jobs.staging import JobCost
 from whyphi.records import search
-from whyphi.registry.resolve import find_version, read_inline_background
+from whyphi.registry.resolve import ResolvedRequest, find_version, read_inline_background
 from whyphi.schemas.base import Cell
-from whyphi.schemas.errors import Conflict, NotFound, RemoteFailure, Unavailable
-from whyphi.schemas.explanations import RECORD_ID_PATTERN, InlineBackground
+from whyphi.schemas.errors import (
+    Conflict,
+    RemoteFailure,
+    TooLarge,
+    Unavailable,
+    WhyphiError,
+)
+from whyphi.schemas.explanations import ExplainRequest, InlineBackground
 from whyphi.schemas.keys import Caller
 from whyphi.schemas.records import ExplanationRecord, RecordSearch, RefusalRecord
 from whyphi.schemas.recourse import RecourseRecord
 from whyphi.schemas.registry import ModelVersion, RegisteredModel
-from whyphi.schemas.validation import validate
 from whyphi.service.core import Service, use_case
+from whyphi.service.explain.pipeline import resolve_request
+from whyphi.service.explain.rows import read_rows
 from whyphi.service.models.registry import (
     Typical,
     engineered_typical,
@@ -22,6 +30,9 @@ from whyphi.service.models.registry import (
     registered_typical,
     typical_of,
 )
+from whyphi.store.tables import records
+
+_SECONDS_TO_CHECK = 3  # a record's page must open even if its model is slow to load
 
 
 class RecordView(NamedTuple):
@@ -44,12 +55,6 @@ class RecordView(NamedTuple):
         return self.record
 
 
-class IdMatches(NamedTuple):
-    record_id: str | None  # the one record that is meant, if there is one
-    records: list[dict[str, Any]]
-    is_complete: bool = True
-
-
 @use_case("read")
 def view_record(
     service: Service, caller: Caller, record_id: str, *, for_others: bool = False
@@ -60,6 +65,8 @@ def view_record(
         stored = search.read_record(connection, row)
     model = read_model(service, caller, row.model)
     version = find_version(model, str(row.version))
+    if "values" in stored:
+        stored["values"] = version.as_written(stored["values"])
     if row.kind != "explanation":
         other = RecourseRecord(**stored) if row.kind == "recourse" else RefusalRecord(**stored)
         return RecordView(other, model, version, row.payload_hash.hex(), {})
@@ -67,7 +74,7 @@ def view_record(
     typical = _typical(service, version, record)
     sees_rows = caller.can("investigate") and not for_others
     shown = typical.everything if sees_rows else typical.anonymous
-    return RecordView(record, model, version, row.payload_hash.hex(), shown)
+    return RecordView(record, model, version, row.payload_hash.hex(), version.as_written(shown))
 
 
 def _typical(service: Service, version: ModelVersion, record: ExplanationRecord) -> Typical:
@@ -88,23 +95,34 @@ def _typical(service: Service, version: ModelVersion, record: ExplanationRecord)
 
 
 @use_case("read")
-def look_up(service: Service, caller: Caller, text: str) -> IdMatches:
-    """Find the records that match `text` as the id of a record, a decision or a subject."""
+def find_reruns(
+    service: Service, caller: Caller, record: ExplanationRecord
+) -> list[ExplanationRecord]:
+    """The latest records that put this one's question again: the same row, version and output."""
+    which = (records.c.kind == "explanation") & (records.c.derived_from == record.id)
     with service.database.read() as connection:
-        if re.fullmatch(RECORD_ID_PATTERN, text.lower()):
-            try:
-                return IdMatches(search.find(connection, text.lower(), caller).id, [])
-            except NotFound:
-                pass  # callers' own ids may be UUIDs too
-        of_decision, of_subject = (
-            search.search(connection, validate(RecordSearch, {key: text}), caller, service.hasher)
-            for key in ("decision_id", "subject_id")
+        page = search.search(connection, RecordSearch(), caller, service.hasher, which=which)
+    return [
+        other
+        for other in (ExplanationRecord(**item) for item in page["items"])
+        if all(
+            getattr(other, key) == getattr(record, key)
+            for key in ("model", "background", "output", "values")
         )
-    found = {item["id"]: item for item in (*of_decision["items"], *of_subject["items"])}
-    records = sorted(found.values(), key=lambda record: record["derived_from"] is not None)
-    is_one_decision = len(records) == len(of_decision["items"])
-    issued = [record for record in records if record["derived_from"] is None] or records
-    if records and (is_one_decision or (len(issued) == 1 and not of_subject["next_cursor"])):
-        explained = [record for record in issued if record["kind"] == "explanation"]
-        return IdMatches((explained or issued)[0]["id"], records)
-    return IdMatches(None, records, not (of_decision["next_cursor"] or of_subject["next_cursor"]))
+    ]
+
+
+async def is_too_costly(service: Service, caller: Caller, request: ExplainRequest) -> bool:
+    """Whether a job would refuse the request for its size. False if that can't be told quickly."""
+
+    def check(resolved: ResolvedRequest) -> None:
+        cost = JobCost(resolved.engine, resolved.plan, service.settings)
+        cost.add(next(read_rows(request, resolved, 1)).parsed)
+
+    try:
+        async with asyncio.timeout(_SECONDS_TO_CHECK):
+            resolved = await resolve_request(service, caller, request, 1)
+            await service.pools["heavy"].run(check, resolved)
+    except (WhyphiError, TimeoutError) as error:
+        return isinstance(error, TooLarge)
+    return False

@@ -1,16 +1,12 @@
-"""Pages about records: finding them, showing one, running it again, and comparing two."""
+"""A record's page, and the buttons that run it again."""
 
 import json
 import shlex
 from typing import Any
 
-from starlette.background import BackgroundTask
-
 from whyphi.explain.methods import EXACT_METHODS
-from whyphi.plots.wording import pair_up
 from whyphi.registry.resolve import find_live_version
 from whyphi.schemas.base import Request
-from whyphi.schemas.errors import NotFound, WhyphiError
 from whyphi.schemas.explanations import CommonRequest, ExplainRequest, RecordId
 from whyphi.schemas.jobs import Job
 from whyphi.schemas.records import RecordSearch, RefusalRecord, Replay
@@ -18,9 +14,8 @@ from whyphi.schemas.recourse import RecourseFilter, RecourseRecord
 from whyphi.schemas.validation import validate
 from whyphi.service import charts
 from whyphi.service.explain import pipeline
-from whyphi.service.models import registry
 from whyphi.service.records import reading
-from whyphi.service.records.views import RecordView, look_up, view_record
+from whyphi.service.records.views import RecordView, find_reruns, is_too_costly, view_record
 from whyphi.service.recourse import search_recourse
 from whyphi.web.report import report_response
 from whyphi.web.visits import Pages, Response, Visit, chart_response, origin_of, redirect
@@ -34,31 +29,6 @@ _EFFORT_KEYS = ("explainer", "max_evaluations", "tolerance", "seed")
 
 class _ReportQuery(Request):
     recourse: RecordId | None = None
-
-
-@pages.get("/", "read")
-async def search(visit: Visit) -> Response:
-    if not (text := visit.fields.get("q", "")).strip():
-        latest = await reading.search_records(*visit.context, RecordSearch(limit=8))
-        response = await visit.page("home.html", records=latest["items"])
-        response.background = BackgroundTask(charts.warm_up, visit.service)
-        return response
-    found = await look_up(*visit.context, text)
-    # Spaces around an id are usually from pasting it, but an id may really have them.
-    if found.record_id is None and not found.records and text != text.strip():
-        found = await look_up(*visit.context, text := text.strip())
-    if found.record_id is not None:
-        return redirect(f"/console/explanations/{found.record_id}")
-    return await visit.page("found.html", 200 if found.records else 404, text=text, found=found)
-
-
-@pages.get("/console/records", "read")
-async def list_records(visit: Visit) -> Response:
-    return await visit.page(
-        "records.html",
-        page=await reading.search_records(*visit.context, visit.filled(RecordSearch)),
-        models=(await registry.list_models(*visit.context)).items,
-    )
 
 
 @pages.get(RECORD, "read")
@@ -79,7 +49,7 @@ async def show_report(visit: Visit) -> Response:
     )
 
 
-@pages.post(f"{RECORD}/replay", "investigate")
+@pages.post(f"{RECORD}/replay", "investigate", form=show_record)
 async def replay(visit: Visit) -> Response:
     outcome = await reading.replay_record(*visit.context, visit.part("id"))
     if isinstance(outcome, Job):
@@ -87,37 +57,47 @@ async def replay(visit: Visit) -> Response:
     return await _record_page(visit, outcome)
 
 
-@pages.post(f"{RECORD}/exactly", "explain")
+@pages.post(f"{RECORD}/exactly", "explain", form=show_record)
 async def compute_exactly(visit: Visit) -> Response:
-    return await explain(visit, _exact_request(await _view(visit)), prefer_job=True)
+    request = _exact_request(await _view(visit))
+    return await explain(visit, request, prefer_job=True, per_page=False)
 
 
-@pages.post(f"{RECORD}/pairs", "explain")
+@pages.post(f"{RECORD}/pairs", "explain", form=show_record)
 async def find_pairs(visit: Visit) -> Response:
     request = same_request(view := await _view(visit))
     if view.explanation().explainer.type in ("deep", "gradient"):  # which give none
         request = _with_default_effort(view)
-    return await explain(visit, {**request, "interactions": _PAIRS})
+    return await explain(visit, {**request, "interactions": _PAIRS}, per_page=False)
 
 
-@pages.post(f"{RECORD}/against", "explain")
+@pages.post(f"{RECORD}/against", "explain", form=show_record)
 async def explain_against(visit: Visit) -> Response:
     version, _, background = visit.fields.get("against", "").partition("/")
     return await explain(visit, _request_against(await _view(visit), version, background))
 
 
 async def explain(
-    visit: Visit, body: dict[str, Any], *, prefer_job: bool = False, beside: str | None = None
+    visit: Visit,
+    body: dict[str, Any],
+    *,
+    beside: dict[str, str] | None = None,
+    prefer_job: bool = False,
+    per_page: bool = True,
 ) -> Response:
-    """Leads to the new record, alone or `beside` another, or to the job that will make it."""
+    """Explain a row, and redirect to the new record or to the job that will make it.
+
+    `beside` has one side of a comparison, of which the new record is then the other.
+    """
     request = validate(ExplainRequest, body)
-    answer = await pipeline.explain(*visit.context, request, prefer_job=prefer_job)
+    key = visit.idempotency_key(request, per_page=per_page)
+    answer = await pipeline.explain(*visit.context, request, key, prefer_job=prefer_job)
     if isinstance(answer, Job):
         return redirect(f"/console/jobs/{answer.id}")
     assert isinstance(answer, bytes)
     new = json.loads(answer)["id"]
     if beside is not None:
-        return redirect("/console/compare", a=beside, b=new)
+        return redirect("/console/compare", **{"a": new, "b": new} | beside)
     return redirect(f"/console/explanations/{new}")
 
 
@@ -140,6 +120,13 @@ async def _record_page(visit: Visit, replayed: Replay | None = None) -> Response
     latest = await search_recourse(
         *visit.context, RecourseFilter(explanation=view.record.id, limit=1)
     )
+    reruns = await find_reruns(*visit.context, view.record)
+    exact = next((each for each in reruns if each.explainer.exact), None)
+    can_explain = visit.context[1].can("explain") and not view.version.retired_at
+    too_costly = False
+    if can_explain and not (exact or view.record.explainer.exact):
+        request = validate(ExplainRequest, _exact_request(view))
+        too_costly = await is_too_costly(*visit.context, request)
     return await visit.page(
         "explanation.html",
         view=view,
@@ -147,6 +134,10 @@ async def _record_page(visit: Visit, replayed: Replay | None = None) -> Response
         replayed=replayed,
         curl=curl,
         found=RecourseRecord(**latest["items"][0]) if latest["items"] else None,
+        can_explain=can_explain,
+        exact=exact,
+        too_costly=too_costly,
+        with_pairs=next((each for each in reruns if each.interactions), None),
     )
 
 
@@ -161,35 +152,6 @@ def _curl(visit: Visit, view: RecordView) -> str:
         "  -H 'Content-Type: application/json' --data-binary @- <<'JSON'\n"
         f"{json.dumps(same_request(view))}\nJSON"
     )
-
-
-@pages.get("/console/compare", "read")
-async def compare(visit: Visit) -> Response:
-    if not (visit.fields.get("a") and visit.fields.get("b")):
-        return await visit.page("compare.html", sides=None, refusal=None)
-    try:
-        sides = await _side(visit, "a"), await _side(visit, "b")
-        pairs = pair_up(*(side.explanation() for side in sides))
-    except WhyphiError as error:
-        return await visit.page("compare.html", error.status, sides=None, refusal=error)
-    return await visit.page("compare.html", sides=sides, pairs=pairs, refusal=None)
-
-
-@pages.get("/console/compare.svg", "read")
-async def show_comparison(visit: Visit) -> Response:
-    one, other = await _side(visit, "a"), await _side(visit, "b")
-    return chart_response(
-        await charts.comparison(visit.service, one, other, narrow=visit.is_narrow)
-    )
-
-
-async def _side(visit: Visit, name: str) -> RecordView:
-    text = visit.fields.get(name, "").strip()
-    found = await look_up(*visit.context, text)
-    if found.record_id is None:
-        cause = "several decisions. Give one of them" if found.records else "no record"
-        raise NotFound(f"{name.upper()}: “{text}” matches {cause}.")
-    return await view_record(*visit.context, found.record_id)
 
 
 def same_request(view: RecordView) -> dict[str, Any]:

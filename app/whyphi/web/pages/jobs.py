@@ -5,6 +5,7 @@ from whyphi.schemas.explanations import Explanation
 from whyphi.schemas.jobs import JobSearch
 from whyphi.schemas.recourse import Recourse
 from whyphi.service.explain import jobs, pipeline
+from whyphi.web.paging import pager
 from whyphi.web.visits import Pages, Response, Visit, redirect
 
 pages = Pages()
@@ -12,8 +13,11 @@ pages = Pages()
 
 @pages.get("/console/jobs", "read")
 async def list_jobs(visit: Visit) -> Response:
-    page = await jobs.list_jobs(*visit.context, visit.filled(JobSearch))
-    return await visit.page("jobs.html", page=page)
+    wanted = visit.filled(JobSearch)
+    page = await jobs.list_jobs(*visit.context, wanted)
+    filters = wanted.model_dump(exclude_defaults=True)
+    position = pager(visit, "/console/jobs", filters, len(page.items), page.next_cursor, None)
+    return await visit.page("jobs.html", jobs=page.items, page=page, pager=position)
 
 
 @pages.get("/console/jobs/{id}", "read")
@@ -24,7 +28,7 @@ async def show_job(visit: Visit) -> Response:
     return await visit.page("job.html", job=job)
 
 
-@pages.post("/console/jobs/{id}/cancel", "read")
+@pages.post("/console/jobs/{id}/cancel", "read", form=show_job)
 async def cancel_job(visit: Visit) -> Response:
     job = await jobs.cancel_job(*visit.context, visit.part("id"))
     return redirect(f"/console/jobs/{job.id}")

@@ -3,10 +3,11 @@
 import json
 import re
 from contextlib import suppress
+from itertools import combinations
 
 from whyphi.registry.resolve import find_background, find_version
 from whyphi.schemas.base import Cell
-from whyphi.schemas.errors import InvalidInput, WhyphiError
+from whyphi.schemas.errors import InvalidInput
 from whyphi.schemas.importance import ImportanceQuery
 from whyphi.schemas.signature import Feature
 from whyphi.service import charts
@@ -21,6 +22,7 @@ pages = Pages()
 
 _VERSION = "/console/models/{name}/{version}"
 _REASONS = 4
+_PAIRS_LISTED = 20
 _JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?|true|false")
 
 
@@ -33,7 +35,17 @@ async def list_models(visit: Visit) -> Response:
 
 @pages.get(_VERSION, "read")
 async def show_model(visit: Visit) -> Response:
-    return await _page(visit)
+    model = await registry.get_model(*visit.context, visit.part("name"))
+    version = find_version(model, visit.part("version"))
+    background = find_background(version, visit.fields.get("background") or None)
+    typical = await registry.anonymous_values(*visit.context, version, background.sha256)
+    return await visit.page(
+        "model.html",
+        model=model,
+        version=version,
+        background=background,
+        typical=version.as_written(typical),
+    )
 
 
 @pages.get(f"{_VERSION}/document", "audit")
@@ -41,7 +53,7 @@ async def show_document(visit: Visit) -> Response:
     return await document_response(*visit.context, visit.part("name"), visit.part("version"))
 
 
-@pages.post(_VERSION, "explain")
+@pages.post(_VERSION, "explain", form=show_model)
 async def explain_row(visit: Visit) -> Response:
     version = await registry.get_version(*visit.context, visit.part("name"), visit.part("version"))
     body = {
@@ -54,10 +66,7 @@ async def explain_row(visit: Visit) -> Response:
             for place, feature in enumerate(version.features)
         },
     }
-    try:
-        return await explain(visit, body)
-    except InvalidInput as error:
-        return await _page(visit, error)
+    return await explain(visit, body)
 
 
 @pages.get(f"{_VERSION}/importance", "read")
@@ -81,7 +90,11 @@ async def show_bars(visit: Visit) -> Response:
 async def show_pairs(visit: Visit) -> Response:
     """Loaded beside the importance, since pairs take longer and may be refused on their own."""
     overview = await _overview(visit, with_pairs=True)
-    return await visit.page("pairs.html", overview=overview)
+    assert overview.pairs is not None
+    players, sizes, _ = overview.pairs
+    pairs = [(sizes[i, j], players[i], players[j]) for i, j in combinations(range(len(players)), 2)]
+    strongest = [pair for pair in sorted(pairs, reverse=True)[:_PAIRS_LISTED] if pair[0]]
+    return await visit.page("pairs.html", overview=overview, strongest=strongest)
 
 
 @pages.get(f"{_VERSION}/pairs.svg", "read")
@@ -115,32 +128,16 @@ async def _overview(visit: Visit, *, with_pairs: bool = False) -> Overview:
     )
 
 
-async def _page(visit: Visit, refusal: WhyphiError | None = None) -> Response:
-    model = await registry.get_model(*visit.context, visit.part("name"))
-    version = find_version(model, visit.part("version"))
-    background = find_background(version, visit.filled(ImportanceQuery).background)
-    typical = await registry.anonymous_values(*visit.context, version, background.sha256)
-    if refusal:
-        entered = [visit.fields.get(f"value-{i}", "") for i in range(len(version.features))]
-    else:
-        cells = (typical.get(feature.name) for feature in version.features)
-        entered = ["" if cell is None else spell(cell) for cell in cells]
-    return await visit.page(
-        "model.html",
-        refusal.status if refusal else 200,
-        model=model,
-        version=version,
-        background=background,
-        typical=typical,
-        entered=entered,
-        refusal=refusal,
-    )
-
-
 def cell_of(feature: Feature, text: str | None) -> Cell:
     """An empty field is a missing value. The row parser says what is wrong with any other text."""
-    if text is not None and feature.type == "number" and _JSON_NUMBER.fullmatch(text.strip()):
+    for label in feature.categories:
+        if spell(label) == text:
+            return label
+    takes_numbers = feature.type == "number" or (
+        feature.type == "category" and not any(isinstance(each, str) for each in feature.categories)
+    )
+    if text is not None and takes_numbers and _JSON_NUMBER.fullmatch(plain := text.strip().lower()):
         with suppress(ValueError):  # thousands of digits
-            number: float = json.loads(text.strip())
+            number: float = json.loads(plain)
             return number if -(2**63) <= number < 2**64 else float(text)
-    return next((label for label in feature.categories if spell(label) == text), text)
+    return text

@@ -1,10 +1,11 @@
 """Signing in, with a key or a link, and out."""
 
 import re
+from contextlib import suppress
 
 from whyphi.schemas.errors import Unauthorized
 from whyphi.service.access import sessions
-from whyphi.web.visits import COOKIE, SIGN_IN, Pages, Response, Visit, redirect
+from whyphi.web.visits import COOKIE, SIGN_IN, SIGN_IN_COOKIE, Pages, Response, Visit, redirect
 
 pages = Pages()
 
@@ -43,17 +44,20 @@ async def sign_out(visit: Visit) -> Response:
 
 
 async def _form(
-    visit: Visit, refusal: Unauthorized | None = None, *, link_token: str | None = None
+    visit: Visit, error: Unauthorized | None = None, *, link_token: str | None = None
 ) -> Response:
-    status = 401 if refusal else 200
-    response = await visit.page("sign_in.html", status, refusal=refusal, link_token=link_token)
-    is_new = not visit.request.cookies.get(COOKIE)
-    return visit.set_cookie(response, visit.token) if is_new else response
+    status = 401 if error else 200
+    response = await visit.page("sign_in.html", status, error=error, link_token=link_token)
+    return visit.set_cookie(response, SIGN_IN_COOKIE, visit.token)
 
 
 async def _enter(visit: Visit, session: sessions.Token) -> Response:
-    await sessions.sign_out(visit.service, visit.token)  # the session that this one replaces
+    service, old = visit.service, visit.request.cookies.get(COOKIE, "")
+    kept, ended = session.secret, old
+    # The forms in other tabs are tied to the old session, so it stays if it is this key's too.
+    with suppress(Unauthorized):
+        if await sessions.signed_in(service, old) == await sessions.signed_in(service, kept):
+            kept, ended = old, kept
+    await sessions.sign_out(service, ended)
     wanted = visit.fields.get("next", "")
-    return visit.set_cookie(
-        redirect(wanted if _OUR_PAGE.fullmatch(wanted) else "/"), session.secret
-    )
+    return visit.set_cookie(redirect(wanted if _OUR_PAGE.fullmatch(wanted) else "/"), COOKIE, kept)

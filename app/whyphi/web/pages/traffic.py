@@ -8,11 +8,13 @@ from whyphi.cohorts.columns import as_text
 from whyphi.cohorts.timeline import Bar, Timeline
 from whyphi.plots import wording
 from whyphi.schemas.cohorts import Cohort, PlayerChange
-from whyphi.schemas.errors import InvalidInput, invalid_field
+from whyphi.schemas.errors import invalid_field
 from whyphi.schemas.explanations import OutputLabel
 from whyphi.service import charts
 from whyphi.service.records import traffic
 from whyphi.service.records.traffic import PeriodChoice, RowChoice
+from whyphi.web.paging import Pager
+from whyphi.web.templating import link
 from whyphi.web.visits import Pages, Response, Visit, chart_response
 
 pages = Pages()
@@ -29,23 +31,20 @@ class Strip(NamedTuple):
     marks: list[tuple[float, float, str] | None]
 
 
-@pages.get(_TRAFFIC, "investigate")
+async def _period_form(visit: Visit) -> Response:
+    return await visit.page("traffic.html", name=visit.part("name"), traffic=None)
+
+
+@pages.get(_TRAFFIC, "investigate", form=_period_form)
 async def show_traffic(visit: Visit) -> Response:
     """The model's page loads this into itself."""
-    name = visit.part("name")
-    try:
-        choice = visit.filled(PeriodChoice)
-        cohort = _cohort(visit).model_copy(update={"since": None, "until": None})
-        found = await traffic.view_traffic(*visit.context, name, cohort, choice)
-    except InvalidInput as error:
-        return await visit.page(
-            "traffic.html", error.status, name=name, traffic=None, refusal=error
-        )
+    name, choice = visit.part("name"), visit.filled(PeriodChoice)
+    cohort = _cohort(visit).model_copy(update={"since": None, "until": None})
+    found = await traffic.view_traffic(*visit.context, name, cohort, choice)
     return await visit.page(
         "traffic.html",
         name=name,
         traffic=found,
-        refusal=None,
         strips=_strips(found.timeline) if found else [],
         query_of=_query_of,
         rows_behind=_rows_behind,
@@ -57,14 +56,19 @@ async def show_traffic(visit: Visit) -> Response:
 async def list_decisions(visit: Visit) -> Response:
     name, cohort, choice = visit.part("name"), _cohort(visit), visit.filled(RowChoice)
     records, total = await traffic.list_decisions(*visit.context, name, cohort, choice)
+    offset = (choice.page - 1) * traffic.RECORDS_PER_PAGE
+
+    def to(page: int) -> str | None:
+        exists = 1 <= page <= traffic.MOST_PAGES and (page - 1) * traffic.RECORDS_PER_PAGE < total
+        return link("", **visit.fields | {"page": page}) if exists else None
+
     return await visit.page(
         "traffic_records.html",
         name=name,
         cohort=cohort,
         choice=choice,
         records=records,
-        total=total,
-        has_more=choice.page * traffic.RECORDS_PER_PAGE < total,
+        pager=Pager(offset, len(records), total, to(choice.page - 1), to(choice.page + 1)),
     )
 
 

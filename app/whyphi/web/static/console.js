@@ -1,6 +1,7 @@
-// Pages are made by the server. This only loads parts of them, and copies text.
+// Pages are made by the server. This loads parts of them, guards forms, and copies text.
 
 const REFRESH_MILLISECONDS = 700;
+const BUSY_MILLISECONDS = 3000;
 
 // Puts the `data-part` of another page in `place`, or follows that page to where it leads.
 async function load(place, url) {
@@ -26,13 +27,45 @@ function show(place, part) {
   });
 }
 
-for (const place of document.querySelectorAll("[data-load]")) {
-  load(place, place.dataset.load).catch((error) => {
+const placeholders = new Map(); // what a place shows while it waits, by its part's path
+
+function fill(place, query) {
+  const path = place.dataset.load.split("?")[0];
+  if (!placeholders.has(path)) placeholders.set(path, place);
+  // A new element, so that a slow earlier request can't overwrite this one's part.
+  const fresh = placeholders.get(path).cloneNode(true);
+  place.replaceWith(fresh);
+  load(fresh, query ? path + query : place.dataset.load).catch((error) => {
     const notice = Object.assign(document.createElement("p"), { className: "notice" });
     notice.textContent = error.message;
-    place.replaceChildren(notice);
+    fresh.replaceChildren(notice);
   });
 }
+document.querySelectorAll("[data-load]").forEach((place) => fill(place));
+
+// A form with `data-shows` loads that element's parts again, and leaves what was typed elsewhere.
+function showAgain(form) {
+  const query = `?${new URLSearchParams(new FormData(form))}`;
+  for (const place of document.querySelectorAll(`#${form.dataset.shows} [data-load]`)) {
+    fill(place, query);
+  }
+  history.replaceState(null, "", query);
+}
+
+document.addEventListener("submit", (event) => {
+  const form = event.target;
+  if (form.dataset.shows) {
+    event.preventDefault();
+    showAgain(form);
+  } else if (form.hasAttribute("aria-busy")) {
+    event.preventDefault(); // a double press
+  } else if (form.method === "post") {
+    form.setAttribute("aria-busy", "true");
+    // After a download, or if the reader stops the request, the page stays.
+    setTimeout(() => form.removeAttribute("aria-busy"), BUSY_MILLISECONDS);
+  }
+});
+document.addEventListener("input", ({ target }) => target.form?.removeAttribute("aria-busy"));
 
 async function keepFresh(place) {
   const stale = document.querySelector("[data-stale]");
@@ -50,6 +83,8 @@ async function keepFresh(place) {
 document.querySelectorAll("[data-live]").forEach(keepFresh);
 
 document.addEventListener("change", ({ target }) => {
+  const twin = document.forms[target.form?.dataset.copiesTo]?.elements[target.name];
+  if (twin) twin.value = target.value;
   if (!target.dataset.chart) return;
   const picture = target.closest("label").nextElementSibling;
   for (const image of picture.children) {
