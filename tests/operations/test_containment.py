@@ -144,9 +144,10 @@ def test_a_retry_keeps_the_first_tries_work_going(server, remote):
 def test_work_that_proves_slow_becomes_a_job_with_the_same_answer(server, remote):
     body = {"model": "remote", "rows": TABLE.to_dict("records") * 10}
     inline = ok(server.http.post("/explain/batch", json=body))["results"]
-    remote.delay = 2
+    remote.calls, remote.delay = [], 2
     job = ok(server.http.post("/explain/batch", json=body), 202)
     remote.delay = 0
+    assert len(remote.calls) < 12  # it went by the pace, and didn't wait for 15 seconds
     results = finish(server.http, job)["result"]["results"]
     assert [each["phi"] for each in results] == [each["phi"] for each in inline]
     expected, _ = brute_force(lambda rows: rows.a * rows.b, TABLE[:1], TABLE)

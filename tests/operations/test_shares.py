@@ -3,14 +3,23 @@
 import asyncio
 import threading
 from contextlib import asynccontextmanager
+from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
+from whyphi.explain.background.rows import build_background
+from whyphi.explain.engine import Engine
 from whyphi.models import watch
+from whyphi.models.encoders import unchanged
+from whyphi.models.model import BlackBox, Model, Scorer
 from whyphi.records.trace import RequestTrace, current_trace
 from whyphi.schemas.errors import Overloaded
+from whyphi.schemas.explanations import Options
+from whyphi.schemas.signature import Feature, Signature
 from whyphi.service.thread_pools import ThreadPool
+from whyphi.tables.table import as_table
 
 
 @asynccontextmanager
@@ -96,3 +105,27 @@ def test_work_is_too_slow_when_much_of_it_is_left(monkeypatch, total, calls, sto
         return None
 
     assert watch.Watch(lambda: False, total).run(work) == stops_at
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("checks_itself", [False, True])  # as remote models and workers do
+def test_an_estimate_stops_within_a_row_and_the_row_is_not_blamed(threads, checks_itself):
+    calls = []
+
+    def predict(rows):
+        calls.append(len(rows.values))
+        if checks_itself:
+            watch.stop_if_unwanted()
+        return rows.values.prod(axis=1, keepdims=True)
+
+    table = np.random.default_rng(0).normal(size=(22, 30))
+    features = tuple(Feature(name=f"x{column}") for column in range(30))
+    signature = Signature(features=features, task="regression", targets=(), units={"raw": "y"})
+    model = Model(signature, {"raw": Scorer(unchanged(30), BlackBox(predict, "It counts."))})
+    engine = Engine(model, build_background(as_table(table[2:]), features), {})
+    plan = engine.plan(Options(explainer="sampling", max_evaluations=10**7, tolerance=1e-12))
+    work = partial(engine.explain, plan, engine.parser.parse_any(table[:2]), threads=threads)
+    calls.clear()
+    with pytest.raises(watch.Abandoned):
+        watch.Watch(lambda: len(calls) >= 2).run(work)
+    assert len(calls) <= 1 + threads

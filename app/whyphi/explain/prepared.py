@@ -9,6 +9,7 @@ from whyphi.explain.background.rows import Background, merge_equal_rows
 from whyphi.explain.fronts import EncodedRows, prepare_front
 from whyphi.explain.methods.recipe import SolverContext
 from whyphi.models.model import BlackBox, Front, Head, Scorer
+from whyphi.models.watch import Abandoned, TooSlow
 from whyphi.schemas.errors import InvalidInput, WhyphiError, did_you_mean, invalid_field
 from whyphi.schemas.signature import Feature
 from whyphi.shapley.arrays import Floats, Integers
@@ -103,14 +104,14 @@ def _encode(scorer: Scorer, background: Background, players: Players) -> Encoded
 
 
 def _guarded(head: Head) -> Head:
-    """The same head, except that whatever a black box raises is blamed on its input."""
+    """The same head. A black box is watched, and whatever it raises is blamed on its input."""
     if not isinstance(head, BlackBox):
         return head
 
     def predict(rows: Rows) -> Floats:
         try:
             return head.predict(rows)
-        except (WhyphiError, MemoryError):
+        except (WhyphiError, MemoryError, Abandoned, TooSlow):
             raise
         except Exception as error:
             raise InvalidInput(
@@ -119,4 +120,4 @@ def _guarded(head: Head) -> Head:
                 code="model_failed",
             ) from error
 
-    return head._replace(predict=predict)
+    return head._replace(predict=predict).watched()

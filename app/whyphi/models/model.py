@@ -25,12 +25,16 @@ class BlackBox(NamedTuple):
     reason: str  # why no closed form applies, as a sentence for the user
     is_remote: bool = False
 
-    def scores(self, rows: Rows) -> Floats:
-        """Call `predict`, unless the work that asks for it should stop."""
-        stop_if_unwanted()
-        scores = self.predict(rows)
-        count_evaluations(len(scores))
-        return scores
+    def watched(self) -> "BlackBox":
+        """The same head, whose calls the current `Watch` counts and may refuse."""
+
+        def predict(rows: Rows) -> Floats:
+            stop_if_unwanted()
+            scores = self.predict(rows)
+            count_evaluations(len(scores))
+            return scores
+
+        return self._replace(predict=predict)
 
 
 class Front(NamedTuple):
@@ -139,7 +143,7 @@ class Scorer(NamedTuple):
     def scores(self, encoded: Rows) -> Floats:
         """Encoded rows to the head's (n, scores), before the link."""
         if isinstance(self.head, BlackBox):
-            return self.head.scores(encoded)
+            return self.head.predict(encoded)
         return self.head.scores(encoded.values)
 
     def predict(self, rows: Rows) -> Floats:

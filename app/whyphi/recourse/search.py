@@ -9,7 +9,7 @@ from whyphi.explain.cost import CostEstimate, evaluations_per_second
 from whyphi.explain.decision import TIE, boundary_of, check_changeable
 from whyphi.explain.engine import Engine
 from whyphi.models.encoders import AsMissing, Steps, unchanged
-from whyphi.models.model import Model, Scorer
+from whyphi.models.model import BlackBox, Model, Scorer
 from whyphi.recourse import black_box, exact
 from whyphi.recourse.moves import Defaults, Move, defaults_of, label_move, number_move
 from whyphi.recourse.problem import Problem
@@ -73,6 +73,8 @@ class RecourseSearch:
         self._boundary = boundary_of(question.rule, engine.signature)
         # A proof needs each column to follow one feature, which nothing proves of a front.
         self._scorer = engine.model.scorers[self._boundary.scale].without_front()
+        if isinstance(head := self._scorer.head, BlackBox):
+            self._scorer = self._scorer._replace(head=head.watched())
         self._gap = _gap_marker(engine.model)
         self._defaults: dict[int, Defaults] = engine.recourse_cache.setdefault("defaults", {})
         self._pieces: exact.Pieces = engine.recourse_cache.setdefault(self._boundary.scale, {})
