@@ -20,13 +20,13 @@ from tests.support.proxy import DelayProxy
 from tests.support.server import eventually, new_store, ok
 from whyphi.audit.sealer import Sealer
 from whyphi.audit.seals import Seal, make_seal
-from whyphi.audit.verification import verify_chain
+from whyphi.audit.verification import Walk, plan_walk
 from whyphi.records.acts import SERVICE
 from whyphi.records.appending import BatchPart, append, insert_marking_repeats
 from whyphi.records.erasure import being_stored, blank, erase, expire, place_hold
 from whyphi.records.record import IdHasher, Record, insert_records, salted
 from whyphi.records.recorder import AlreadyRecorded, Recorder
-from whyphi.schemas.audit import HoldRequest
+from whyphi.schemas.audit import HoldRequest, VerificationRequest
 from whyphi.schemas.errors import Conflict
 from whyphi.store import ids
 from whyphi.store.database import Database
@@ -312,7 +312,9 @@ def test_an_earlier_store_carries_on(tmp_path, database_url, revision):
             replica.commit(record(idempotency_hash=b"key"))
         replica.sealer.seal_pending()
         assert replica.sealed() == [1, 2, 3, 4, 5]
-        verified = verify_chain(replica.database, HASHER, replica.sealer.public_keys, [checkpoint])
+        trusted, asked = replica.sealer.public_keys, VerificationRequest(checkpoint=str(checkpoint))
+        plan = plan_walk(replica.database, trusted, asked, tmp_path / "one")
+        verified = Walk(replica.database, HASHER, trusted, plan).run()
         assert (verified.ok, verified.unsealed) == (True, 0), verified.findings
 
 

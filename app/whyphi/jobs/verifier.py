@@ -119,7 +119,7 @@ class Verifier:
             if is_stopping or now >= save_at:
                 changes["replay"] = self._signed(lease.job_id, "state", state.to_text())
                 save_at = now + _SAVE_SECONDS
-            with lease.write(self._database, **changes):
+            with lease.write(self._database, alone=False, **changes):
                 pass
             if is_stopping:
                 return
