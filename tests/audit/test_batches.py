@@ -10,6 +10,7 @@ from tests.support.server import ok
 from whyphi.models.package import pack
 from whyphi.records.batches import render_batch
 from whyphi.records.issuing import RequestMetadata
+from whyphi.schemas.flat import by_column
 from whyphi.tables.table import as_table
 
 PARQUET = {"Accept": "application/vnd.apache.parquet"}
@@ -37,7 +38,8 @@ def test_parquet_leaves_before_the_last_row_is_read():
     heading = RequestMetadata(
         batch_id, True, {}, {}, model, background, "raw", "", "tree", ("a",), None, {}
     )
-    pieces = iter([[{"error": {"code": "erased", "detail": ""}}] * 1000] * 12)
+    erased = {"error": {"code": "erased", "detail": ""}}
+    pieces = iter([by_column([erased] * 1000, ["a"])] * 12)
     rendered = render_batch(heading, pieces, "parquet")
     start = b""
     while len(start) < 100:

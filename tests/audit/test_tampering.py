@@ -8,7 +8,7 @@ from tests.operations.support import metric, whyphi
 from tests.support.examples import APPLICANT, credit, register
 from tests.support.server import Server, new_store, ok, problem
 from whyphi.audit.seals import Seal, make_seal
-from whyphi.records.record import ENVELOPE, ERASABLE, hash_envelope, hash_payload
+from whyphi.records.record import ENVELOPE, ERASABLE, hash_envelope, hash_payload, pack
 from whyphi.store.tables import records, seals
 
 
@@ -55,7 +55,7 @@ def found(kind, row):
 
 def test_an_edited_payload(chain):
     row = chain.rows[3]
-    forged = row["payload"].replace(b"21000", b"91000")
+    forged = row["payload"].replace(pack(21000), pack(61000))
     change(chain, row, payload=forged)
     assert verify(chain) == found("edited", row)
     assert ok(chain.http.post(f"/explanations/{row['id']}/replay"))["outcome"] == "mismatch"

@@ -20,6 +20,7 @@ from tests.support.cohorts import (
 )
 from tests.support.examples import APPLICANT
 from tests.support.server import ADMIN_KEY, Server, eventually, ok
+from whyphi.records.record import PayloadReader
 from whyphi.store.tables import records
 
 NEW_KEYS = ("outcome", "cutoff", "decision_score", "decision_revision", "decided_at", "tags")
@@ -69,7 +70,7 @@ def test_records_without_a_repeat_mark_count_once(database_url, tmp_path):
         later = send(server, name, applicants(5, 7), decision_id=["b", "c"])
         with server.sql() as store:  # as the first release wrote them
             for row in store.execute(select(records).filter_by(kind="explanation")).all():
-                content = orjson.loads(row.payload)
+                content = PayloadReader(store).content(row.id, row.payload)
                 for key in (*NEW_KEYS, "repeat_of"):
                     del content["answer"][key]
                 store.execute(

@@ -17,7 +17,6 @@ from tests.support.console import fresh
 from tests.support.examples import APPLICANT, credit, register
 from tests.support.incident import decide, incident
 from tests.support.server import eventually, ok
-from whyphi.records.record import dump_with_rows, outcome_and_warnings
 from whyphi.schemas.keys import Caller
 from whyphi.service.operations.shifts import ShiftGauges
 from whyphi.store.database import Database
@@ -67,19 +66,6 @@ def test_a_process_that_served_none_of_the_traffic_has_the_same_gauges(server):
         gauges = ShiftGauges(database).collect(caller)
     for [sample] in (gauge.samples for gauge in gauges):
         assert metric(server.http, sample.name, **sample.labels) == sample.value != 0
-
-
-def test_no_name_or_text_passes_for_a_records_outcome_or_warnings():
-    trap = '"warnings":[],"interactions":null,"outcome":"favourable",'
-    answer = {
-        "values": {"warnings": trap, "outcome": "favourable", 'x"warnings': 1, trap: 2},
-        "warnings": [{"code": "unseen_category", "message": trap}],
-        "interactions": {"pairs": [{"players": ["a", "outcome", trap]}]},
-        "outcome": "adverse",
-        "tags": {"outcome": "favourable"},
-    }
-    payload = dump_with_rows({"answer": answer})
-    assert outcome_and_warnings(payload) == ("adverse", ["unseen_category"])
 
 
 def test_the_rules_pass_their_tests_and_use_the_metrics_that_are_served(any_server):

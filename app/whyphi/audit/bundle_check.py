@@ -1,6 +1,7 @@
 """Checks a bundle and replays its records, with no server and no store."""
 
 import hashlib
+import json
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -17,12 +18,19 @@ from whyphi.audit.verification import MAX_FINDINGS
 from whyphi.explain.engine import DEFAULT_MEMORY_BUDGET
 from whyphi.models.policy import ModelPolicy
 from whyphi.models.runtimes.worker.pool import FORBIDDEN
-from whyphi.records.record import ENVELOPE, hash_envelope, hash_payload
+from whyphi.records.record import (
+    ENVELOPE,
+    JSON,
+    PayloadReader,
+    dump_with_rows,
+    hash_envelope,
+    hash_payload,
+)
 from whyphi.records.search import as_record
 from whyphi.registry.cache import EngineCache
 from whyphi.schemas.audit import BundleVerification, Finding
 from whyphi.schemas.decisions import DecisionRevision
-from whyphi.schemas.errors import InvalidInput, NotFound
+from whyphi.schemas.errors import InvalidInput, NotFound, Unavailable
 from whyphi.schemas.records import Replay
 from whyphi.schemas.registry import CatalogueRevision, VersionFacts
 from whyphi.store.ids import request_id_of
@@ -67,7 +75,7 @@ def _verify(
 ) -> BundleVerification:
     signed = archive.read("manifest.json")
     manifest = orjson.loads(signed)
-    if manifest["format"] != BUNDLE_FORMAT:
+    if manifest["format"] not in range(1, BUNDLE_FORMAT + 1):
         raise ValueError(f"its format, {manifest['format']}, needs a newer release")
     keys = set(public_keys or map(bytes.fromhex, manifest["public_keys"]))
     signature = bytes.fromhex(archive.read("manifest.sig").decode())
@@ -115,6 +123,7 @@ def _member_findings(archive: ZipFile, hashes: dict[str, str]) -> Iterator[Findi
 def _record_findings(archive: ZipFile, keys: Collection[bytes]) -> Iterator[Finding]:
     sealed = read_lines(archive, "seals.jsonl", _SEAL_BYTES)
     covered, hashes = 0, {}
+    reader = PayloadReader(lambda digest: archive.read(f"shared/{digest}"))
     for row in read_lines(archive, "records.jsonl", ("payload_hash", "salt")):
         while row["position"] > covered and (fields := next(sealed, None)):
             seal = Seal(**fields)
@@ -122,14 +131,27 @@ def _record_findings(archive: ZipFile, keys: Collection[bytes]) -> Iterator[Find
             if not seal.mark().is_signed_by(keys):
                 yield Finding(kind="bad_seal", detail="No trusted key signed it.", seal=seal.number)
         is_sealed = hashes.get(row["position"]) == hash_envelope([row[name] for name in ENVELOPE])
-        if (
-            not is_sealed
-            or hash_payload(row["salt"], row["payload"].encode()) != row["payload_hash"]
-        ):
+        if not is_sealed or not _has_its_payload(row, reader):
             detail = "The record is not the one that was sealed."
             yield Finding(
                 kind="edited", detail=detail, record_id=row["id"], position=row["position"]
             )
+
+
+def _has_its_payload(row: JSON, reader: PayloadReader) -> bool:
+    """Whether a line's `payload` is what its envelope's hash commits to."""
+    stored = bytes.fromhex(row["packed"]) if "packed" in row else row["payload"].encode()
+    if hash_payload(row["salt"], stored) != row["payload_hash"]:
+        return False
+    if "packed" not in row:
+        return True
+    try:
+        text = dump_with_rows(reader.content(row["id"], stored))
+        # Another release of orjson may spell a number differently.
+        stated: str = row["payload"]
+        return text.decode() == stated or json.loads(text) == json.loads(stated)
+    except (KeyError, ValueError, Unavailable):
+        return False
 
 
 def _replays(archive: ZipFile, policy: ModelPolicy) -> Iterator[tuple[str, Replay]]:
@@ -154,7 +176,7 @@ def _replays(archive: ZipFile, policy: ModelPolicy) -> Iterator[tuple[str, Repla
     }
     for row in read_lines(archive, "records.jsonl"):
         if row["kind"] in REPLAYABLE_KINDS:
-            record = as_record(row["kind"], row["payload"])
+            record = as_record(row["kind"], orjson.loads(row["payload"]))
             if background := inline.get(request_id_of(row["id"])):
                 record["request"]["background"] = background
             catalogue = catalogues.get(record["provenance"]["catalogue_sha256"])

@@ -4,6 +4,7 @@ manifest.json, manifest.sig   what was asked for and each member's hash, and its
 records.jsonl, seals.jsonl    the records, and the seals that cover them, in the chain's order
 versions.json                 each model version's facts, reason catalogues and decision rules
 files/SHA256                  models and backgrounds
+shared/SHA256                 what packed records have in common
 summary.json, decisions.csv   for a period: its counts, and a line for each decision
 index.html                    for reading
 """
@@ -21,7 +22,15 @@ from sqlalchemy import ColumnElement, select
 from whyphi.audit import periods
 from whyphi.audit.sealer import Sealer
 from whyphi.audit.seals import Seal
-from whyphi.records.record import ENVELOPE, IdHasher
+from whyphi.records.record import (
+    ENVELOPE,
+    JSON,
+    IdHasher,
+    PayloadReader,
+    dump_with_rows,
+    is_packed,
+    unpack,
+)
 from whyphi.records.search import ROW_KINDS, StoredRow, as_record, matching
 from whyphi.registry.reading import read_catalogue, read_model, read_rule
 from whyphi.registry.resolve import find_version
@@ -35,7 +44,7 @@ from whyphi.store.database import Database
 from whyphi.store.ids import now, request_id_of
 from whyphi.store.tables import records, seals
 
-BUNDLE_FORMAT = 1
+BUNDLE_FORMAT = 2  # 1 had no packed records
 SIGNED_PREFIX = b"whyphi bundle "
 MAX_RECORDS = 1_000_000
 
@@ -52,6 +61,7 @@ class BundleWriter:
         self._catalogues: dict[tuple[str, int], set[int]] = {}
         self._rules: defaultdict[tuple[str, int], set[int]] = defaultdict(set)
         self._backgrounds: set[str] = set()
+        self._shared: set[str] = set()
         self._shown: list[dict[str, Any] | RecourseRecord] = []
         self._count = 0
 
@@ -63,6 +73,8 @@ class BundleWriter:
         with ZipFile(file, "w", ZIP_DEFLATED, compresslevel=1) as archive:
             self._add(archive, "records.jsonl", self._record_lines(positions))
             self._add(archive, "seals.jsonl", self._seal_lines(positions))
+            for digest in sorted(self._shared):
+                self._add(archive, f"shared/{digest}", [get_blob(self._database, digest)])
             left_out = self._add_models(archive, with_data)
             if not is_personal:
                 with periods.summary_and_table(archive) as (summary, table):
@@ -116,18 +128,28 @@ class BundleWriter:
             page = records.c.position.in_(positions[start : start + _PAGE])
             with self._database.read() as connection:
                 rows = connection.execute(select(records).where(page).order_by("position")).all()
-            for row in rows:
-                if row.payload is not None:
-                    self._note(row)
-                    fields = {name: row._mapping[name] for name in (*ENVELOPE, "position", "salt")}
-                    yield _line({**fields, "payload": row.payload.decode()})
+                reader = PayloadReader(connection)
+                lines = [self._record_line(row, reader) for row in rows if row.payload is not None]
+            yield from lines
 
-    def _note(self, row: StoredRow) -> None:
+    def _record_line(self, row: StoredRow, reader: PayloadReader) -> bytes:
+        """Its `payload` is JSON. If the bytes that were hashed are not, they are in `packed`."""
+        fields = {name: row._mapping[name] for name in (*ENVELOPE, "position", "salt")}
+        content = reader.content(row.id, row.payload)
+        if is_packed(row.payload):
+            self._shared.add(unpack(row.payload).shared.hex())
+            fields |= {"payload": dump_with_rows(content).decode(), "packed": row.payload}
+        else:
+            fields["payload"] = row.payload.decode()
+        self._note(row, content)
+        return _line(fields)
+
+    def _note(self, row: StoredRow, content: JSON) -> None:
         """Remember what a record refers to."""
         self._count += 1
         if row.kind not in ROW_KINDS:
             return
-        record = as_record(row.kind, row.payload)
+        record = as_record(row.kind, content)
         revisions = self._catalogues.setdefault((row.model, row.version), set())
         if record.get("catalogue_revision") is not None:
             revisions.add(record["catalogue_revision"])

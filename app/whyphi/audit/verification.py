@@ -20,9 +20,18 @@ from sqlalchemy import Column, Connection, Select, func, select
 from whyphi.audit.sealer import kept_checkpoint, last_seal
 from whyphi.audit.seals import NO_SEAL, Mark, Seal
 from whyphi.records.erasure import ERASURE_ACT, PERSONAL_KINDS
-from whyphi.records.record import IdHasher, answer_text, hash_envelope, hash_payload
+from whyphi.records.record import (
+    IdHasher,
+    answer_text,
+    hash_envelope,
+    hash_payload,
+    is_packed,
+    unpack_opening,
+)
 from whyphi.records.search import StoredRow
 from whyphi.schemas.audit import Finding, FindingKind, Span, Verification, VerificationRequest
+from whyphi.schemas.errors import Unavailable
+from whyphi.store.blobs import get_blob
 from whyphi.store.database import Database
 from whyphi.store.tables import records, seals
 
@@ -148,6 +157,7 @@ class Walk:
         self._hasher = hasher
         self._public_keys = set(public_keys)
         self._state = state
+        self._whole_files: set[bytes] = set()
 
     def run(self) -> Verification:
         for _ in self.steps():
@@ -308,8 +318,21 @@ class Walk:
             self._set_blank(row.position, True)
         elif not _is_intact(row):
             self._found("edited", "The payload is not the one that was recorded.", **where)
+        elif is_packed(row.payload) and not self._has_its_file(row.payload):
+            self._found("edited", "The shared file that it names is missing or altered.", **where)
         elif not self._is_indexed_rightly(row):
             self._found("hidden_from_search", "Its index entries don't fit its payload.", **where)
+
+    def _has_its_file(self, payload: bytes) -> bool:
+        try:
+            if (digest := unpack_opening(payload).shared) not in self._whole_files:
+                get_blob(self._database, digest.hex())
+                self._whole_files.add(digest)
+        except (ValueError, Unavailable) as error:
+            if isinstance(error, Unavailable) and error.code != "file_damaged":
+                raise
+            return False
+        return True
 
     def _is_indexed_rightly(self, row: _Row) -> bool:
         """Also takes note of erasures. An act always follows the records that it erased."""
@@ -320,12 +343,11 @@ class Walk:
                     for position in content["details"]["positions"]:
                         self._set_blank(position, False)
                 return True
-            text = answer_text(row.payload)  # it ends with the caller's ids
-            answer = orjson.loads(b"{" + text[text.rindex(b'"decision_id":') :])
+            decision_id, subject_id, derived_from = _ids_in(row.payload)
             return (row.decision_hash, row.subject_hash, row.derived_from) == (
-                self._hasher.decision(answer["decision_id"]),
-                self._hasher.subject(answer["subject_id"]),
-                answer["derived_from"],
+                self._hasher.decision(decision_id),
+                self._hasher.subject(subject_id),
+                derived_from,
             )
         except (ValueError, LookupError, TypeError):
             return False
@@ -333,6 +355,16 @@ class Walk:
     def _found(self, kind: FindingKind, detail: str, **where: Any) -> None:
         if len(self._state.findings) < MAX_FINDINGS:
             self._state.findings.append(Finding(kind=kind, detail=detail, **where))
+
+
+def _ids_in(payload: bytes) -> tuple[str | None, str | None, str | None]:
+    """A row's `decision_id`, `subject_id` and `derived_from`, without parsing the rest."""
+    if is_packed(payload):
+        row = unpack_opening(payload)
+        return row.decision_id, row.subject_id, row.derived_from
+    text = answer_text(payload)  # it ends with them
+    answer = orjson.loads(b"{" + text[text.rindex(b'"decision_id":') :])
+    return answer["decision_id"], answer["subject_id"], answer["derived_from"]
 
 
 def _is_intact(row: _Row) -> bool:

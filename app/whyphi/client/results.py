@@ -15,7 +15,7 @@ from whyphi.notebook.views import Attributions, BatchViews, RowViews, matrix_of,
 from whyphi.schemas import explanations, records
 from whyphi.schemas.base import Cell, Label
 from whyphi.schemas.explanations import ExplainerLabel, RowFailure, RowResult
-from whyphi.schemas.flat import flatten
+from whyphi.schemas.flat import by_column, flatten
 from whyphi.shapley.arrays import Floats
 from whyphi.tables.spelling import spell
 from whyphi.tables.table import as_table, is_pandas
@@ -66,7 +66,7 @@ class BatchExplanation(BatchViews, explanations.BatchExplanation):
         paired = (
             len(each["interactions"]["pairs"]) for each in results if each.get("interactions")
         )
-        columns = flatten(labels, results, self.players, next(paired, 0))
+        columns = flatten(labels, by_column(results, self.players), self.players, next(paired, 0))
         index = self._rows.index if is_pandas(self._rows, "DataFrame") else None
         frame = pd.DataFrame(columns, index=index)
         numbers = [

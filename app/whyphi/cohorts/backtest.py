@@ -6,9 +6,9 @@ and so is erased with it. The result is worked out from those records each time 
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import starmap
 from typing import Any
 
-import orjson
 from sqlalchemy import select
 
 from whyphi.cohorts.columns import TableBuilder
@@ -16,7 +16,7 @@ from whyphi.cohorts.gaps import gap_between
 from whyphi.cohorts.tally import Tally, tallies
 from whyphi.plots.wording import counted
 from whyphi.records.issuing import Chunk
-from whyphi.records.record import answer_text
+from whyphi.records.record import PayloadReader
 from whyphi.registry.reading import read_model
 from whyphi.schemas.cohorts import Backtest, Flip, PlayerMove
 from whyphi.store.database import Database
@@ -35,12 +35,13 @@ _Payload = Mapping[str, Any]
 def read_rows(database: Database, positions: Sequence[int], parser: RowParser) -> Iterator[Chunk]:
     """The rows of the decisions at these positions, with the features that `parser` takes."""
     for start in range(0, len(positions), _PAGE):
-        wanted = select(records.c.payload).where(
+        wanted = select(records.c.id, records.c.payload).where(
             records.c.position.in_(positions[start : start + _PAGE]), records.c.payload.is_not(None)
         )
         with database.read() as connection:
-            payloads = connection.scalars(wanted.order_by(records.c.position)).all()
-        if answers := [orjson.loads(answer_text(payload)) for payload in payloads]:
+            stored = connection.execute(wanted.order_by(records.c.position)).all()
+            answers = [*starmap(PayloadReader(connection).answer, stored)]
+        if answers:
             rows = [[each["values"][f.name] for f in parser.features] for each in answers]
             yield Chunk(parser.parse(rows), [{"derived_from": each["id"]} for each in answers])
 
@@ -102,15 +103,13 @@ def _pages(database: Database, job_id: str, rows: int) -> Iterator[list[tuple[_P
         within = records.c.id.between(row_id(job_id, start), row_id(job_id, start + _PAGE - 1))
         live = records.c.payload.is_not(None)
         with database.read() as connection:
-            wanted = select(records.c.derived_from, records.c.payload).where(within, live)
-            reruns = dict(connection.execute(wanted.order_by(records.c.id)).all())
+            read = PayloadReader(connection).content
+            wanted = select(*records.c["derived_from", "id", "payload"]).where(within, live)
+            stored = connection.execute(wanted.order_by(records.c.id)).all()
+            reruns = {parent: read(*rerun) for parent, *rerun in stored}
             wanted = select(records.c.id, records.c.payload).where(records.c.id.in_(reruns), live)
-            issued = dict(connection.execute(wanted).all())
-        yield [
-            (orjson.loads(issued[parent]), orjson.loads(rerun))
-            for parent, rerun in reruns.items()
-            if parent in issued
-        ]
+            issued = {row.id: read(*row) for row in connection.execute(wanted).all()}
+        yield [(issued[parent], rerun) for parent, rerun in reruns.items() if parent in issued]
 
 
 def _flip(before: _Payload, after: _Payload, changes: dict[str, float]) -> Flip:

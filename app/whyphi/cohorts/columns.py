@@ -1,6 +1,6 @@
 """Decisions as Arrow tables, and the selection of a cohort's rows from one.
 
-A table holds decisions of one version. It has the columns of `_COMMON`, one named `phi:PLAYER` for
+A table holds decisions of one version. It has the columns of `COMMON`, one named `phi:PLAYER` for
 each player, and one named `value:FEATURE` for each feature, of numbers or of text.
 """
 
@@ -27,7 +27,7 @@ Version = TypeVar("Version")  # a number, or a model's name and a number
 
 _LABELS = pa.map_(pa.string(), pa.string())
 _CODES = pa.list_(pa.string())
-_COMMON = {
+COMMON = {
     "position": pa.int64(),  # of the record in the store
     "time": pa.string(),  # which becomes milliseconds since 1970
     "basis": pa.string(),  # the JSON of a `Basis`'s fields, in order
@@ -94,8 +94,8 @@ class TableBuilder:
                 content["batch_id"],
                 answer.get("tags") or None,
                 content.get("protected"),
-                tuple({each["code"]: 0 for each in reasons}) if reasons else (),
-                tuple({each["code"]: 0 for each in answer["warnings"]}),
+                distinct_codes(reasons or ()),
+                distinct_codes(answer["warnings"]),
                 answer["explainer"]["exact"],
                 answer["prediction"],
                 answer["probability"],
@@ -108,23 +108,23 @@ class TableBuilder:
         self._values.extend(answer["values"].values())
 
     def table(self) -> pa.Table:
-        common = dict(zip(_COMMON, zip(*self._common, strict=True), strict=True))
+        common = dict(zip(COMMON, zip(*self._common, strict=True), strict=True))
         phi = np.array(self._phi, float).reshape(-1, len(self._players))
-        return _table(common, self._players, phi, self._features, self._values)
+        return make_table(common, self._players, phi, self._features, self._values)
 
 
 def table_of(result: "Explanations") -> pa.Table:
     """The table of rows that were explained in this process. They have no time and no outcome."""
     count, warnings = len(result), result.warnings
     reasons = result.reasons or [[]] * count
-    common: dict[str, Any] = {name: [None] * count for name in _COMMON} | {
+    common: dict[str, Any] = {name: [None] * count for name in COMMON} | {
         "position": np.arange(count),
         "time": ["1970-01-01T00:00:00.000Z"] * count,
         "basis": [
             orjson.dumps((0, None, "", result.scale, result.unit, target)).decode()
             for target in result.target
         ],
-        "reasons": [[*{each["code"]: 0 for each in given}] for given in reasons],
+        "reasons": [*map(distinct_codes, reasons)],
         "warnings": [[each.code for each in warnings.get(row, ())] for row in range(count)],
         "exact": result.exact,
         "prediction": result.prediction,
@@ -133,11 +133,11 @@ def table_of(result: "Explanations") -> pa.Table:
     if result.probability is not None:
         common["probability"] = result.probability
     values = [cell for row in result.values for cell in row]
-    table = _table(common, result.players, result.phi, result.signature.features, values)
+    table = make_table(common, result.players, result.phi, result.signature.features, values)
     return encoded(table.filter([row not in result.errors for row in range(count)]))
 
 
-def _table(
+def make_table(
     common: Mapping[str, Any],
     players: Sequence[str],
     phi: Any,
@@ -145,7 +145,7 @@ def _table(
     values: list[Cell],
 ) -> pa.Table:
     """`values` has all the cells, row after row."""
-    columns = {name: pa.array(common[name], kind) for name, kind in _COMMON.items()}
+    columns = {name: pa.array(common[name], kind) for name, kind in COMMON.items()}
     columns["time"] = columns["time"].cast(pa.timestamp("ms", "UTC")).cast(pa.int64())
     columns |= {PHI + player: pa.array(phi[:, place]) for place, player in enumerate(players)}
     for place, feature in enumerate(features):
@@ -156,6 +156,11 @@ def _table(
             else pa.array([None if cell is None else as_text(cell) for cell in cells], pa.string())
         )
     return pa.table(columns)
+
+
+def distinct_codes(entries: Sequence[Mapping[str, Any]]) -> tuple[str, ...]:
+    """The codes of some reasons or warnings, each once."""
+    return tuple({each["code"]: 0 for each in entries})
 
 
 def as_text(label: Cell) -> str:

@@ -8,12 +8,10 @@ process runs, it follows the store's acts of erasure and rewrites what they touc
 import mmap
 import tempfile
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 from weakref import finalize
 
 import numpy as np
@@ -22,7 +20,9 @@ import pyarrow as pa
 from sqlalchemy import ColumnElement, Connection, select
 
 from whyphi.cohorts import columns
+from whyphi.cohorts.stored import STORED_COLUMNS, UNMARKED, version_tables
 from whyphi.records.erasure import ERASURE_ACT
+from whyphi.records.record import PayloadReader
 from whyphi.records.search import StoredRow
 from whyphi.registry.reading import read_model
 from whyphi.schemas.cohorts import Cohort
@@ -36,10 +36,6 @@ _SEGMENT_BYTES = 24 * 2**20
 _IN_MEMORY_BYTES = 2**18  # a smaller segment is not worth a file descriptor
 _STEP_POSITIONS = 50_000  # of the store, for each turn of the lock
 _STEP_BYTES = 8 * 2**20  # of payloads, likewise
-_ROWS_PER_PAUSE = 8
-
-# Records from before repeats were marked keep their decision's hash here, to find their repeats.
-_UNMARKED = "unmarked_decision"
 
 
 class _Segment:
@@ -50,7 +46,7 @@ class _Segment:
         positions, times = table["position"].to_numpy(), table["time"].to_numpy()
         self.first, self.last = int(positions[0]), int(positions[-1])
         self.earliest, self.latest = int(times.min()), int(times.max())
-        self.has_unmarked = table[_UNMARKED].null_count < len(table)
+        self.has_unmarked = table[UNMARKED].null_count < len(table)
         self.size: int = table.nbytes
         self._table = table if self.size < _IN_MEMORY_BYTES else None
         if self._table is None:
@@ -90,7 +86,7 @@ class Snapshot:
                 continue
             for segment in segments:
                 if segment.latest >= start and segment.earliest < stop:
-                    table = _without(segment.read(), self._repeats).drop_columns(_UNMARKED)
+                    table = _without(segment.read(), self._repeats).drop_columns(UNMARKED)
                     if len(table) and len(table := columns.select(table, cohort)):
                         yield table
 
@@ -175,13 +171,14 @@ class DecisionIndex:
 
     def _read_more(self, connection: Connection, name: str, model: _Model, head: int) -> None:
         rows, read_to = _next_rows(connection, name, model.read_to, head)
-        if any(row.version not in model.features for row in rows):
+        if not {row[1] for row in rows} <= model.features.keys():
             versions = read_model(connection, name).versions
             model.features = {each.version: each.features for each in versions}
+        tables = version_tables(PayloadReader(connection), rows, model.features)
         extended = {}
-        for version, table in _tables(rows, model.features).items():
+        for version, table in tables.items():
             extended[version] = self._extended(model.segments.get(version, []), table)
-            if table[_UNMARKED].null_count < len(table):
+            if table[UNMARKED].null_count < len(table):
                 model.repeats = None
         model.segments |= extended
         model.read_to = read_to
@@ -212,7 +209,7 @@ def _next_rows(
 ) -> tuple[list[StoredRow], int]:
     """A model's next live explanations that are not derived, and the position that they reach."""
     last = min(after + _STEP_POSITIONS, head)
-    wanted = select(*records.c["position", "version", "decision_hash", "payload"]).where(
+    wanted = select(*records.c[STORED_COLUMNS]).where(
         # Appending nothing keeps the database from choosing the model's index over the positions.
         records.c.model + "" == name,
         records.c.kind == "explanation",
@@ -233,31 +230,10 @@ def _next_rows(
     return rows, after
 
 
-def _tables(rows: list[StoredRow], features: dict[int, Sequence[Feature]]) -> dict[int, pa.Table]:
-    """The rows' tables by version, with the column `_UNMARKED`."""
-    unmarked: dict[int, bytes | None] = {}
-
-    def parsed() -> Iterator[tuple[int, int, Any]]:
-        for count, (position, version, decision_hash, payload) in enumerate(rows):
-            if count % _ROWS_PER_PAUSE == 0:
-                time.sleep(0)  # lets a waiting request have the GIL
-            content = orjson.loads(payload)
-            if "repeat_of" not in content["answer"]:
-                unmarked[position] = decision_hash
-            yield version, position, content
-
-    return {
-        version: table.append_column(
-            _UNMARKED, pa.array(map(unmarked.get, table["position"].to_pylist()), pa.binary())
-        )
-        for version, table in columns.tables_by_version(parsed(), features).items()
-    }
-
-
 def _unmarked_repeats(model: _Model) -> Integers:
     """The positions of unmarked records whose decision has an earlier one."""
     tables = [
-        segment.read().select(["position", _UNMARKED]).drop_null()
+        segment.read().select(["position", UNMARKED]).drop_null()
         for segments in model.segments.values()
         for segment in segments
         if segment.has_unmarked
@@ -265,7 +241,7 @@ def _unmarked_repeats(model: _Model) -> Integers:
     if not tables:
         return np.empty(0, np.int64)
     table = pa.concat_tables(tables)
-    firsts = table.group_by(_UNMARKED, use_threads=False).aggregate([("position", "min")])
+    firsts = table.group_by(UNMARKED, use_threads=False).aggregate([("position", "min")])
     positions = table["position"].to_numpy()
     return np.sort(positions[~np.isin(positions, firsts["position_min"].to_numpy())])
 

@@ -21,8 +21,8 @@ from whyphi.records.acts import SERVICE
 from whyphi.records.appending import insert_marking_repeats
 from whyphi.records.erasure import ERASED_ROW, blank, orphans
 from whyphi.records.issuing import Chunk
-from whyphi.records.record import Record
-from whyphi.records.recorder import RECORDS_PER_COMMIT, Recorder
+from whyphi.records.record import RECORDS_PER_COMMIT, Record
+from whyphi.records.recorder import Recorder
 from whyphi.records.search import StoredRow
 from whyphi.schemas.errors import Problem
 from whyphi.schemas.records import Replay

@@ -7,9 +7,9 @@ from sqlalchemy import ColumnElement, select
 
 from whyphi.cohorts import backtest
 from whyphi.jobs.job_store import VERIFICATION
-from whyphi.records.batches import read_pieces, render_batch
+from whyphi.records.batches import read_answer, read_pieces, render_batch
 from whyphi.records.erasure import ERASED_ROW
-from whyphi.records.issuing import RequestMetadata, RowJSON
+from whyphi.records.issuing import RequestMetadata
 from whyphi.records.search import StoredRow
 from whyphi.schemas.errors import Conflict, NotFound
 from whyphi.schemas.jobs import JobSearch
@@ -75,12 +75,6 @@ def describe(database: Database, job: StoredRow, *, with_result: bool = True) ->
     }
 
 
-def read_answer(database: Database, job_id: str) -> RowJSON:
-    """The answer of a job that recorded its one row."""
-    [[answer]] = read_pieces(database, job_id, 1)
-    return answer
-
-
 def rows_recorded(database: Database, batch_id: str) -> int | None:
     """All of a batch's rows, unless its job ended early. None if it was not a job."""
     job = lookup(database, batch_id)
@@ -109,7 +103,7 @@ def read_result(database: Database, job: StoredRow) -> dict[str, Any]:
     if payload is None:
         return {"error": ERASED_ROW.problem().model_dump()}
     metadata = RequestMetadata(**orjson.loads(payload)["heading"])
-    rendered = render_batch(metadata, read_pieces(database, job.id, job.rows), "json")
+    rendered = render_batch(metadata, read_pieces(database, metadata, job.rows), "json")
     return dict(orjson.loads(b"".join(rendered)))
 
 

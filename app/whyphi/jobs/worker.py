@@ -239,9 +239,10 @@ def _enumerated(
 def _answer(spec: JobSpec, engine: Engine, result: Explanations, task: Task) -> Outcome:
     if spec.kind != "replay":
         issued = issue(spec.metadata, task.config.hasher, task.chunk, result, task.first_row)
+        records = [record for _, piece in issued for record in piece]
         if spec.kind == "backtest":
-            return Outcome(records=[record._replace(kind="backtest") for _, record in issued])
-        return Outcome(records=[record for _, record in issued])
+            records = [record._replace(kind="backtest") for record in records]
+        return Outcome(records=records)
     if error := result.errors.get(0):  # its detail may quote the row, and would be kept
         return Outcome(replay=unavailable(f"The row now fails, with {error.code!r}."))
     return Outcome(replay=compare(spec.evidence, result, engine))

@@ -7,12 +7,14 @@ one call of the function `append_records`, which migration 5 defines.
 """
 
 from collections.abc import Collection, Sequence
+from functools import partial
+from hashlib import sha256
 from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 from sqlalchemy import Connection
 
-from whyphi.records.record import Record, insert_statements
+from whyphi.records.record import COLUMNS, PayloadReader, Record, insert_statements, shared_files
 from whyphi.records.repeats import Decision, First, Repeats, decisions_of, mark_repeats
 from whyphi.schemas.errors import Conflict
 from whyphi.store.database import Execute
@@ -27,7 +29,12 @@ _RECORD_TYPES = (
     *("text", "text", "text", "text", "int", "text"),
     *("bytea", "bytea", "bytea", "bytea", "bytea", "text", "bytea", "bytea"),
 )
-_APPEND_RECORDS = f"SELECT * FROM append_records({', '.join(['%b'] * (len(_RECORD_TYPES) + 9))})"
+_APPEND_RECORDS = f"""
+WITH shared AS (
+    INSERT INTO blobs SELECT encode(sha256(data), 'hex'), 0, data FROM unnest(%b::bytea[]) AS data
+    ON CONFLICT DO NOTHING
+) SELECT * FROM append_records({", ".join(["%b"] * (len(_RECORD_TYPES) + 9))})
+"""
 
 # Adding nothing to the model keeps the planner from preferring the model's index.
 _FIRSTS = """
@@ -78,8 +85,9 @@ def append(
     decisions = decisions_of(records)
     distinct = list(dict.fromkeys(decisions.values()))
     firsts: dict[Decision, First] = {}
+    reader = PayloadReader(partial(_shared_file, execute, records))
     while True:
-        marked, repeats = mark_repeats(records, decisions, firsts)
+        marked, repeats = mark_repeats(records, decisions, firsts, reader)
         assumed = [
             _Assumed(*each, firsts[each].id if each in firsts else None) for each in distinct
         ]
@@ -95,6 +103,15 @@ def append(
                 del firsts[distinct[place]]
             else:
                 firsts[distinct[place]] = First(found_id, payload)
+
+
+def _shared_file(execute: Execute, records: Sequence[Record], digest: str) -> bytes:
+    """The file of this hash, which is in the store unless these records bring it."""
+    for text in shared_files(records):
+        if sha256(text).hexdigest() == digest:
+            return text
+    stored = execute(f"SELECT data FROM blobs WHERE sha256 = '{digest}'", ())  # only hex digits
+    return b"".join(data for (data,) in stored)
 
 
 def insert_marking_repeats(connection: Connection, records: Sequence[Record]) -> Repeats:
@@ -118,7 +135,8 @@ def _attempt_on_postgresql(
     # In one order everywhere, so that no two appends wait for each other.
     slots = sorted({int.from_bytes(each[:2]) % _SLOTS for each in hashes})
     arguments = (
-        *_columns(records, _RECORD_TYPES),
+        array("bytea", shared_files(records)),
+        *_columns([record[: len(COLUMNS)] for record in records], _RECORD_TYPES),
         array("int", slots),
         array("text", parents),
         *_columns(assumed, ("bytea", "text", "text")),

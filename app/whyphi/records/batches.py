@@ -2,27 +2,40 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
 from tempfile import SpooledTemporaryFile
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
+import msgspec
 import numpy as np
 import orjson
 from sqlalchemy import select
 
 from whyphi.explain.importance import Importance
 from whyphi.records.erasure import ERASED_ROW
-from whyphi.records.issuing import RequestMetadata, RowJSON
-from whyphi.records.record import answer_text
-from whyphi.records.recorder import RECORDS_PER_COMMIT
+from whyphi.records.issuing import Issued, RequestMetadata
+from whyphi.records.record import (
+    FLOAT,
+    JSON,
+    RECORDS_PER_COMMIT,
+    Packed,
+    PayloadReader,
+    by_name,
+    is_packed,
+    unpack,
+)
 from whyphi.schemas.base import Label
 from whyphi.schemas.explanations import Attribution
-from whyphi.schemas.flat import flatten
+from whyphi.schemas.flat import ROW_KEYS, by_column, flatten
 from whyphi.shapley.pairs import count_pairs
 from whyphi.store.database import Database
 from whyphi.store.ids import created_at, row_id
 from whyphi.store.tables import records
 from whyphi.tables.spelling import spell
 from whyphi.tables.writing import Format, write_chunks
+
+Results = dict[str, Any]
+"""Some rows' results as `flatten` takes them, with `phi` as a (players, rows) matrix."""
 
 BatchFormat = Literal["json", "kserve"] | Format
 
@@ -35,12 +48,15 @@ SPECIMEN_ROW = {
 
 _SPOOL_BYTES = 2**20
 _ATTRIBUTION_KEYS = tuple(Attribution.model_fields)
-_ERASED = cast(RowJSON, {"error": ERASED_ROW.problem().model_dump()})  # nothing else is left
+_FAILURE_KEYS = ("error", "line", "decision_id", "subject_id")
+_ERASED = {"error": ERASED_ROW.problem().model_dump()}  # nothing else is left
+# Far quicker to make and to write than a dict.
+_RowResult = msgspec.defstruct("RowResult", ROW_KEYS, gc=False)
 
 
 def render_batch(
     metadata: RequestMetadata,
-    pieces: Iterable[list[RowJSON]],
+    pieces: Iterable[Results],
     format: BatchFormat,
     targets: Sequence[Label] = (),
     unanswered_rows: int = 0,
@@ -54,18 +70,30 @@ def render_batch(
     with SpooledTemporaryFile(_SPOOL_BYTES) as predictions:
         for place, piece in enumerate(pieces):
             summary.add(piece)
-            yield (b"," if place else opening) + orjson.dumps(list(map(as_result, piece)))[1:-1]
+            yield (b"," if place else opening) + _as_json(piece, metadata.players)[1:-1]
             if format == "kserve":
                 predictions.write(b"," if place else b'],"predictions":[')
-                predictions.write(orjson.dumps([each.get("prediction") for each in piece])[1:-1])
+                predictions.write(orjson.dumps(piece["prediction"])[1:-1])
         predictions.seek(0)
         yield from iter(lambda: predictions.read(_SPOOL_BYTES), b"")
     yield b"]," + orjson.dumps(summary.labels())[1:]
 
 
+def _as_json(piece: Results, players: Sequence[str]) -> bytes:
+    phi = map(dict, map(zip, repeat(players), piece["phi"].T.tolist()))
+    rows: list[Any] = [*map(_RowResult, *(phi if key == "phi" else piece[key] for key in ROW_KEYS))]
+    for place in _failed(piece):
+        rows[place] = {key: piece[key][place] for key in _FAILURE_KEYS}
+    return msgspec.json.encode(rows)
+
+
+def _failed(piece: Results) -> list[int]:
+    return [place for place, error in enumerate(piece["error"]) if error]
+
+
 def _as_table(
     summary: "_BatchSummary",
-    pieces: Iterable[list[RowJSON]],
+    pieces: Iterable[Results],
     format: Format,
     targets: Sequence[Label],
 ) -> Iterator[bytes]:
@@ -77,29 +105,78 @@ def _as_table(
 
     def chunks() -> Iterator[dict[str, list[Any]]]:
         for piece in pieces:
-            yield flatten(labels, list(map(as_result, piece)), players, n_pairs)
+            yield flatten(labels, piece, players, n_pairs)
             labels["skipped_lines"] = None  # only the first row has them
 
-    columns = flatten(labels, [specimen], players, n_pairs) | {"target": list(targets)}
-    return write_chunks(format, columns, chunks())
+    columns = flatten(labels, by_column([specimen], players), players, n_pairs)
+    return write_chunks(format, columns | {"target": list(targets)}, chunks())
 
 
-def read_pieces(database: Database, batch_id: str, rows: int) -> Iterator[list[RowJSON]]:
+def results_of(issued: Issued) -> Results:
+    """The results of packed rows. `as_result` gives the same of one row's answer."""
+    shared, ids, rows = issued
+    stored = zip(*map(msgspec.structs.astuple, rows), strict=True)
+    columns: Results = dict(zip(Packed.__struct_fields__, map(list, stored), strict=True))
+    moment, gap = created_at(ids[0]), np.full(len(shared.players), np.nan, FLOAT).tobytes()
+    phi = np.frombuffer(b"".join([each or gap for each in columns["phi"]]), FLOAT)
+    columns |= {
+        "id": [*ids],
+        "explainer": columns["method"],
+        "phi": phi.reshape(len(rows), -1).T,
+        "sampling_error": [e and by_name(shared.players, e) for e in columns["sampling_error"]],
+        "engineered": [each and by_name(shared.engineered, each) for each in columns["engineered"]],
+        "interactions": [
+            None if each is None else {"index": "SII", "pairs": each} for each in columns["pairs"]
+        ],
+        "warnings": [each or () for each in columns["warnings"]],
+        "tags": [each or {} for each in columns["tags"]],
+        "decided_at": [each or moment for each in columns["decided_at"]],
+    }
+    for key in ("cutoff", "decision_output", "decision_revision"):
+        columns[key] = [getattr(shared, key)] * len(rows)
+    for place in _failed(columns):
+        columns["error"][place] = {**columns["error"][place], "record_id": ids[place]}
+        for key in set(ROW_KEYS) - {"phi", *_FAILURE_KEYS}:
+            columns[key][place] = None
+    return columns
+
+
+def read_pieces(database: Database, metadata: RequestMetadata, rows: int) -> Iterator[Results]:
     """The same pieces as a fresh answer has, so that importance is summed to the same last bit."""
     for start in range(0, rows, RECORDS_PER_COMMIT):
         last = min(start + RECORDS_PER_COMMIT, rows) - 1
-        within = records.c.id.between(row_id(batch_id, start), row_id(batch_id, last))
+        within = records.c.id.between(row_id(metadata.id, start), row_id(metadata.id, last))
         with database.read() as connection:
-            payloads = connection.scalars(
-                select(records.c.payload).where(within).order_by("id")
-            ).all()
-        yield [orjson.loads(answer_text(payload)) if payload else _ERASED for payload in payloads]
+            wanted = select(records.c.id, records.c.payload).where(within).order_by("id")
+            stored = connection.execute(wanted).all()
+            piece = _stored_results(PayloadReader(connection), stored, metadata.players)
+        yield piece
 
 
-def as_result(answer: RowJSON) -> dict[str, Any]:
+def _stored_results(
+    reader: PayloadReader, stored: Sequence[Any], players: Sequence[str]
+) -> Results:
+    ids, payloads = zip(*stored, strict=True)
+    if all(payloads) and all(map(is_packed, payloads)):
+        rows = [*map(unpack, payloads)]
+        return results_of(Issued(reader.shared(rows[0].shared), [*ids], rows))
+    answers = [reader.answer(*each) if each.payload else _ERASED for each in stored]
+    columns = by_column([*map(as_result, answers)], players)
+    return columns | {"phi": np.array(columns["phi"], float)}
+
+
+def read_answer(database: Database, request_id: str) -> JSON:
+    """The answer of a request that recorded its one row."""
+    record_id = row_id(request_id, 0)
+    with database.read() as connection:
+        payload = connection.scalar(select(records.c.payload).filter_by(id=record_id))
+        return PayloadReader(connection).answer(record_id, payload) if payload else _ERASED
+
+
+def as_result(answer: JSON) -> JSON:
     """A `RowResult` or a `RowFailure`."""
     if "error" in answer:
-        return {key: answer.get(key) for key in ("error", "line", "decision_id", "subject_id")}
+        return {key: answer.get(key) for key in _FAILURE_KEYS}
     result = {key: answer.get(key) for key in _ATTRIBUTION_KEYS}
     result.update(answer["explainer"], target=answer["output"]["target"], line=answer.get("line"))
     result["explainer"] = result.pop("type")
@@ -118,22 +195,21 @@ class _BatchSummary:
         self._evaluations = 0
         self._structure: dict[str, str] = {}  # the label, once a row has one
 
-    def add(self, piece: list[RowJSON]) -> None:
+    def add(self, piece: Results) -> None:
+        self._exact &= False not in piece["exact"]
+        self._converged &= False not in piece["converged"]
+        self._evaluations += sum(filter(None, piece["evaluations"]))
+        if structure := next(filter(None, reversed(piece["structure"])), None):
+            self._structure = {"structure": structure}
         by_target = defaultdict(list)
-        for answer in piece:
-            if "error" not in answer:
-                by_target[answer["output"]["target"]].append(answer)
-                self._exact &= answer["explainer"]["exact"]
-                self._converged &= answer["explainer"]["converged"]
-                self._evaluations += answer["explainer"]["evaluations"]
-                if "structure" in answer["explainer"]:
-                    self._structure = {"structure": answer["explainer"]["structure"]}
-        for target, rows in by_target.items():
+        for place, (target, error) in enumerate(zip(piece["target"], piece["error"], strict=True)):
+            if not error:
+                by_target[target].append(place)
+        for target, places in by_target.items():
             importance = self._importance.setdefault(target, Importance(self.metadata.players))
-            importance.add(np.array([list(row["phi"].values()) for row in rows]))
-            for row in rows:
-                if row["sampling_error"] is not None:
-                    importance.add_error(np.array(list(row["sampling_error"].values())))
+            importance.add(np.ascontiguousarray(piece["phi"].T[places]))
+            for errors in filter(None, map(piece["sampling_error"].__getitem__, places)):
+                importance.add_error(np.array([*errors.values()]))
 
     def labels(self) -> dict[str, Any]:
         metadata = self.metadata

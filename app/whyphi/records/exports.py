@@ -6,7 +6,7 @@ from typing import Any
 import orjson
 
 from whyphi.records.batches import SPECIMEN_ROW, as_result
-from whyphi.schemas.flat import as_json_text, flatten
+from whyphi.schemas.flat import as_json_text, by_column, flatten
 from whyphi.tables.spelling import spell
 from whyphi.tables.writing import Format, write_chunks
 
@@ -25,7 +25,8 @@ def render_records(
 
     def line(record: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:
         labels = {"output": _NO_OUTPUT, **record, "unanswered_rows": 0, "skipped_lines": None}
-        cells = {name: cell for name, [cell] in flatten(labels, [result], players).items()}
+        columns = flatten(labels, by_column([result], players), players)
+        cells = {name: cell for name, [cell] in columns.items()}
         del cells["unanswered_rows"], cells["skipped_lines"]
         cells |= {key: record.get(key) for key in ("id", "derived_from", "kind", "created_at")}
         # Models differ in the types of their classes, and in their features.
@@ -41,7 +42,7 @@ def render_records(
 
     def chunks() -> Iterator[dict[str, list[Any]]]:
         for page in pages:
-            lines = [line(record, as_result(record)) for record in page]  # type: ignore[arg-type]
+            lines = [line(record, as_result(record)) for record in page]
             yield {name: [each[name] for each in lines] for name in specimen}
 
     return write_chunks(format, {name: [cell] for name, cell in specimen.items()}, chunks())

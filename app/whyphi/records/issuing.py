@@ -1,21 +1,36 @@
-"""Turns the engine's result into each row's answer, and into the record that keeps it."""
+"""Turns the engine's result into the records that keep its rows, a column at a time."""
 
 import platform
 from collections.abc import Iterator, Sequence
 from functools import cache
+from hashlib import sha256
 from importlib.metadata import distributions
-from itertools import chain
-from typing import Any, NamedTuple, NotRequired, TypedDict, final
+from itertools import chain, repeat
+from typing import Any, NamedTuple
 
-import orjson
+import msgspec
+import numpy as np
 
 from whyphi import __version__
 from whyphi.explain.methods import RECIPES
-from whyphi.explain.result import Explanations, PairJSON, ReasonJSON
-from whyphi.records.record import IdHasher, Kind, Record, salted
+from whyphi.explain.result import Explanations, SolverStats
+from whyphi.records.record import (
+    FACT_FIELDS,
+    FLOAT,
+    RECORDS_PER_COMMIT,
+    IdHasher,
+    Kind,
+    Packed,
+    Record,
+    Shared,
+    dump_with_rows,
+    hash_payload,
+    new_salts,
+    pack,
+    salted,
+)
 from whyphi.registry.resolve import ResolvedRequest
-from whyphi.schemas.base import Cell, Label, Method, Notice, Scale, Structure
-from whyphi.schemas.decisions import Outcome
+from whyphi.schemas.base import Notice
 from whyphi.schemas.explanations import (
     BackgroundLabel,
     CommonRequest,
@@ -23,9 +38,10 @@ from whyphi.schemas.explanations import (
     InlineBackground,
 )
 from whyphi.schemas.keys import Caller
-from whyphi.store.ids import created_at, new_id, row_id
-from whyphi.tables.rows import ParsedRows
+from whyphi.store.ids import new_id, row_ids
+from whyphi.tables.rows import ParsedRows, to_cells
 
+_GIVEN_FIELDS = {**FACT_FIELDS, "protected": "protected", "line": "line"}
 _COMMON_KEYS = set(CommonRequest.model_fields)
 _LABEL_KEYS = set(BackgroundLabel.model_fields)
 _OVERRIDDEN = Notice(
@@ -33,78 +49,6 @@ _OVERRIDDEN = Notice(
     message="The stated outcome is not the one that the version's rule gives this score, so the "
     "model's reasons may not be the reasons for the decision.",
 )
-
-
-# These mirror the schemas of the same names. Building pydantic's objects would take a large batch
-# several times as long as explaining it.
-
-
-class OutputJSON(TypedDict):
-    scale: Scale
-    unit: str
-    target: Label | None
-
-
-class ExplainerJSON(TypedDict):
-    type: Method
-    exact: bool
-    evaluations: int
-    seed: int | None
-    converged: bool
-    structure: NotRequired[Structure]
-
-
-class InteractionsJSON(TypedDict):
-    index: str
-    pairs: list[PairJSON]
-
-
-class _OpeningKeys(TypedDict):
-    id: str
-    created_at: str
-    model: dict[str, Any]
-    background: dict[str, Any]
-
-
-class _ClosingKeys(TypedDict):
-    line: NotRequired[int]
-    catalogue_revision: int | None
-    decision_id: str | None
-    subject_id: str | None
-    derived_from: str | None
-
-
-@final
-class ExplanationJSON(_OpeningKeys, _ClosingKeys):
-    output: OutputJSON
-    explainer: ExplainerJSON
-    prediction: float
-    probability: float | None
-    base_value: float
-    values: dict[str, Cell]
-    engineered: dict[str, Cell] | None
-    phi: dict[str, float]
-    sampling_error: dict[str, float] | None
-    additivity_error: float
-    reasons: list[ReasonJSON] | None
-    warnings: list[dict[str, str]]
-    interactions: InteractionsJSON | None
-    outcome: Outcome | None
-    cutoff: float | None
-    decision_score: float | None
-    decision_output: OutputJSON | None
-    decision_revision: int | None
-    decided_at: str
-    tags: dict[str, str]
-    repeat_of: str | None
-
-
-@final
-class RefusalJSON(_OpeningKeys, _ClosingKeys):
-    error: dict[str, Any]  # a `Problem`
-
-
-RowJSON = ExplanationJSON | RefusalJSON
 
 
 class Chunk(NamedTuple):
@@ -184,47 +128,161 @@ def _versions_of(model_libraries: tuple[str, ...]) -> dict[str, str]:
     return versions
 
 
+class Issued(NamedTuple):
+    """Some consecutive rows of a request, unpacked. Responses are written from these."""
+
+    shared: Shared
+    ids: list[str]
+    rows: list[Packed]
+
+
 def issue(
     metadata: RequestMetadata,
     hasher: IdHasher,
     chunk: Chunk,
     result: Explanations,
     first_row: int = 0,
-) -> Iterator[tuple[RowJSON, Record]]:
-    """Yield each row's answer with its record. `first_row` is the chunk's place in its request."""
-    caller = orjson.Fragment(orjson.dumps(metadata.caller))
-    provenance = orjson.Fragment(orjson.dumps(metadata.provenance))
-    for index, answer in enumerate(_answers(metadata, chunk, result, first_row)):
-        request = {**metadata.request, **chunk.asked[index]}
-        request.pop("line", None)
-        protected = request.pop("protected", None)
-        kind: Kind = "explanation"
-        method = None
-        if "error" in answer:
-            kind = "mismatch" if answer["error"]["code"] == "prediction_mismatch" else "failure"
-            if chunk.as_sent is not None:  # an explanation has its row in `values`
-                request["row"] = chunk.as_sent[index]
-        else:
-            name = answer["explainer"]["type"]
-            method = f"{name}/{RECIPES[name].version}"
-        # `answer_text` and verification rely on the order of these keys, and of the answer's ids.
-        content = {
-            "answer": answer,
-            "request": request,
-            "caller": caller,
-            "batch_id": metadata.id if metadata.is_batch else None,
-            "provenance": provenance,
+) -> Iterator[tuple[Issued, list[Record]]]:
+    """Yield the rows in pieces, with their records. `first_row` is the chunk's place in all."""
+    shared = _shared(metadata, result)
+    text = msgspec.json.encode(shared)
+    options = {key: value for key, value in metadata.request.items() if key != "model"}
+    common: dict[str, Any] = {
+        "shared": sha256(text).digest(),
+        "request": dump_with_rows(options),
+        "max_evaluations": metadata.provenance["max_evaluations"],
+        "background": None if shared.background else metadata.background,
+    }
+    warnings, pairs = result.warnings, result.pairs
+    for start in range(0, len(result), RECORDS_PER_COMMIT):
+        span = slice(start, min(start + RECORDS_PER_COMMIT, len(result)))
+        asked = chunk.asked[span]
+        given = {
+            _GIVEN_FIELDS[key]: [each.get(key) for each in asked]
+            for key in _GIVEN_FIELDS.keys() & chain.from_iterable(asked)
         }
-        if protected:
-            content["protected"] = protected
-        ids = hasher.decision(answer["decision_id"]), hasher.subject(answer["subject_id"])
-        owner = _owner(metadata)
-        yield (
-            answer,
-            Record(
-                answer["id"], kind, *owner, method, *salted(content), *ids, answer["derived_from"]
-            ),
+        columns: dict[str, Any] = {key: repeat(value) for key, value in common.items()} | given
+        columns |= _numbers(result, span) | {"pairs": pairs and pairs[span]}
+        nothing = repeat(None)
+        rows = list(map(Packed, *[columns.get(key) or nothing for key in Packed.__struct_fields__]))
+
+        for index in warnings.keys() & range(start, span.stop):
+            rows[index - start].warnings = [*map(vars, warnings[index])]
+        for row in rows if "stated_outcome" in given else ():
+            if row.outcome and row.stated_outcome not in (None, row.outcome):
+                row.warnings = [*(row.warnings or ()), vars(_OVERRIDDEN)]
+            row.outcome = row.stated_outcome or row.outcome
+        for index in result.errors.keys() & range(start, span.stop):
+            facts: dict[str, Any] = {key: column[index - start] for key, column in given.items()}
+            error = result.errors[index].problem().model_dump()
+            rows[index - start] = row = Packed(**common, **facts, error=error)
+            if chunk.as_sent is not None:  # an explanation has its row in `values`
+                row.request = dump_with_rows({**options, "row": chunk.as_sent[index]})
+        if "row" in asked[0]:  # a lone row's request is kept whole
+            _keep_as_sent(rows[0], asked[0]["row"], shared.features, options)
+
+        ids = row_ids(metadata.id, first_row + start, len(rows))
+        yield Issued(shared, ids, rows), _records(metadata, hasher, ids, rows, text)
+
+
+def _shared(metadata: RequestMetadata, result: Explanations) -> Shared:
+    signature, ruled, provenance = result.signature, result.outcomes, {**metadata.provenance}
+    del provenance["max_evaluations"]
+    return Shared(
+        caller=metadata.caller,
+        is_batch=metadata.is_batch,
+        model=metadata.model,
+        background=None if metadata.background["name"] is None else metadata.background,
+        scale=result.scale,
+        unit=result.unit,
+        features=[feature.name for feature in signature.features],
+        engineered=[column.name for column in signature.engineered],
+        players=[*result.players],
+        catalogue_revision=metadata.catalogue_revision,
+        decision_revision=metadata.decision_revision,
+        cutoff=ruled.cutoff if ruled else None,
+        decision_output=ruled
+        and {"scale": ruled.scale, "unit": signature.units[ruled.scale], "target": ruled.target},
+        provenance=provenance,
+    )
+
+
+def _numbers(result: Explanations, span: slice) -> dict[str, Any]:
+    """The columns of `Packed` that the engine gives, for some rows."""
+    signature, phi, stats = result.signature, result.phi[span], result.stats[span]
+    labels, prediction = signature.targets or (None,), result.prediction[span]
+    base_value = result.base_value[span]
+    columns: dict[str, Any] = dict(zip(SolverStats._fields, zip(*stats, strict=True), strict=True))
+    errors = columns["standard_error"]
+    columns |= {
+        "exact": [each.exact for each in stats],
+        "sampling_error": [None if e is None else e.astype(FLOAT).tobytes() for e in errors],
+        "target": [labels[index] for index in result.target_index[span].tolist()],
+        "prediction": prediction.tolist(),
+        "base_value": base_value.tolist(),
+        "additivity_error": np.abs(base_value + phi.sum(axis=1) - prediction).tolist(),
+        "values": to_cells(result.rows.cut(span), signature.features),
+        "phi": np.frombuffer(phi.astype(FLOAT).tobytes(), f"V{8 * phi.shape[1]}").tolist(),
+        "reasons": result.reasons and result.reasons[span],
+    }
+    if result.probability is not None:
+        columns["probability"] = result.probability[span].tolist()
+    if result.engineered_rows is not None:
+        columns["engineered"] = to_cells(result.engineered_rows.cut(span), signature.engineered)
+    if ruled := result.outcomes:
+        columns |= {"outcome": ruled.names[span], "decision_score": ruled.scores[span]}
+    return columns
+
+
+def _keep_as_sent(row: Packed, sent: Any, features: list[str], request: dict[str, Any]) -> None:
+    """Store only how a row as sent differs from its `values`, as 3.0 does from 3."""
+    is_object = isinstance(sent, dict)
+    if row.values is None or (is_object and sent.keys() != set(features)):
+        row.request = dump_with_rows({**request, "row": sent})
+        return
+    cells = map(sent.get, features) if is_object else sent
+    others = [
+        place if type(value) is int and repr(cell) == f"{value}.0" else (place, cell)
+        for place, (cell, value) in enumerate(zip(cells, row.values, strict=True))
+        if cell != value or type(cell) is not type(value)
+    ]
+    row.sent_as = "object" if is_object else "list"
+    row.sent_cells = dump_with_rows(others) if others else None
+
+
+def _records(
+    metadata: RequestMetadata, hasher: IdHasher, ids: list[str], rows: list[Packed], shared: bytes
+) -> list[Record]:
+    caller, model, version = _owner(metadata)
+    methods = {
+        name: name and f"{name}/{RECIPES[name].version}" for name in {r.method for r in rows}
+    }
+    return [
+        Record(
+            record_id,
+            "explanation" if row.error is None else _kind_of_refusal(row.error),
+            caller,
+            model,
+            version,
+            methods[row.method],
+            hash_payload(salt, payload),
+            salt,
+            payload,
+            None if row.decision_id is None else hasher.decision(row.decision_id),
+            None if row.subject_id is None else hasher.subject(row.subject_id),
+            row.derived_from,
+            None,
+            None,
+            shared,
         )
+        for record_id, row, salt, payload in zip(
+            ids, rows, new_salts(len(rows)), map(pack, rows), strict=True
+        )
+    ]
+
+
+def _kind_of_refusal(error: dict[str, Any]) -> Kind:
+    return "mismatch" if error["code"] == "prediction_mismatch" else "failure"
 
 
 def request_record(
@@ -241,80 +299,3 @@ def request_record(
 
 def _owner(metadata: RequestMetadata) -> tuple[str, str, int]:
     return metadata.caller["id"], metadata.model["name"], metadata.model["version"]
-
-
-def _answers(
-    metadata: RequestMetadata, chunk: Chunk, result: Explanations, first_row: int
-) -> Iterator[RowJSON]:
-    names, players = [feature.name for feature in result.signature.features], result.players
-    # As lists, which give up their numbers far faster than arrays do.
-    engineered = result.engineered
-    values, phi, gaps = result.values, result.phi.tolist(), result.additivity_error.tolist()
-    predictions, base_values = result.prediction.tolist(), result.base_value.tolist()
-    probabilities = None if result.probability is None else result.probability.tolist()
-    targets, warnings, unit = result.target, result.warnings, result.unit
-    moment, ruled = created_at(metadata.id), result.outcomes
-    pairs = result.pairs
-    measured: OutputJSON | None = None
-    if ruled:
-        measure = result.signature.units[ruled.scale]
-        measured = {"scale": ruled.scale, "unit": measure, "target": ruled.target}
-    for index, (asked, stats) in enumerate(zip(chunk.asked, result.stats, strict=True)):
-        opening: _OpeningKeys = {
-            "id": row_id(metadata.id, first_row + index),
-            "created_at": moment,
-            "model": metadata.model,
-            "background": metadata.background,
-        }
-        closing: _ClosingKeys = {
-            "catalogue_revision": metadata.catalogue_revision,
-            "decision_id": asked.get("decision_id"),
-            "subject_id": asked.get("subject_id"),
-            "derived_from": asked.get("derived_from"),
-        }
-        if "line" in asked:
-            closing = {"line": asked["line"], **closing}
-        if index in result.errors:
-            problem = result.errors[index].problem().model_dump() | {"record_id": opening["id"]}
-            yield RefusalJSON(**opening, error=problem, **closing)
-            continue
-        errors, notices = stats.standard_error, [*map(vars, warnings.get(index, ()))]
-        outcome = asked.get("outcome") or (ruled.names[index] if ruled else None)
-        if ruled and outcome != ruled.names[index]:
-            notices.append(vars(_OVERRIDDEN))
-        explanation: ExplanationJSON = {
-            **opening,
-            "output": {"scale": result.scale, "unit": unit, "target": targets[index]},
-            "explainer": {
-                "type": stats.method,
-                "exact": stats.exact,
-                "evaluations": stats.evaluations,
-                "seed": stats.seed,
-                "converged": stats.converged,
-            },
-            "prediction": predictions[index],
-            "probability": None if probabilities is None else probabilities[index],
-            "base_value": base_values[index],
-            "values": dict(zip(names, values[index], strict=True)),
-            "engineered": engineered[index] if engineered else None,
-            "phi": dict(zip(players, phi[index], strict=True)),
-            "sampling_error": None
-            if errors is None
-            else dict(zip(players, errors.tolist(), strict=True)),
-            "additivity_error": gaps[index],
-            "reasons": None if result.reasons is None else result.reasons[index],
-            "warnings": notices,
-            "interactions": None if pairs is None else {"index": "SII", "pairs": pairs[index]},
-            "outcome": outcome,
-            "cutoff": ruled.cutoff if ruled else None,
-            "decision_score": ruled.scores[index] if ruled else None,
-            "decision_output": measured,
-            "decision_revision": metadata.decision_revision,
-            "decided_at": asked.get("decided_at", moment),
-            "tags": asked.get("tags", {}),
-            "repeat_of": None,  # known only as the record is committed
-            **closing,
-        }
-        if stats.structure is not None:
-            explanation["explainer"]["structure"] = stats.structure
-        yield explanation

@@ -11,14 +11,13 @@ from itertools import count
 from queue import Empty, SimpleQueue
 from typing import NamedTuple, TypeVar
 
-import orjson
 from prometheus_client import Counter
 from sqlalchemy import Connection, delete, select
 from sqlalchemy.exc import IntegrityError
 
 from whyphi.records.appending import BatchPart, append, parent_erased
 from whyphi.records.erasure import blank
-from whyphi.records.record import ROWS_PER_STATEMENT, Record, outcome_and_warnings
+from whyphi.records.record import RECORDS_PER_COMMIT, ROWS_PER_STATEMENT, Record, unpack_opening
 from whyphi.records.repeats import Repeats
 from whyphi.records.trace import current_trace
 from whyphi.schemas.errors import Conflict, Overloaded, Unavailable
@@ -30,12 +29,8 @@ from whyphi.store.tables import open_batches
 
 Piece = TypeVar("Piece")
 
-RECORDS_PER_COMMIT = 500
-"""A batch is committed in pieces of this size, so that single rows get their turn in between."""
-
 _MAX_WAITING = 10_000
 _STUCK_SECONDS = 15
-_WITHOUT_EVALUATIONS = ("tree", "linear")
 
 
 class AlreadyRecorded(Exception):
@@ -130,27 +125,26 @@ class Recorder:
 
     def count_committed(self, records: Iterable[Record], repeats: Repeats) -> None:
         """Add to the metrics. Jobs commit their own records, and then call this."""
-        rows = collections.Counter[str]()
+        rows: dict[tuple[str], int] = collections.defaultdict(int)
+        evaluations: dict[tuple[str], int] = collections.defaultdict(int)
         outcomes: dict[tuple[str | None, str], int] = collections.defaultdict(int)
         warnings: dict[tuple[str | None, str], int] = collections.defaultdict(int)
         for record in records:
             if explainer := _explainer_of(record):
-                rows[explainer] += 1
-                # Beside any other explainer's work, reading the payload costs nothing.
-                if explainer not in _WITHOUT_EVALUATIONS:
-                    label = orjson.loads(record.payload)["answer"]["explainer"]
-                    self.evaluations.labels(explainer).inc(label["evaluations"])
+                row = unpack_opening(record.payload)
+                rows[explainer,] += 1
+                if row.evaluations:
+                    evaluations[explainer,] += row.evaluations
                 if record.derived_from is None and record.id not in repeats:
-                    try:
-                        outcome, codes = outcome_and_warnings(record.payload)
-                    except ValueError:  # a metric must never stop the commits
-                        outcome, codes = None, []
-                    outcomes[record.model, outcome or "unknown"] += 1
-                    for code in codes:
-                        warnings[record.model, code] += 1
-        for explainer, number in rows.items():
-            self._series(self.explanations, explainer).inc(number)
-        for counter, counts in ((self.decisions, outcomes), (self.warnings, warnings)):
+                    outcomes[record.model, row.outcome or "unknown"] += 1
+                    for warning in row.warnings or ():
+                        warnings[record.model, warning["code"]] += 1
+        for counter, counts in (
+            (self.explanations, rows),
+            (self.evaluations, evaluations),
+            (self.decisions, outcomes),
+            (self.warnings, warnings),
+        ):
             for labels, number in counts.items():
                 self._series(counter, *labels).inc(number)
 

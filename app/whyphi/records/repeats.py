@@ -8,12 +8,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import orjson
+from whyphi.records.record import Packed, PayloadReader, Record, hash_payload, pack, unpack
+from whyphi.schemas.errors import Unavailable
 
-from whyphi.records.record import Record, answer_text, hash_payload
-
-Repeats = dict[str, Any]
-"""The answers that were marked, as they are now recorded, by their ids."""
+Repeats = dict[str, Packed]
+"""The rows that were marked, as they are now recorded, by their ids."""
 
 Decision = tuple[bytes, str | None]
 """The hash of a decision's id, and the model."""
@@ -42,7 +41,10 @@ def decisions_of(records: Sequence[Record]) -> dict[int, Decision]:
 
 
 def mark_repeats(
-    records: Sequence[Record], decisions: Mapping[int, Decision], stored: Mapping[Decision, First]
+    records: Sequence[Record],
+    decisions: Mapping[int, Decision],
+    stored: Mapping[Decision, First],
+    reader: PayloadReader,
 ) -> tuple[list[Record], Repeats]:
     """The records as they are to be stored, given the first explanations that are `stored`."""
     marked, repeats, firsts = list(records), Repeats(), dict(stored)
@@ -51,14 +53,14 @@ def mark_repeats(
         if decision not in firsts:
             firsts[decision] = First(record.id, record.payload)
             continue
-        text = answer_text(record.payload)
-        answer = repeats[record.id] = orjson.loads(text)
-        answer["repeat_of"], first = firsts[decision]
+        row = repeats[record.id] = unpack(record.payload)
+        first = firsts[decision]
+        row.repeat_of = first.id
         # A damaged first record must not fail the commit, which other requests share.
-        with suppress(ValueError, LookupError, TypeError):
-            if _scores_differ(orjson.loads(answer_text(first)), answer):
-                answer["warnings"].append(_SCORE_DIFFERS)
-        payload = record.payload.replace(text, orjson.dumps(answer), 1)
+        with suppress(ValueError, LookupError, TypeError, Unavailable):
+            if _scores_differ(reader.answer(*first), reader.answer(record.id, record.payload)):
+                row.warnings = [*(row.warnings or ()), _SCORE_DIFFERS]
+        payload = pack(row)
         payload_hash = hash_payload(record.salt, payload)
         marked[place] = record._replace(payload=payload, payload_hash=payload_hash)
     return marked, repeats

@@ -1,12 +1,13 @@
 """Finding and reading records."""
 
 from collections.abc import Collection
+from itertools import chain
 from typing import Any
 
 import orjson
 from sqlalchemy import ColumnElement, Connection, Row, Select, select
 
-from whyphi.records.record import IdHasher
+from whyphi.records.record import IdHasher, PayloadReader
 from whyphi.schemas.errors import NotFound
 from whyphi.schemas.keys import Caller
 from whyphi.schemas.records import ContentFilter, RecordFilter, RecordSearch
@@ -65,15 +66,16 @@ def search(
     """
     which = records.c.kind.in_(EXPLAIN_KINDS) if which is None else which
     texts, protected = needles(content) if content else [], caller.can("audit")
-    size = max(wanted.limit + 1, _RECORDS_PER_READ if texts else 0)
+    reader, version = PayloadReader(connection), content and content.version
+    size = max(wanted.limit + 1, _RECORDS_PER_READ if texts or version else 0)
     items: list[dict[str, Any]] = []
     cursor, count, read_bytes = wanted.cursor, 0, 0
     while True:
         query = _page(wanted, caller, hasher, cursor).where(which)
         rows = connection.execute(query.limit(size)).all()
-        for record_id, kind, payload in rows:
-            if all(text in payload for text in texts):
-                record = as_record(kind, payload, protected=protected)
+        for record_id, kind, own_version, payload in rows:
+            if version in (None, own_version) and all(text in payload for text in texts):
+                record = as_record(kind, reader.content(record_id, payload), protected=protected)
                 if content is None or fits(record, content):
                     if len(items) == wanted.limit:
                         return {"items": items, "next_cursor": cursor}
@@ -89,7 +91,7 @@ def search(
 def _page(
     wanted: RecordSearch, caller: Caller, hasher: IdHasher, cursor: str | None
 ) -> Select[*tuple[Any, ...]]:
-    query = select(*records.c["id", "kind", "payload"])
+    query = select(*records.c["id", "kind", "version", "payload"])
     query = query.where(*matching(wanted, caller, hasher))
     if wanted.decision_id is not None:
         # In the order of their commits. Ids follow the clock, which can step back.
@@ -119,13 +121,13 @@ def fits(record: dict[str, Any], wanted: ContentFilter) -> bool:
 
 def needles(wanted: ContentFilter) -> list[bytes]:
     """Texts that every fitting payload contains. Looking for them is far quicker than parsing."""
-    pairs = [
-        *(("outcome", wanted.outcome), ("version", wanted.version)),
-        *(("code", wanted.reason), ("code", wanted.warning)),
-        *(wanted.tags or {}).items(),
-        *(wanted.protected or {}).items(),
+    texts = [
+        *(wanted.outcome, wanted.reason, wanted.warning),
+        *chain.from_iterable((wanted.tags or {}).items()),
+        *chain.from_iterable((wanted.protected or {}).items()),
     ]
-    return [orjson.dumps({key: value})[1:-1] for key, value in pairs if value is not None]
+    # Text that JSON escapes is spelt differently in the two forms of payload.
+    return [raw for text in texts if text and (raw := text.encode()) == orjson.dumps(text)[1:-1]]
 
 
 def find(
@@ -156,7 +158,8 @@ def read_record(
     connection: Connection, row: StoredRow, *, protected: bool = False
 ) -> dict[str, Any]:
     """As `as_record`, with the rows of an inline background put back in the request."""
-    record = as_record(row.kind, payload_of(row), protected=protected)
+    content = PayloadReader(connection).content(row.id, payload_of(row))
+    record = as_record(row.kind, content, protected=protected)
     if record["background"]["name"] is None:
         shared = connection.scalar(
             select(records.c.payload).where(records.c.id == request_id_of(row.id))
@@ -166,9 +169,9 @@ def read_record(
     return record
 
 
-def as_record(kind: str, payload: bytes, *, protected: bool = False) -> dict[str, Any]:
+def as_record(kind: str, content: dict[str, Any], *, protected: bool = False) -> dict[str, Any]:
     """An `ExplanationRecord` or a `RefusalRecord`. Only auditors and admins get `protected`."""
-    content = orjson.loads(payload)
+    content = {**content}
     if not protected:
         content.pop("protected", None)
     answer = content.pop("answer")

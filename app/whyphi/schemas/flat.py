@@ -5,8 +5,9 @@ from typing import Any
 
 import orjson
 
-from whyphi.schemas.explanations import SkippedLines
+from whyphi.schemas.explanations import RowResult, SkippedLines
 
+ROW_KEYS = tuple(RowResult.model_fields)
 _RESULT_KEYS = (
     *("id", "decision_id", "subject_id", "target", "prediction", "probability", "base_value"),
     *("explainer", "exact", "evaluations", "seed", "converged", "derived_from"),
@@ -17,28 +18,43 @@ _DECISION_KEYS = (
 _NO_PAIR: dict[str, Any] = {"players": (None, None), "value": None, "sampling_error": None}
 
 
+def by_column(results: Sequence[Mapping[str, Any]], players: Sequence[str]) -> dict[str, Any]:
+    """A batch's results, as JSON data, in the form that `flatten` takes."""
+    columns = {key: [result.get(key) for result in results] for key in (*ROW_KEYS, "error")}
+    return columns | {"phi": _by_player(columns["phi"], players)}
+
+
+def _by_player(rows: Sequence[Mapping[str, float] | None], players: Sequence[str]) -> list[Any]:
+    if not any(rows):
+        return [[None] * len(rows)] * len(players)
+    return [[row.get(player) if row else None for row in rows] for player in players]
+
+
 def flatten(
     labels: Mapping[str, Any],
-    results: Sequence[Mapping[str, Any]],
+    results: Mapping[str, Any],
     players: Sequence[str],
     n_pairs: int = 0,
-) -> dict[str, list[Any]]:
-    """`labels` and `results` are `BatchLabels` and its results, as JSON data."""
-    columns = {key: [result.get(key) for result in results] for key in _RESULT_KEYS}
-    for key in ("phi", "sampling_error"):
-        by_row = [result.get(key) or {} for result in results]
-        for player in players:
-            columns[f"{key}_{player}"] = [numbers.get(player) for numbers in by_row]
+) -> dict[str, Any]:
+    """A column for each name of the flat table. `labels` are `BatchLabels`, as JSON data.
+
+    `results` has a column for each of `ROW_KEYS` and `error`. Its `phi` has one for each player.
+    """
+    count = len(results["id"])
+    columns = {key: results[key] for key in _RESULT_KEYS}
+    errors = _by_player(results["sampling_error"], players)
+    for key, numbers in (("phi", results["phi"]), ("sampling_error", errors)):
+        columns |= {f"{key}_{name}": each for name, each in zip(players, numbers, strict=True)}
     for name, key, part in (
         ("reason_codes", "reasons", "code"),
         ("reasons", "reasons", "text"),
         ("warnings", "warnings", "message"),
     ):
         columns[name] = [
-            " | ".join(entry[part] for entry in result.get(key) or ()) or None for result in results
+            " | ".join([entry[part] for entry in each]) if each else None for each in results[key]
         ]
     for name, part in (("error_code", "code"), ("error", "detail")):
-        columns[name] = [result.get("error", {}).get(part) for result in results]
+        columns[name] = [error and error[part] for error in results["error"]]
     summary = labels["background"]["summary"]
     constants = {
         "model": labels["model"]["name"],
@@ -51,16 +67,15 @@ def flatten(
         "unit": labels["output"]["unit"],
         "unanswered_rows": labels["unanswered_rows"],
     }
-    columns |= {name: [value] * len(results) for name, value in constants.items()}
-    columns["line"] = [result.get("line") for result in results]
-    columns["structure"] = [result.get("structure") for result in results]
+    columns |= {name: [value] * count for name, value in constants.items()}
+    columns |= {key: results[key] for key in ("line", "structure")}
     # This can be long, so only the first row has it.
-    columns["skipped_lines"] = [None] * len(results)
-    if results and (skipped := labels["skipped_lines"]):
+    columns["skipped_lines"] = [None] * count
+    if count and (skipped := labels["skipped_lines"]):
         columns["skipped_lines"][0] = SkippedLines(**skipped).describe()
-    columns |= {key: [result.get(key) for result in results] for key in _DECISION_KEYS}
-    columns["tags"] = [as_json_text(result.get("tags")) for result in results]
-    ranked = [(result.get("interactions") or {}).get("pairs") for result in results if n_pairs]
+    columns |= {key: results[key] for key in _DECISION_KEYS}
+    columns["tags"] = [as_json_text(tags) if tags else None for tags in results["tags"]]
+    ranked = [each and each["pairs"] for each in results["interactions"]] if n_pairs else []
     for rank in range(n_pairs):
         pairs, prefix = [each[rank] if each else _NO_PAIR for each in ranked], f"pair_{rank + 1}"
         for place, key in enumerate(("first", "second")):

@@ -2,7 +2,7 @@
 
 from hashlib import sha256
 
-from sqlalchemy import insert, select
+from sqlalchemy import Connection, insert, select
 
 from whyphi.schemas.errors import Unavailable
 from whyphi.store.database import Database
@@ -24,9 +24,16 @@ def put_blob(database: Database, data: bytes) -> str:
 
 
 def get_blob(database: Database, digest: str) -> bytes:
-    parts = select(blobs.c.data).where(blobs.c.sha256 == digest).order_by(blobs.c.part)
     with database.read() as connection:
-        data = b"".join(connection.scalars(parts))
+        return checked(read_blob(connection, digest), digest)
+
+
+def read_blob(connection: Connection, digest: str) -> bytes:
+    parts = select(blobs.c.data).where(blobs.c.sha256 == digest).order_by(blobs.c.part)
+    return b"".join(connection.scalars(parts))
+
+
+def checked(data: bytes, digest: str) -> bytes:
     if sha256(data).hexdigest() != digest:
         detail = f"The stored file {digest} is missing or altered. Restore it from a backup."
         raise Unavailable(detail, code="file_damaged")

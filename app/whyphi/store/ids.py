@@ -24,6 +24,11 @@ def row_id(request_id: str, index: int) -> str:
     return f"{request_id[:-6]}{index + 1:06x}"
 
 
+def row_ids(request_id: str, first: int, count: int) -> list[str]:
+    pattern = request_id[:-6] + "%06x"
+    return [pattern % number for number in range(first + 1, first + 1 + count)]
+
+
 def request_id_of(record_id: str) -> str:
     return f"{record_id[:-6]}000000"
 

@@ -30,6 +30,9 @@ class Rows(NamedTuple):
     values: Floats  # (n, features)
     unseen: tuple[Label, ...] = ()
 
+    def cut(self, span: slice) -> "Rows":
+        return Rows(self.values[span], self.unseen)
+
     def cell(self, feature: Feature, value: float) -> Cell:
         """The value as its user would write it."""
         if value != value:

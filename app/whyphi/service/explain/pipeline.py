@@ -9,7 +9,6 @@ from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import nullcontext
 from functools import partial
-from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 import orjson
@@ -22,17 +21,17 @@ from whyphi.jobs.pieces import ROWS_PER_PIECE
 from whyphi.jobs.spec import ExplainSpec
 from whyphi.models.watch import TooSlow, Watch
 from whyphi.records import search
-from whyphi.records.batches import BatchFormat, read_pieces, render_batch
+from whyphi.records.batches import BatchFormat, read_answer, read_pieces, render_batch, results_of
 from whyphi.records.issuing import (
     Chunk,
+    Issued,
     RequestMetadata,
-    RowJSON,
     describe_request,
     issue,
     request_record,
 )
-from whyphi.records.record import Record, answer_text
-from whyphi.records.recorder import RECORDS_PER_COMMIT, AlreadyRecorded
+from whyphi.records.record import JSON, RECORDS_PER_COMMIT, PayloadReader, Record, answer_of
+from whyphi.records.recorder import AlreadyRecorded
 from whyphi.records.repeats import Repeats
 from whyphi.records.trace import current_trace, has_caller_gone
 from whyphi.registry.resolve import (
@@ -86,7 +85,7 @@ _LOOP_SECONDS = 0.002
 class _Pending(NamedTuple):
     """Answers whose records are being committed. The commit tells which of them are repeats."""
 
-    answers: list[RowJSON]
+    answers: Issued
     committed: Future[Repeats]
 
 
@@ -294,11 +293,10 @@ def _answer(
     if not metadata.is_batch and result.errors and result.errors[0].code != "prediction_mismatch":
         raise result.errors[0]
 
-    def pieces() -> Iterator[tuple[list[RowJSON], list[Record]]]:
-        issued = issue(metadata, service.hasher, chunk, result)
-        for first in range(0, total, RECORDS_PER_COMMIT):
-            answers, records = map(list, zip(*islice(issued, RECORDS_PER_COMMIT), strict=True))
-            if first + len(answers) == total:
+    def pieces() -> Iterator[tuple[Issued, list[Record]]]:
+        left = total
+        for answers, records in issue(metadata, service.hasher, chunk, result):
+            if not (left := left - len(records)):
                 if metadata.is_batch or resolved.inline_background:
                     records.append(request_record(metadata, total, resolved.inline_background))
                 if key:
@@ -317,16 +315,18 @@ def _answer(
 def _response(
     resolved: ResolvedRequest,
     metadata: RequestMetadata,
-    pieces: Iterable[tuple[list[RowJSON], Repeats]],
+    pieces: Iterable[tuple[Issued, Repeats]],
     format: BatchFormat,
 ) -> bytes | WhyphiError:
     marked = (
-        [repeats.get(each["id"], each) for each in answers] if repeats else answers
-        for answers, repeats in pieces
+        each._replace(rows=[*map(repeats.get, each.ids, each.rows)]) if repeats else each
+        for each, repeats in pieces
     )
     if not metadata.is_batch:
-        return _row_response(next(marked)[0])
-    return b"".join(render_batch(metadata, marked, format, resolved.engine.signature.targets))
+        shared, [record_id], [row] = next(marked)
+        return _row_response(answer_of(record_id, row, shared))
+    targets = resolved.engine.signature.targets
+    return b"".join(render_batch(metadata, map(results_of, marked), format, targets))
 
 
 def _submit_job(
@@ -364,13 +364,14 @@ def _first_answer(
 ) -> Body | Job:
     """Answer a retry from the record that holds its key: a lone row's, or a request's."""
     if first.kind != "request":
-        answer = orjson.loads(answer_text(search.payload_of(first)))
+        with service.database.read() as connection:
+            answer = PayloadReader(connection).answer(first.id, search.payload_of(first))
     elif job := jobs.open_job(service, first.id):
         return job
     elif orjson.loads(search.payload_of(first))["heading"]["is_batch"]:
         return _read_back(service, caller, first, format)
     else:
-        answer = job_views.read_answer(service.database, first.id)
+        answer = read_answer(service.database, first.id)
     if isinstance(response := _row_response(answer), WhyphiError):
         raise response
     return response
@@ -382,14 +383,14 @@ def _read_back(
     content = orjson.loads(search.payload_of(row))
     rows = job_views.rows_recorded(service.database, row.id) or content["rows"]
     version = find_version(read_model(service, caller, row.model), str(row.version))
-    pieces = read_pieces(service.database, row.id, rows)
     metadata, targets = RequestMetadata(**content["heading"]), version.classes or version.outputs
+    pieces = read_pieces(service.database, metadata, rows)
     rendered = render_batch(metadata, pieces, format, targets or (), content["rows"] - rows)
     limit = _inline_rows(service, version, metadata.request.get("interactions"))
     return rendered if rows > limit else b"".join(rendered)
 
 
-def _row_response(answer: RowJSON) -> bytes | WhyphiError:
+def _row_response(answer: JSON) -> bytes | WhyphiError:
     return from_problem(Problem(**answer["error"])) if "error" in answer else orjson.dumps(answer)
 
 

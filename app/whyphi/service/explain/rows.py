@@ -6,10 +6,10 @@ from datetime import datetime
 from typing import Any, BinaryIO
 
 import numpy as np
-import orjson
 
 from whyphi.records import search
 from whyphi.records.issuing import Chunk
+from whyphi.records.record import PayloadReader
 from whyphi.registry.resolve import ResolvedRequest
 from whyphi.schemas.base import Scale
 from whyphi.schemas.errors import InvalidInput, NotFound, invalid_field
@@ -71,6 +71,7 @@ def inherit_ids(service: Service, caller: Caller, rows: Sequence[dict[str, Any]]
     if not any("derived_from" in asked for asked in rows):
         return
     with service.database.read() as connection:
+        reader = PayloadReader(connection)
         for asked in rows:
             if "derived_from" not in asked:
                 continue
@@ -78,7 +79,7 @@ def inherit_ids(service: Service, caller: Caller, rows: Sequence[dict[str, Any]]
                 parent = search.payload_of(search.find(connection, asked["derived_from"], caller))
             except NotFound as error:
                 raise invalid_field("derived_from", error.detail) from error
-            answer = orjson.loads(parent)["answer"]
+            answer = reader.answer(asked["derived_from"], parent)
             for key in ("decision_id", "subject_id"):
                 if answer[key] is not None:
                     asked.setdefault(key, answer[key])

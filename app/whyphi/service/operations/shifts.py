@@ -7,14 +7,13 @@ bound, whatever its volume, and none is done unless someone scrapes.
 
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import orjson
 import pyarrow as pa
 from prometheus_client.core import GaugeMetricFamily
 from sqlalchemy import Connection, select
@@ -22,7 +21,10 @@ from sqlalchemy import Connection, select
 from whyphi.cohorts import columns
 from whyphi.cohorts.comparison import Groups, compare
 from whyphi.cohorts.gaps import FEWEST_DECISIONS
+from whyphi.cohorts.stored import STORED_COLUMNS, version_tables
 from whyphi.cohorts.timeline import ALERT_BASELINE, ALERT_PERIOD, main_part, with_basis
+from whyphi.records.record import PayloadReader
+from whyphi.records.search import StoredRow
 from whyphi.registry.reading import list_models, read_model
 from whyphi.schemas.cohorts import Basis, Cohort
 from whyphi.schemas.errors import Unavailable
@@ -131,18 +133,22 @@ class ShiftGauges:
             if len(payloads) < FEWEST_DECISIONS:
                 return None
             payloads += _sample(connection, model, now - ALERT_PERIOD, ALERT_BASELINE)
+            features = {version.version: version.features for version in model.versions}
+            # A version may have been registered since the model was read.
+            known = (each for each in payloads if each.version in features)
+            tables = version_tables(PayloadReader(connection), known, features)
         groups = {version.version: version.groups for version in model.versions}
-        return measure(_tables(model, payloads), now, groups)
+        return measure([*tables.values()], now, groups)
 
 
 def _sample(
     connection: Connection, model: RegisteredModel, end: datetime, length: timedelta
-) -> Iterator[tuple[int, int, bytes]]:
-    """The position, version and payload of some of the explanations recorded in a period."""
+) -> Iterator[StoredRow]:
+    """The `STORED_COLUMNS` of some of the explanations recorded in a period."""
     width = max(len(version.features) for version in model.versions)
     limit = min(ROWS_PER_SLICE, max(_CELLS_PER_SLICE // width, FEWEST_DECISIONS))
     edges = [first_id_at(end - length * step / SLICES) for step in range(SLICES + 1)]
-    wanted = select(*records.c["position", "version", "payload"]).where(
+    wanted = select(*records.c[STORED_COLUMNS]).where(
         records.c.model == model.name,
         records.c.salt.is_not(None),
         records.c.kind == "explanation",
@@ -157,15 +163,3 @@ def _sample(
     for stop, start in pairwise(edges):
         query = wanted.where(records.c.id >= start, records.c.id < stop)
         yield from connection.execute(query.order_by(records.c.id.desc()).limit(limit))
-
-
-def _tables(model: RegisteredModel, payloads: Iterable[tuple[int, int, bytes]]) -> list[pa.Table]:
-    features = {version.version: version.features for version in model.versions}
-
-    def parsed() -> Iterator[tuple[int, int, Any]]:
-        for position, version, payload in payloads:
-            time.sleep(0)  # lets a waiting request have the GIL
-            if version in features:  # or else it was registered a moment ago
-                yield version, position, orjson.loads(payload)
-
-    return [*columns.tables_by_version(parsed(), features).values()]

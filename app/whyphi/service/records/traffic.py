@@ -28,6 +28,7 @@ from whyphi.cohorts.timeline import (
     parts_of,
     with_basis,
 )
+from whyphi.records.record import PayloadReader
 from whyphi.records.search import as_record
 from whyphi.registry.resolve import find_version
 from whyphi.schemas.base import Request
@@ -238,10 +239,12 @@ def _read(
     service: Service, model: RegisteredModel, positions: list[int]
 ) -> list[ExplanationRecord]:
     """In the order given, less any that has just been erased."""
-    query = select(*records.c["position", "payload"]).where(records.c.position.in_(positions))
+    columns = records.c["position", "id", "payload"]
+    query = select(*columns).where(records.c.position.in_(positions), records.c.salt.is_not(None))
     with service.database.read() as connection:
-        payloads: dict[int, bytes | None] = dict(connection.execute(query).all())
-    found = [as_record("explanation", each) for each in filter(None, map(payloads.get, positions))]
+        reader = PayloadReader(connection)
+        contents = {at: reader.content(*stored) for at, *stored in connection.execute(query).all()}
+    found = [as_record("explanation", each) for each in filter(None, map(contents.get, positions))]
     for record in found:
         version = find_version(model, str(record["model"]["version"]))
         record["values"] = version.as_written(record["values"])
