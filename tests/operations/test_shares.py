@@ -123,7 +123,7 @@ def test_an_estimate_stops_within_a_row_and_the_row_is_not_blamed(threads, check
     signature = Signature(features=features, task="regression", targets=(), units={"raw": "y"})
     model = Model(signature, {"raw": Scorer(unchanged(30), BlackBox(predict, "It counts."))})
     engine = Engine(model, build_background(as_table(table[2:]), features), {})
-    plan = engine.plan(Options(explainer="sampling", max_evaluations=10**7, tolerance=1e-12))
+    plan = engine.plan(Options(explainer="permutation", max_evaluations=10**6, tolerance=1e-12))
     work = partial(engine.explain, plan, engine.parser.parse_any(table[:2]), threads=threads)
     calls.clear()
     with pytest.raises(watch.Abandoned):
