@@ -12,7 +12,7 @@ from whyphi.models.trees import Tree, build_forest
 from whyphi.schemas.errors import ModelRefused
 from whyphi.shapley import tree as tree_method
 from whyphi.shapley.game import EncodedBackground
-from whyphi.shapley.tree import PreparedForest
+from whyphi.shapley.tree import PreparedForest, tables
 
 AMPLE = 2**28
 
@@ -119,6 +119,25 @@ def test_long_paths_match_brute_force(length, budget):
     for count in (1, 40):
         phi = explain(forest, references_of(background), np.tile(row, (count, 1)), budget)
         np.testing.assert_allclose(phi[-1], right, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("count", [1, 63, 65, 128, 129, 300])
+def test_skipping_the_leaves_that_a_row_cannot_reach_changes_nothing(count, monkeypatch):
+    """Past 128 references, several share each bit that decides what is skipped."""
+    monkeypatch.setattr(tables, "_MAX_PLAYERS", 0)
+    monkeypatch.setattr(tree_method._DeepTrees, "saving", lambda self, n_rows: 1.0)
+    rng = np.random.default_rng(count)
+    forest, rows = random_forest(rng, 11, 3, 11), random_rows(rng, 2, 11)
+    # All but the last are alike, so that some leaves are reached through that one alone.
+    background = random_rows(rng, 2, 11).repeat([count - 1, 1], axis=0)
+    references = references_of(background, rng.dirichlet(np.ones(count)))
+    prepared = PreparedForest(forest, 0, 1.0, references, AMPLE)
+    kept = prepared.batches[0].patterns
+    assert 0 < 2 * kept.n_reached < kept.n_leaves
+    last = references.weights[-1]
+    merged = references_of(background[[0, -1]], np.array([1 - last, last]))
+    right = [expected(forest, merged, row)[:, 0] for row in rows]
+    np.testing.assert_allclose(prepared.shapley_values(rows), right, rtol=0, atol=1e-12)
 
 
 def test_all_of_three_hundred_players_share_a_leaf_equally():
@@ -292,7 +311,8 @@ from whyphi.shapley import forest
 from whyphi.shapley.tree import layout, patterns, tables, walk, warm_up
 warm_up.warm_up()
 for kernel in (forest._add_leaves, tables._group_leaves, layout._arrange, patterns._add_row,
-        patterns._add_batch, layout._rank, tables._look_up, tables._look_up_each, walk._add_trees):
+        patterns._add_batch, patterns._add_reached_leaves, layout._rank, tables._look_up,
+        tables._look_up_each, walk._add_trees):
     assert len(kernel.signatures) == 1, kernel
 """
     subprocess.run([sys.executable, "-c", script], check=True)

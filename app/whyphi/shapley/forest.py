@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from whyphi.shapley.arrays import Flags, Floats, Indices
 from whyphi.shapley.native import simd
-from whyphi.shapley.native.compiled import compiled
+from whyphi.shapley.native.compiled import compiled, subroutine
 
 LEAF = -1
 
@@ -128,7 +128,7 @@ def _add_leaves(
                     totals[row] += forest.value[leaves[row], slot]
 
 
-@compiled(_nrt=False)
+@subroutine()
 def _sweep(
     forest: Forest, root: np.int32, columns: Floats, sweep: _Sweep, nodes: NDArray[np.uint32]
 ) -> bool:
@@ -157,7 +157,7 @@ def _sweep(
     return done == length
 
 
-@compiled(_nrt=False, forceinline=True)
+@subroutine(forceinline=True)
 def _test_rows(forest: Forest, node: np.uint32, columns: Floats, sweep: _Sweep) -> np.uint64:
     """Return the slot that says which rows go left at a node, after filling it if need be."""
     column, threshold, missing_left = split = _split(forest, node)
@@ -180,7 +180,7 @@ def _split(forest: Forest, node: np.uint32) -> tuple[int, float, bool]:
     return forest.column[node], forest.threshold[node], forest.missing_left[node]
 
 
-@compiled(_nrt=False)
+@subroutine()
 def _descend(forest: Forest, columns: Floats, pairs: _Pairs, n_active: np.int64) -> np.int64:
     """Move the active pairs to a child each, and return how many stay active.
 

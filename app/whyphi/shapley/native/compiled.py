@@ -44,7 +44,11 @@ def _cache_directory() -> Path | None:
 
 
 def compiled(**options: Any) -> Callable[[Function], Function]:
-    """`numba.njit`, cached on disk and free of the GIL. Kernels live only in this package."""
+    """`numba.njit`, cached on disk and free of the GIL.
+
+    A kernel may be in any package, but may call only those of its own file and of `shapley`: the
+    cache notices changes in no others.
+    """
 
     def decorate(function: Function) -> Function:
         directory = _cache_directory()
@@ -57,3 +61,12 @@ def compiled(**options: Any) -> Callable[[Function], Function]:
             numba.config.CACHE_DIR = theirs
 
     return decorate
+
+
+def subroutine(**options: Any) -> Callable[[Function], Function]:
+    """`compiled`, for a function that allocates nothing and that only kernels call.
+
+    It has no entry from Python, which takes longer to compile than most functions do. So a call
+    from Python crashes.
+    """
+    return compiled(_nrt=False, no_cpython_wrapper=True, **options)

@@ -214,6 +214,11 @@ def add_at(builder: Any, array: Any, start: Any, vector: Any) -> None:
     _add(builder, _address(builder, array, start, _FLOATS), vector)
 
 
+@_operation(types.void, types.float64[::1], types.int64, _vector)
+def store_at(builder: Any, array: Any, start: Any, vector: Any) -> None:
+    builder.store(vector, _address(builder, array, start, _FLOATS), align=8)
+
+
 @_operation(_vector, _vector, types.float64, _vector)
 def add_scaled(builder: Any, total: Any, factor: Any, vector: Any) -> Any:
     """total + factor * vector."""

@@ -26,12 +26,13 @@ _MAX_BLOCK_ROWS = 2**14
 
 # Rough times, of which only the ratios matter.
 _WALK_PER_LEAF_AND_REFERENCE = 14
-_PATTERNS_PER_LEAF, _PATTERNS_PER_LEAF_SHARED = 4, 45  # rows share the second, in part
 _COLLECTING_PER_LEAF, _COLLECTING_PER_LEAF_AND_REFERENCE = 1000, 6
 
 
 class Strategies:
     """The three strategies, for Shapley values. `pairs` overrides them to sum pairs instead."""
+
+    skips_leaves = True  # whether patterns can skip leaves as the walk does, and so always beat it
 
     def __init__(self, width: int) -> None:
         self.width = width  # the numbers that a row gets
@@ -40,8 +41,8 @@ class Strategies:
         self, layout: TreeLayout, max_bytes: int, ranks: Indices, weights: Floats
     ) -> tuple[Integers, tables.Tables | None]:
         """The trees that get tables, and those tables."""
-        trees = tables.choose_trees(layout, max_bytes, tables.find_groups)
-        return trees, tables.build(layout, trees, ranks, weights) if len(trees) else None
+        trees, groups = tables.choose_trees(layout, max_bytes)
+        return trees, tables.build(layout, groups, ranks, weights) if len(trees) else None
 
     def add_patterns(self, kept: patterns.Patterns, ranks: Indices, totals: Floats) -> None:
         patterns.add_values(kept, ranks, totals)
@@ -152,8 +153,7 @@ class _DeepTrees(NamedTuple):
 
     def saving(self, n_rows: int) -> float:
         """The time that patterns, once collected, save over the walk. It may be negative."""
-        per_leaf: float = _PATTERNS_PER_LEAF * n_rows + _PATTERNS_PER_LEAF_SHARED * n_rows**0.5
-        return n_rows * self.walk_time - self.n_leaves * per_leaf
+        return n_rows * self.walk_time - patterns.batch_time(self.n_leaves, n_rows)
 
 
 class TreeBatch:
@@ -210,7 +210,8 @@ class TreeBatch:
 
     def _add_prepared(self, rows: Floats, phi: Floats) -> _DeepTrees | None:
         """Add the trees for which something is kept and is worth using, and return the others."""
-        kept = self.patterns if self.deep and self.deep.saving(len(rows)) > 0 else None
+        pays = self._strategies.skips_leaves or (self.deep and self.deep.saving(len(rows)) > 0)
+        kept = self.patterns if pays else None
         if not (self._splits and (self.tables or kept)):
             return self.deep
         ranks = self._splits.ranks(self._problem.forest, rows)

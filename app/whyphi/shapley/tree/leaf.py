@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from whyphi.shapley.arrays import Floats
 from whyphi.shapley.native import simd
-from whyphi.shapley.native.compiled import compiled
+from whyphi.shapley.native.compiled import subroutine
 from whyphi.shapley.native.simd import LANES, WORD
 
 Masks = NDArray[np.uint32]
@@ -22,8 +22,6 @@ Index = int | np.int64
 
 MAX_SLOTS = 32  # the bits in a pattern
 MAX_VECTORS = MAX_SLOTS // LANES
-# Only some weights are read, too irregularly for the processor to see the next ones coming.
-_READ_AHEAD = 4 * WORD
 
 
 def gain_shares(max_players: int) -> Floats:
@@ -51,7 +49,7 @@ class Histogram(NamedTuple):
     weights: Floats  # of the references with that pattern, times the leaf's value
 
 
-@compiled(_nrt=False, forceinline=True)
+@subroutine(forceinline=True)
 def leaf_values(
     constants: Constants,
     histogram: Histogram,
@@ -68,8 +66,6 @@ def leaf_values(
     first = second = third = fourth = simd.zeros()
     loss = 0.0
     for offset in range(start, stop, WORD):
-        for ahead in range(0, WORD, LANES):
-            simd.prefetch(histogram.weights, offset + _READ_AHEAD + ahead)
         survivors = simd.disjoint(histogram.patterns, offset, own) & simd.first_bits(stop - offset)
         while survivors:
             index = np.uint64(offset) + simd.lowest_bit(survivors)
@@ -104,7 +100,7 @@ class Distinct(NamedTuple):
         return Distinct(*(np.zeros(size, np.uint32) for size in sizes))
 
 
-@compiled(_nrt=False)
+@subroutine()
 def find_distinct(patterns: Masks, distinct: Distinct) -> int:
     """Fill in `distinct` and return the number of patterns.
 
@@ -125,7 +121,7 @@ def find_distinct(patterns: Masks, distinct: Distinct) -> int:
     return count
 
 
-@compiled(_nrt=False)
+@subroutine()
 def count_patterns(
     distinct: Distinct,
     count: int,
@@ -149,7 +145,7 @@ def count_patterns(
     return int(stop)
 
 
-@compiled(_nrt=False)
+@subroutine()
 def distinct_values(
     constants: Constants,
     histogram: Histogram,
@@ -166,3 +162,12 @@ def distinct_values(
             if width > part * LANES:
                 simd.clear(values, position + part)
         leaf_values(constants, histogram, start, stop, width, patterns[index], values, position)
+
+
+@subroutine()
+def add_by_pattern(values: Floats, of_row: Masks, parts: int, totals: Floats) -> None:
+    """Add to `totals`, by vector and then by row, the `distinct_values` of each row's pattern."""
+    for part in range(parts):
+        for row in range(len(of_row)):
+            value = simd.load(values, MAX_VECTORS * of_row[row] + part)
+            simd.add_to(totals, part * len(of_row) + row, value)

@@ -9,22 +9,13 @@ from whyphi.shapley.arrays import Floats, Indices, Integers
 from whyphi.shapley.forest import LEAF, goes_left
 from whyphi.shapley.game import EncodedBackground
 from whyphi.shapley.native import simd
-from whyphi.shapley.native.compiled import compiled
+from whyphi.shapley.native.compiled import compiled, subroutine
 from whyphi.shapley.native.simd import LANES, WORD
 from whyphi.shapley.pairs import cube_shares
 from whyphi.shapley.tree import tables
 from whyphi.shapley.tree.layout import TreeLayout
-from whyphi.shapley.tree.leaf import (
-    CONSTANTS,
-    MAX_SLOTS,
-    MAX_VECTORS,
-    Histogram,
-    Index,
-    Masks,
-    count_patterns,
-    find_distinct,
-)
-from whyphi.shapley.tree.patterns import Patterns
+from whyphi.shapley.tree.leaf import CONSTANTS, MAX_SLOTS, MAX_VECTORS, Histogram, Index, Masks
+from whyphi.shapley.tree.patterns import Patterns, branch_row
 from whyphi.shapley.tree.walk import Trees
 
 FREE = -1
@@ -41,7 +32,7 @@ class PairNumbers(NamedTuple):
     n_players: int
 
 
-@compiled(_nrt=False, forceinline=True)
+@subroutine(forceinline=True)
 def find_bucket(table: PairNumbers, one: Index, other: Index) -> tuple[np.uint64, int]:
     """Where the pair of two players is or would go, and its code."""
     code = np.int64(min(one, other) * table.n_players + max(one, other))
@@ -51,7 +42,7 @@ def find_bucket(table: PairNumbers, one: Index, other: Index) -> tuple[np.uint64
     return bucket, code  # type: ignore[return-value]
 
 
-@compiled(_nrt=False, forceinline=True)
+@subroutine(forceinline=True)
 def _add_leaf(
     histogram: Histogram, start: Index, stop: Index, width: Index, own: np.uint32, sums: Floats
 ) -> np.uint64:
@@ -75,7 +66,7 @@ def _add_leaf(
     return touched
 
 
-@compiled(_nrt=False, forceinline=True)
+@subroutine(forceinline=True)
 def _add_lines(
     sums: Floats, width: Index, slots: np.uint64, within: float, others: np.uint32, across: float
 ) -> None:
@@ -90,7 +81,7 @@ def _add_lines(
             left = simd.without_lowest_bit(left)
 
 
-@compiled(_nrt=False, forceinline=True)
+@subroutine(forceinline=True)
 def _take(sums: Floats, one: np.uint64, other: np.uint64) -> float:
     """The index of two slots, which is then cleared."""
     cells, size = sums.flat, np.uint64(MAX_SLOTS)
@@ -113,18 +104,14 @@ def fill_tables(
     built: tables.Tables,
 ) -> None:
     """Fill in `built`. `by_player` has the same cells, and `by_pattern` is scratch."""
-    distinct, histogram = scratch.distinct, scratch.histogram
+    distinct, histogram, start = scratch.distinct, scratch.histogram, np.int64(0)
     for group in range(len(groups.cells)):
-        n_cells = tables.weigh_cells(by_player, group, ranks, weights, scratch)
-        cell_weights, patterns = scratch.cell_weights[:n_cells], scratch.patterns[:n_cells]
+        n_cells, n_occupied = tables.weigh_cells(by_player, group, ranks, weights, scratch)
         n_slots = groups.player_start[group + 1] - groups.player_start[group]
         first, table = built.player_start[group], built.values[built.value_start[group] :]
         width = built.player_start[group + 1] - first
         for leaf in groups.leaves[groups.leaf_start[group] : groups.leaf_start[group + 1]]:
-            tables.find_patterns(layout, leaf, by_player, group, patterns)
-            count, start = find_distinct(patterns, distinct), np.int64(0)
-            value = layout.nodes[leaf].value
-            stop = count_patterns(distinct, count, cell_weights, value, histogram, start)
+            count, stop = tables.find_patterns(layout, leaf, by_player, group, n_occupied, scratch)
             for pattern in range(count):
                 _add_leaf(histogram, start, stop, n_slots, distinct.patterns[pattern], sums)
                 for pair in range(np.uint64(width)):
@@ -132,7 +119,7 @@ def fill_tables(
                     one, other = np.uint64(slots[0, at]), np.uint64(slots[1, at])
                     by_pattern[pattern, pair] = _take(sums, one, other)
             for cell in range(n_cells):
-                source, target = by_pattern[distinct.of_row[cell]], table[cell * width :]
+                source, target = by_pattern[scratch.pattern_of_cell[cell]], table[cell * width :]
                 for pair in range(np.uint64(width)):
                     target[pair] += source[pair]
 
@@ -148,30 +135,25 @@ def add_patterns(
     totals: Floats,
 ) -> None:
     """Add to `totals` (pairs, n). A slot's sums go to their pairs when the slot is reused."""
-    steps, tree_start, histogram = patterns
     for row in range(ranks.shape[1]):
-        stop, touched = np.int64(0), np.uint64(0)
-        for tree in range(len(tree_start) - 1):
+        touched = np.uint64(0)
+        for tree in range(len(patterns.tree_start) - 1):
             masks[0] = 0
-            for step in steps[tree_start[tree] : tree_start[tree + 1]]:
-                own = masks[step.level]
-                if step.n_patterns:
-                    start, stop = stop, stop + step.n_patterns
-                    touched |= _add_leaf(histogram, start, stop, np.int64(step.width), own, sums)
-                elif LEAF < step.slot < MAX_SLOTS:
-                    slot = np.uint8(step.slot)
-                    fails_first = (ranks[step.family, row] <= step.split) != step.first_is_left
-                    masks[step.level + 1] = own | fails_first << slot
-                    masks[step.level] = own | (not fails_first) << slot
-                    if players[slot] != step.player:
-                        touched = _flush(
-                            sums, touched, np.uint64(slot), players, table, totals[:, row]
-                        )
-                        players[slot] = step.player
+            for step in patterns.steps[patterns.tree_start[tree] : patterns.tree_start[tree + 1]]:
+                slot, width = np.uint64(step.slot), np.int64(step.width)
+                if players[slot] != step.player:
+                    touched = _flush(sums, touched, slot, players, table, totals[:, row])
+                    players[slot] = step.player
+                owns = branch_row(step, ranks, row, masks[step.level])
+                masks[step.level + 1], masks[step.level] = owns
+                for side in range(2):
+                    start = np.int64(step.link[side])
+                    stop = start + step.n_patterns[side]
+                    touched |= _add_leaf(patterns.histogram, start, stop, width, owns[side], sums)
         touched = _flush(sums, touched, np.uint64(0), players, table, totals[:, row])
 
 
-@compiled(_nrt=False, forceinline=True)
+@subroutine(forceinline=True)
 def _flush(
     sums: Floats,
     touched: np.uint64,

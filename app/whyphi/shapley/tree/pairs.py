@@ -4,8 +4,6 @@ Only players that meet on a path can interact. Those pairs are numbered, and tak
 players in the tables and in the result, so a wide model never has a whole matrix.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from whyphi.shapley.arrays import Floats, Indices, Integers
@@ -97,13 +95,9 @@ def _find_pairs(forest: Forest, players: Integers, scratch: Integers, table: Pai
     return True
 
 
-class _GroupPairs(NamedTuple):
-    groups: tables.Groups
-    slots: Integers  # (2, pairs of all groups); each pair's places among its group's players
-    by_pair: tables.Groups  # the same groups, with the numbers of their pairs as their players
-
-
 class _PairStrategies(Strategies):
+    skips_leaves = False
+
     def __init__(self, codes: Integers, numbers: PairNumbers) -> None:
         super().__init__(len(codes))
         self._codes, self._numbers = codes, numbers
@@ -111,19 +105,19 @@ class _PairStrategies(Strategies):
     def build_tables(
         self, layout: TreeLayout, max_bytes: int, ranks: Indices, weights: Floats
     ) -> tuple[Integers, tables.Tables | None]:
-        def find_groups(layout: TreeLayout, trees: Integers) -> tables.Groups:
-            return self._group_pairs(layout, trees).by_pair
+        def with_pairs(groups: tables.Groups) -> tables.Groups:
+            return self._group_pairs(layout, groups)[0]
 
-        trees = tables.choose_trees(layout, max_bytes, find_groups, _TABLE_GROWTH)
+        trees, groups = tables.choose_trees(layout, max_bytes, with_pairs, _TABLE_GROWTH)
         if not len(trees):
             return trees, None
-        groups, slots, by_pair = self._group_pairs(layout, trees)
+        by_pair, slots = self._group_pairs(layout, groups)
         built, scratch = tables.allocate(layout, by_pair, len(weights))
         by_player = built._replace(
             player_start=groups.player_start, players=groups.players.astype(np.uint32)
         )
         width = int(np.diff(by_pair.player_start).max())
-        by_pattern = np.empty((len(scratch.patterns), width))
+        by_pattern = np.empty((len(scratch.pattern_of_cell), width))
         sums = simd.matrix(MAX_SLOTS * MAX_VECTORS, LANES)
         pair_kernels.fill_tables(
             layout, groups, ranks, weights, scratch, by_player, slots, sums, by_pattern, built
@@ -146,9 +140,14 @@ class _PairStrategies(Strategies):
         shares = cube_shares(min(trees.depth, references.n_players))
         pair_kernels.add_walk(trees, references, rows, self._numbers, shares, state, totals)
 
-    def _group_pairs(self, layout: TreeLayout, trees: Integers) -> _GroupPairs:
-        """A group's table has the pairs that meet on the path to one of its leaves."""
-        groups, nodes, n_players = tables.find_groups(layout, trees), layout.nodes, layout.n_players
+    def _group_pairs(
+        self, layout: TreeLayout, groups: tables.Groups
+    ) -> tuple[tables.Groups, Integers]:
+        """The groups, with the pairs that meet on a leaf's path in the place of their players.
+
+        Also returns (2, pairs of all groups): each pair's places among its group's players.
+        """
+        nodes, n_players = layout.nodes, layout.n_players
         numbers = np.arange(len(groups.cells))
         group_of_player = numbers.repeat(np.diff(groups.player_start))
         group_of_leaf = numbers.repeat(np.diff(groups.leaf_start))
@@ -172,4 +171,4 @@ class _PairStrategies(Strategies):
             players=np.searchsorted(self._codes, first * n_players + second),
             player_start=np.searchsorted(group, np.arange(len(numbers) + 1)),
         )
-        return _GroupPairs(groups, slots, by_pair)
+        return by_pair, slots

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from whyphi.shapley.arrays import Floats, Indices, Integers
 from whyphi.shapley.native import simd
-from whyphi.shapley.native.compiled import compiled
+from whyphi.shapley.native.compiled import compiled, subroutine
 from whyphi.shapley.native.simd import LANES, WORD
 from whyphi.shapley.tree.layout import NO_PARENT, Nodes, TreeLayout
 from whyphi.shapley.tree.leaf import (
@@ -24,9 +24,9 @@ from whyphi.shapley.tree.leaf import (
     Histogram,
     Index,
     Masks,
+    add_by_pattern,
     count_patterns,
     distinct_values,
-    find_distinct,
 )
 
 _MAX_PLAYERS = 10  # on one path
@@ -51,7 +51,7 @@ class Tables(NamedTuple):
     player_start: Integers  # (groups + 1,)
     players: Masks
     value_start: Integers  # (groups + 1,)
-    values: Floats  # for each group, (cells, its players); then a spare, as reads take two
+    values: Floats  # for each group, (cells, its players); then a spare vector
 
 
 class Groups(NamedTuple):
@@ -72,23 +72,30 @@ class Groups(NamedTuple):
 
 class BuildBuffers(NamedTuple):
     cell_of_reference: Masks
-    cell_weights: Floats
-    patterns: Masks  # (cells,)
-    distinct: Distinct
+    occupied: Masks  # the cells that hold some of the background's weight
+    cell_weights: Floats  # of those cells
+    pattern_of_cell: Masks  # for one leaf, a position in `distinct.patterns`
+    distinct: Distinct  # its rows are the occupied cells
+    failed: Masks  # (tests, 2); the slots that are failed just below a test, and just above it
     histogram: Histogram
-    values: Floats
+    values: Floats  # by pattern
+    sums: Floats  # by cell
 
 
 def choose_trees(
     layout: TreeLayout,
     max_bytes: int,
-    group: Callable[[TreeLayout, Integers], Groups],
+    as_stored: Callable[[Groups], Groups] = lambda groups: groups,
     growth: int = 1,
-) -> Integers:
-    """The trees that are worth tables, as many as fit. `growth` allows a leaf more than usual."""
+) -> tuple[Integers, Groups]:
+    """The trees that are worth tables, as many as fit, and their groups.
+
+    `as_stored` gives groups the players that their tables will have. `growth` allows a leaf more
+    bytes than usual.
+    """
     widest, leaves = layout.widest(), layout.leaf_counts()
     trees = np.flatnonzero((widest > 0) & (widest <= _MAX_PLAYERS) & (leaves <= 2**_MAX_PLAYERS))
-    groups = group(layout, trees)
+    groups = as_stored(found := _find_groups(layout, trees))
 
     def by_tree(amounts: Floats | Integers) -> Floats:
         return np.bincount(groups.tree, amounts, len(leaves))[trees].astype(np.float64)
@@ -107,12 +114,12 @@ def choose_trees(
         & (np.cumsum(size[order]) <= max_bytes)
         & (np.cumsum(work[order]) <= _MAX_WORK)
     )
-    return np.sort(trees[order[is_chosen]])
+    chosen = np.sort(trees[order[is_chosen]])
+    return chosen, found if is_chosen.all() else _find_groups(layout, chosen)
 
 
-def build(layout: TreeLayout, trees: Integers, ranks: Indices, weights: Floats) -> Tables:
-    """Tables for these trees, from the background's ranks (families, references) and weights."""
-    groups = find_groups(layout, trees)
+def build(layout: TreeLayout, groups: Groups, ranks: Indices, weights: Floats) -> Tables:
+    """Tables for these groups, from the background's ranks (families, references) and weights."""
     tables, scratch = allocate(layout, groups, len(weights))
     _fill(CONSTANTS, layout, groups, ranks, weights, scratch, tables)
     return tables
@@ -130,16 +137,19 @@ def allocate(layout: TreeLayout, groups: Groups, n_references: int) -> tuple[Tab
         player_start=groups.player_start,
         players=groups.players.astype(np.uint32),
         value_start=value_start,
-        values=np.zeros(value_start[-1] + 1),
+        values=np.zeros(value_start[-1] + LANES),
     )
     cells = int(groups.cells.max(initial=0))
     scratch = BuildBuffers(
         cell_of_reference=np.empty(n_references, np.uint32),
+        occupied=np.empty(cells, np.uint32),
         cell_weights=np.empty(cells),
-        patterns=np.empty(cells, np.uint32),
+        pattern_of_cell=np.empty(cells, np.uint32),
         distinct=Distinct.for_rows(cells),
+        failed=np.empty((np.diff(groups.test_start).max(initial=0), 2), np.uint32),
         histogram=Histogram(np.zeros(cells + WORD, np.uint32), np.empty(cells)),
         values=simd.matrix(cells * MAX_VECTORS, LANES),
+        sums=simd.matrix(cells * MAX_VECTORS, LANES),
     )
     return tables, scratch
 
@@ -180,7 +190,7 @@ def _look_up_each(
                 slot, entry = slot + one, entry + one
 
 
-@compiled(_nrt=False, forceinline=True)
+@subroutine(forceinline=True)
 def _find_cells(tables: Tables, group: int, ranks: Indices, first: Index, cells: Masks) -> None:
     """The cells of the rows from `first` on."""
     for row in range(len(cells)):
@@ -226,31 +236,29 @@ def _fill(
     tables: Tables,
 ) -> None:
     """Treat the cells as the rows of a batch, and as the references too, with their weights."""
-    distinct, histogram = scratch.distinct, scratch.histogram
+    histogram, values, sums, start = scratch.histogram, scratch.values, scratch.sums, np.int64(0)
     for group in range(len(groups.cells)):
-        n_cells = weigh_cells(tables, group, ranks, weights, scratch)
-        cell_weights, patterns = scratch.cell_weights[:n_cells], scratch.patterns[:n_cells]
+        n_cells, n_occupied = weigh_cells(tables, group, ranks, weights, scratch)
         width = tables.player_start[group + 1] - tables.player_start[group]
-        table = tables.values[tables.value_start[group] :]
+        parts, pattern_of_cell = (width + LANES - 1) // LANES, scratch.pattern_of_cell[:n_cells]
         for leaf in groups.leaves[groups.leaf_start[group] : groups.leaf_start[group + 1]]:
-            find_patterns(layout, leaf, tables, group, patterns)
-            count, start = find_distinct(patterns, distinct), np.int64(0)
-            value = layout.nodes[leaf].value
-            stop = count_patterns(distinct, count, cell_weights, value, histogram, start)
-            own = distinct.patterns[:count]
-            distinct_values(constants, histogram, start, stop, np.uint8(width), own, scratch.values)
-            for cell in range(n_cells):
-                first = MAX_VECTORS * distinct.of_row[cell]
-                for slot in range(width):
-                    value = scratch.values[first + slot // LANES, slot % LANES]
-                    table[cell * width + slot] += value
+            count, stop = find_patterns(layout, leaf, tables, group, n_occupied, scratch)
+            own = scratch.distinct.patterns[:count]
+            distinct_values(constants, histogram, start, stop, np.uint8(width), own, values)
+            add_by_pattern(values, pattern_of_cell, parts, sums)
+        # A whole vector runs over into the next cell, whose own values then replace that.
+        for cell in range(n_cells):
+            for part in range(parts):
+                position = tables.value_start[group] + cell * width + part * LANES
+                simd.store_at(tables.values, position, simd.load(sums, part * n_cells + cell))
+                simd.clear(sums, part * n_cells + cell)
 
 
-@compiled(_nrt=False)
+@subroutine()
 def weigh_cells(
     tables: Tables, group: int, ranks: Indices, weights: Floats, scratch: BuildBuffers
-) -> int:
-    """Give the tests of a family one stride, fill in `cell_weights`, and count the cells."""
+) -> tuple[int, int]:
+    """Give a family's tests one stride, and weigh the cells. Count all, and the occupied ones."""
     first = tables.test_start[group]
     stride = cells = 1
     for test in range(first, tables.test_start[group + 1]):
@@ -263,38 +271,72 @@ def weigh_cells(
         scratch.cell_weights[cell] = 0.0
     for reference in range(len(weights)):
         scratch.cell_weights[scratch.cell_of_reference[reference]] += weights[reference]
-    return cells
+    n_occupied = 0
+    for cell in range(cells):
+        weight = scratch.cell_weights[cell]
+        scratch.occupied[n_occupied], scratch.cell_weights[n_occupied] = cell, weight
+        n_occupied += weight > 0
+    return cells, n_occupied
 
 
-@compiled(_nrt=False)
+@subroutine()
 def find_patterns(
-    layout: TreeLayout, leaf: int, tables: Tables, group: int, patterns: Masks
-) -> None:
-    """The pattern of each cell at a leaf, with the group's players as its slots."""
-    for cell in range(len(patterns)):
-        patterns[cell] = 0
+    layout: TreeLayout,
+    leaf: int,
+    tables: Tables,
+    group: int,
+    n_occupied: int,
+    scratch: BuildBuffers,
+) -> tuple[int, int]:
+    """Fill in a leaf's `pattern_of_cell`, `distinct` and `histogram`. Count the last two.
+
+    Cells take every subset of the players on the path. So a cell's position in `distinct` is its
+    pattern in the leaf's own slots, and `distinct` has the same in the slots of the group.
+    """
+    first, nodes, distinct = tables.test_start[group], layout.nodes, scratch.distinct
+    failed = scratch.failed[: tables.test_start[group + 1] - first]
+    family, split, stride = tables.family[first:], tables.split[first:], tables.stride[first:]
+    players = tables.players[tables.player_start[group] : tables.player_start[group + 1]]
+    for test in range(len(failed)):
+        failed[test, 0] = failed[test, 1] = 0
     child = leaf
-    while layout.nodes[child].parent != NO_PARENT:
-        parent = layout.nodes[child].parent
-        node = layout.nodes[parent]
-        slot = 0
-        while tables.players[tables.player_start[group] + slot] != node.player:
-            slot += 1
-        # Cells repeat with the period of the family's digit. In each period, the first go left.
-        period = left = 0
-        for test in range(tables.test_start[group], tables.test_start[group + 1]):
-            if tables.family[test] == node.family:
-                period = max(period, tables.stride[test]) + tables.stride[test]
-                left += tables.stride[test] * (tables.split[test] <= node.split)
-        is_left = (child == parent + 1) == node.first_is_left
-        start, stop = (left, period) if is_left else (0, left)
-        for first in range(0, len(patterns), period):
-            for cell in range(first + start, first + stop):
-                patterns[cell] |= 1 << slot
-        child = parent
+    while nodes[child].parent != NO_PARENT:
+        parent = nodes[child].parent
+        node = nodes[parent]
+        is_left, bit, child = (child == parent + 1) == node.first_is_left, 1 << node.slot, parent
+        for test in range(len(failed)):
+            is_beyond = (split[test] == node.split) | ((split[test] > node.split) == is_left)
+            failed[test, np.uint8(is_left)] |= bit * (is_beyond & (family[test] == node.family))
+        place = 0
+        for player in players:
+            place += player < node.player
+        distinct.patterns[bit] = 1 << place
+    count, distinct.patterns[0] = 1 << nodes[leaf].width, 0
+    for subset in range(np.uint64(count)):
+        rest = simd.without_lowest_bit(subset)
+        distinct.patterns[subset] = distinct.patterns[rest] | distinct.patterns[subset ^ rest]
+
+    # Each further outcome of a family copies the cells so far, and adds what it fails.
+    cells, size = scratch.pattern_of_cell, np.uint64(1)
+    cells[0] = lowest = 0
+    for test in range(len(failed)):
+        if test == 0 or family[test] != family[test - 1]:
+            lowest = failed[test, 0]
+        is_last = test + 1 == len(failed) or family[test + 1] != family[test]
+        above = failed[test, 1] if is_last else failed[test, 1] | failed[test + 1, 0]
+        for cell in range(np.uint64(stride[test])):
+            cells[size + cell] = cells[cell] | above
+        size += stride[test]
+        for cell in range(np.uint64(stride[test] * is_last)):
+            cells[cell] |= lowest
+
+    for row in range(n_occupied):
+        distinct.of_row[row] = cells[scratch.occupied[row]]
+    weights, value = scratch.cell_weights[:n_occupied], nodes[leaf].value
+    return count, count_patterns(distinct, count, weights, value, scratch.histogram, np.int64(0))
 
 
-def find_groups(layout: TreeLayout, trees: Integers) -> Groups:
+def _find_groups(layout: TreeLayout, trees: Integers) -> Groups:
     nodes = layout.nodes
     tree_of_node = np.repeat(np.arange(len(layout.trees)), np.diff(layout.tree_start))
     leaves = layout.nodes_of(trees)
@@ -308,13 +350,14 @@ def find_groups(layout: TreeLayout, trees: Integers) -> Groups:
     )
     bounds = np.arange(len(cells) + 1)
     leaf_start = np.searchsorted(group_of_leaf, bounds)
-    pairs = np.unique(group_of_test * layout.n_players + nodes["player"][tests])
+    pairs = np.sort(group_of_test * layout.n_players + nodes["player"][tests])
+    pairs = pairs[np.diff(pairs, prepend=-1) > 0]  # several times quicker than `np.unique`
     return Groups(
         tree=tree_of_node[leaves[leaf_start[:-1]]],
         cells=cells,
         leaves=leaves,
         leaf_start=leaf_start,
-        tests=tests[np.lexsort((nodes["split"][tests], group_of_test))],
+        tests=tests[np.argsort(group_of_test * n_splits + nodes["split"][tests])],
         test_start=np.searchsorted(group_of_test, bounds),
         players=pairs % layout.n_players,
         player_start=np.searchsorted(pairs // layout.n_players, bounds),

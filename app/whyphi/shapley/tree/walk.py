@@ -16,7 +16,7 @@ from whyphi.shapley.arrays import Flags, Floats, Indices, Integers
 from whyphi.shapley.forest import LEAF, Forest, goes_left, has_categories
 from whyphi.shapley.game import EncodedBackground
 from whyphi.shapley.native import simd
-from whyphi.shapley.native.compiled import compiled
+from whyphi.shapley.native.compiled import compiled, subroutine
 from whyphi.shapley.native.simd import WORD
 from whyphi.shapley.tree.layout import NO_PARENT, TreeLayout
 from whyphi.shapley.tree.leaf import CONSTANTS, MAX_SLOTS, gain_shares
@@ -102,7 +102,7 @@ def _add_trees(
                 _walk(trees.forest, root, leaves, word, rows[row], state, phi[:, row])
 
 
-@compiled(_nrt=False, forceinline=True)
+@subroutine(forceinline=True)
 def _walk(
     forest: Forest,
     node: np.uint32,
@@ -174,7 +174,7 @@ def _walk(
             row_failed[fork.player], row_failures = True, row_failures + one
 
 
-@compiled(_nrt=False, forceinline=True)
+@subroutine(forceinline=True)
 def _prefetch(forest: Forest, node: np.int32) -> None:
     simd.prefetch(forest.threshold, node)
     simd.prefetch(forest.left, node)
@@ -184,7 +184,7 @@ def _prefetch(forest: Forest, node: np.int32) -> None:
     simd.prefetch(forest.value, node * forest.value.shape[1])
 
 
-@compiled(_nrt=False, forceinline=True)
+@subroutine(forceinline=True)
 def _go_left(forest: Forest, node: np.uint32, values: Floats, wanted: np.uint64) -> np.uint64:
     """Bit i says if values[i] goes left, at least for the bits that are `wanted`."""
     threshold = forest.threshold[node]

@@ -27,7 +27,8 @@ def warm_up() -> None:
             value=np.ones((len(node), 1)),
             offset=np.zeros(1),
         )
-        rows = np.zeros((64, length))
+        rows = np.ones((64, length))
+        rows[0] = 0  # with the others it reaches every leaf, so that none is skipped
         forest.scores(rows)
         references = EncodedBackground(rows, np.full(64, 1 / 64), np.arange(length), length)
         PreparedForest(forest, 0, 1.0, references, 0).shapley_values(rows[:1])
