@@ -1,7 +1,6 @@
 """Builds a `Forest` from trees as the libraries describe them."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,11 +64,10 @@ def joined(trees: Sequence[Tree]) -> Trees:
     return Trees(nodes, sizes, np.array([tree.first_output for tree in trees], np.int64))
 
 
-def end_to_end(lists: Sequence[Sequence[Any]], sizes: Integers, dtype: type) -> NDArray[Any]:
-    """One array of a file's list for each tree. Raises `ModelRefused` unless they have `sizes`."""
-    if list(map(len, lists)) != sizes.tolist():
+def check_sizes(arrays: Iterable[Sized], sizes: Integers) -> None:
+    """Raises `ModelRefused` unless a file's array for each tree is as long as it should be."""
+    if list(map(len, arrays)) != sizes.tolist():
         raise damaged("a tree's arrays differ in length")
-    return np.fromiter(chain.from_iterable(lists), dtype, sizes.sum())
 
 
 def top_down(trees: Trees, n_columns: int) -> Trees:

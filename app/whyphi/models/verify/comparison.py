@@ -45,23 +45,27 @@ def discrepancy(
     scorer: Scorer, truth: Predict, signature: Signature, prober: Prober, probes: dict[str, Floats]
 ) -> str | None:
     """A sentence on where `scorer` differs from `truth`, or None if it doesn't."""
-    width = max(1, len(signature.targets))
-    expected = np.vstack([answers(truth, prober.rows(each), width) for each in probes.values()])
-    kinds = np.repeat(list(probes), [len(values) for values in probes.values()])
+    width, values = max(1, len(signature.targets)), np.vstack(list(probes.values()))
+    kinds = np.arange(len(probes)).repeat([len(each) for each in probes.values()])
+    # A call has a cost of its own, so a kind is asked for apart only if some of it went unanswered.
+    expected = answers(truth, prober.rows(values), width, max_refusals=0)
+    for kind in np.unique(kinds[~np.isfinite(expected).all(axis=1)]):
+        expected[kinds == kind] = answers(truth, prober.rows(values[kinds == kind]), width)
 
     is_answered = np.asarray(np.isfinite(expected).all(axis=1))
-    if not is_answered[kinds == _BACKGROUND].any():
+    background = list(probes).index(_BACKGROUND)
+    if not is_answered[kinds == background].any():
         return "The model gives no finite output on this scale to check a fast path against."
     expected, kinds = expected[is_answered], kinds[is_answered]
-    answered = prober.rows(np.vstack(list(probes.values()))[is_answered])
-    actual = answers(scorer.predict, answered, width)
-    is_wrong = disagrees(actual, expected, signature, expected[kinds == _BACKGROUND])
+    actual = answers(scorer.predict, prober.rows(values[is_answered]), width)
+    is_wrong = disagrees(actual, expected, signature, expected[kinds == background])
     if not is_wrong.any():
         return None if _is_separable(scorer.encoder, prober) else _MIXES
     kind = kinds[is_wrong.argmax()]
     gap = np.abs(actual - expected)[is_wrong & (kinds == kind)].max()
     how = f"by up to {gap:.3g}" if np.isfinite(gap) else "in that it gave no number"
-    return f"The fast path differed from the model's own predictions on {kind}, {how}."
+    where = list(probes)[kind]
+    return f"The fast path differed from the model's own predictions on {where}, {how}."
 
 
 def disagrees(

@@ -25,7 +25,7 @@ _ROWS_AS_GIVEN = 256
 _MAX_TRIAL_CELLS = 1_000_000
 
 
-def answers(predict: Predict, rows: Rows, width: int) -> Floats:
+def answers(predict: Predict, rows: Rows, width: int, max_refusals: int = _MAX_REFUSALS) -> Floats:
     """(n, width) outputs, NaN where the model raises. A refused block is halved, a few times."""
     count = len(rows.values)
     outputs = np.full((count, width), np.nan)
@@ -33,10 +33,10 @@ def answers(predict: Predict, rows: Rows, width: int) -> Floats:
     refusals = 0
     while blocks:
         block = blocks.popleft()
-        answer = attempt(predict, Rows(rows.values[block], rows.unseen))
+        answer = attempt(predict, Rows(rows.values[block.start : block.stop].copy(), rows.unseen))
         if answer is not None and answer.shape == (len(block), width):
-            outputs[block] = answer
-        elif len(block) > 1 and (refusals := refusals + 1) <= _MAX_REFUSALS:
+            outputs[block.start : block.stop] = answer
+        elif len(block) > 1 and (refusals := refusals + 1) <= max_refusals:
             blocks += block[: len(block) // 2], block[len(block) // 2 :]
     return outputs
 

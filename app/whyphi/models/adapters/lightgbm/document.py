@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ import orjson
 from numpy.typing import NDArray
 
 from whyphi.models.source import NoFastPath
-from whyphi.models.trees import Tree, Trees, damaged, end_to_end, top_down
+from whyphi.models.trees import Tree, Trees, check_sizes, damaged, top_down
 from whyphi.schemas.errors import ModelRefused
 from whyphi.shapley.arrays import Flags, Integers
 from whyphi.shapley.forest import LEAF
@@ -139,7 +139,9 @@ def _numbers(
         with suppress(orjson.JSONDecodeError):
             lists = orjson.loads(f"[[{'],['.join(lines).replace(' ', ',')}]]")
     lists = lists or [line.split() for line in lines]
-    return end_to_end(lists, np.fromiter(map(len, lists), int) if sizes is None else sizes, dtype)
+    if sizes is not None:
+        check_sizes(lists, sizes)
+    return np.fromiter(chain.from_iterable(lists), dtype)
 
 
 def _trees(blocks: list[Block], weight: float, first_outputs: Integers) -> Trees:

@@ -1,4 +1,4 @@
-"""Reads the JSON document that XGBoost writes for a model."""
+"""Reads the document that XGBoost writes for a model."""
 
 import json
 from collections.abc import Container, Sequence
@@ -7,12 +7,12 @@ from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import orjson
 import xgboost
 from numpy.typing import NDArray
 from scipy.special import logit
 
-from whyphi.models.trees import Tree, Trees, damaged, end_to_end, float32_threshold, top_down
+from whyphi.models.adapters.xgboost import ubjson
+from whyphi.models.trees import Tree, Trees, check_sizes, damaged, float32_threshold, top_down
 from whyphi.schemas.base import Label
 from whyphi.schemas.errors import invalid_field
 from whyphi.shapley.arrays import Floats, Integers
@@ -29,11 +29,7 @@ class Document(NamedTuple):
     @classmethod
     def of(cls, booster: Any) -> Self:
         with xgboost.config_context(verbosity=0):
-            text = booster.save_raw("json")
-        try:
-            document = orjson.loads(text)
-        except orjson.JSONDecodeError:  # it holds NaN or Infinity
-            document = json.loads(text)
+            document = ubjson.loads(bytes(booster.save_raw("ubj")))
         return cls(document["learner"], document["version"])
 
     @classmethod
@@ -92,7 +88,7 @@ class Document(NamedTuple):
             if len(self._model["weights"]) != (self.n_features + 1) * self.n_scores:
                 raise damaged("it doesn't have one weight for each feature")
             return
-        starts = self._model["iteration_indptr"]
+        starts = list(self._model["iteration_indptr"])
         if starts != sorted(starts) or starts[0] != 0 or starts[-1] != len(self._model["trees"]):
             raise damaged("its iterations don't match its trees")
         trees = self.trees()
@@ -104,8 +100,8 @@ class Document(NamedTuple):
         """The trees of the first `rounds` boosting rounds, or of all."""
         model = self._model
         count = model["iteration_indptr"][rounds or -1]
-        dropout = self.learner["gradient_booster"].get("weight_drop") or model.get("weight_drop")
-        weights, outputs = _float32(dropout) if dropout else np.ones(count), model["tree_info"]
+        dropout = (self.learner["gradient_booster"] | model).get("weight_drop", ())
+        weights, outputs = _float32(dropout) if len(dropout) else np.ones(count), model["tree_info"]
         if min(len(weights), len(outputs)) < count:
             raise damaged("its iterations don't match its trees")
         trees = _trees(model["trees"][:count], weights[:count], np.array(outputs[:count], np.int64))
@@ -116,9 +112,9 @@ class Document(NamedTuple):
         labels = {}
         for column, encoding in enumerate(self._model.get("cats", {}).get("enc", [])):
             if "offsets" not in encoding:
-                labels[column] = encoding["values"]
-            elif encoding["offsets"]:
-                text = bytes(byte % 256 for byte in encoding["values"])
+                labels[column] = np.asarray(encoding["values"]).tolist()
+            elif len(encoding["offsets"]):
+                text = np.asarray(encoding["values"]).astype(np.uint8).tobytes()
                 # Earlier versions cut the labels' bytes by their lengths in characters.
                 if text.isascii() or self.version >= [3, 4]:
                     bounds = pairwise(encoding["offsets"])
@@ -136,16 +132,18 @@ def _trees(trees: list[dict[str, Any]], weights: Floats, first_outputs: Integers
     sizes = np.array([len(tree["left_children"]) for tree in trees], np.int64)
 
     def of_nodes(key: str, dtype: type) -> NDArray[Any]:
-        return end_to_end([tree[key] for tree in trees], sizes, dtype)
+        check_sizes(arrays := [tree[key] for tree in trees], sizes)
+        return np.concatenate([np.empty(0, dtype), *arrays], dtype=dtype, casting="unsafe")
 
     left, right = of_nodes("left_children", np.int64), of_nodes("right_children", np.int64)
-    conditions = of_nodes("split_conditions", np.float32).astype(np.float64)
+    conditions = of_nodes("split_conditions", np.float64)
     value = conditions[:, None]
     if any(int(tree["tree_param"]["size_leaf_vector"]) > 1 for tree in trees):
         value = np.concatenate([_leaf_vectors(tree) for tree in trees])
     sets = {
         root + node: codes
         for root, tree in zip((np.cumsum(sizes) - sizes).tolist(), trees, strict=True)
+        if len(tree["categories_nodes"])
         for node, codes in _category_sets(tree).items()
     }
     # XGBoost sends the categories of a set right, so those nodes change sides.
@@ -173,15 +171,15 @@ def _leaf_vectors(tree: dict[str, Any]) -> Floats:
     return _float32(tree["leaf_weights"]).reshape(-1, int(width))[rows]
 
 
-def _category_sets(tree: dict[str, Any]) -> dict[int, list[int]]:
+def _category_sets(tree: dict[str, Any]) -> dict[int, Integers]:
     places = (tree["categories_nodes"], tree["categories_segments"], tree["categories_sizes"])
     return {
-        node: tree["categories"][start : start + size]
+        int(node): tree["categories"][start : start + size]
         for node, start, size in zip(*places, strict=True)
         if 0 <= node < len(tree["left_children"])
     }
 
 
 def _float32(numbers: Any) -> Floats:
-    """The float32 values that these short decimals stand for."""
+    """The float32 values that these numbers, which may be short decimals, stand for."""
     return np.array(numbers, np.float32, ndmin=1).astype(np.float64)
