@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from functools import lru_cache, partial
 from hashlib import sha256
 from typing import Any, Literal, get_args
 
@@ -35,6 +36,7 @@ from whyphi.schemas.validation import validate
 from whyphi.tables.rows import ParsedRows, Rows
 
 _METHODS = get_args(Method)
+_OPTIONS = ("explainer", "scale", "target", "max_evaluations", "tolerance", "seed", "reasons")
 _BLOCK_SECONDS = 0.5
 # Days of work for the cheapest model.
 _MAX_EVALUATIONS_PER_ROW = 10**12
@@ -139,6 +141,8 @@ class Explainer:
             sha256=sha256(self._engine.background.to_bytes()).hexdigest(),
         )
         self._threads = arguments.threads or cpu_count()
+        # Checking the options takes a good part of the time of one row.
+        self._plan = lru_cache(typed=True)(partial(_plan, self._engine))
 
     @property
     def nbytes(self) -> int:
@@ -172,17 +176,11 @@ class Explainer:
         which also gives the matrices ``result.interactions``.
         Raises `WhyphiError` for the first row that can't be explained.
         """
-        options = _options(
-            explainer=explainer,
-            scale=scale,
-            target=target,
-            max_evaluations=max_evaluations,
-            tolerance=tolerance,
-            seed=seed,
-            reasons=reasons,
-        )
-        options = _with_pairs(options, interactions, len(self.players))
-        plan = self._engine.plan(options)
+        given = (explainer, scale, target, max_evaluations, tolerance, seed, reasons, interactions)
+        try:
+            plan = self._plan(*given)
+        except TypeError:  # an option such as an array can't be a key of the cache
+            plan = _plan(self._engine, *given)
         parsed = self._engine.parser.parse_any(rows)
         if self._engine.count_pairs(plan) * len(parsed.rows.values) > _MAX_PAIRS:
             message = f"That is over {_MAX_PAIRS:,} pairs. Ask for the largest few, or fewer rows."
@@ -193,32 +191,36 @@ class Explainer:
                 message = f"Enumeration would take about 2^{needed.bit_length()} evaluations."
                 raise invalid_field("explainer", f"{message} Use 'auto'.", code="too_costly")
         is_shown = len(parsed.rows.values) > 1 and (is_watched() if progress is None else progress)
-        parts = self._explain_blocks(plan, parsed, is_shown)
+        # Each block of engineered rows would have codes of its own for new labels.
+        if is_shown and not (parsed.errors or self.signature.engineered):
+            parts = self._explain_with_progress(plan, parsed.rows)
+        else:
+            parts = [self._explain_block(plan, parsed, 0)]
         return LocalExplanations.joined(parts, background=self._background, groups=self._groups)
 
     __call__ = explain
 
-    def _explain_blocks(self, plan: Plan, parsed: ParsedRows, is_shown: bool) -> list[Explanations]:
-        """One block of rows, unless progress is shown: then blocks grow to about half a second."""
-        rows, errors = parsed
-        total, done, started = len(rows.values), 0, time.monotonic()
-        # Each block of engineered rows would have codes of its own for new labels.
-        size = self._threads if is_shown and not (errors or self.signature.engineered) else total
+    def _explain_block(self, plan: Plan, block: ParsedRows, first_row: int) -> Explanations:
+        part = self._engine.explain(plan, block, threads=self._threads)
+        if part.errors:
+            index = min(part.errors)
+            part.errors[index].add_note(f"In row {first_row + index}, counting from 0.")
+            raise part.errors[index]
+        return part
+
+    def _explain_with_progress(self, plan: Plan, rows: Rows) -> list[Explanations]:
+        """In blocks that grow to about half a second."""
+        total, done, size, started = len(rows.values), 0, self._threads, time.monotonic()
         parts: list[Explanations] = []
-        with closing(ProgressBar(is_shown)) as bar:
-            while done < total or not parts:
-                block = ParsedRows(Rows(rows.values[done : done + size], rows.unseen), errors)
-                parts.append(part := self._engine.explain(plan, block, threads=self._threads))
-                if part.errors:
-                    index = min(part.errors)
-                    part.errors[index].add_note(f"In row {done + index}, counting from 0.")
-                    raise part.errors[index]
-                done += len(part)
-                if done < total:
-                    elapsed = max(time.monotonic() - started, 1e-6)
-                    size = max(self._threads, int(_BLOCK_SECONDS * done / elapsed))
-                    if elapsed > _BLOCK_SECONDS:
-                        bar.show("running", done, total, "rows", (total - done) * elapsed / done)
+        with closing(ProgressBar(is_shown=True)) as bar:
+            while done < total:
+                block = ParsedRows(Rows(rows.values[done : done + size], rows.unseen), {})
+                parts.append(self._explain_block(plan, block, done))
+                done += len(parts[-1])
+                elapsed = max(time.monotonic() - started, 1e-6)
+                size = max(self._threads, int(_BLOCK_SECONDS * done / elapsed))
+                if done < total and elapsed > _BLOCK_SECONDS:
+                    bar.show("running", done, total, "rows", (total - done) * elapsed / done)
         return parts
 
     def compare(self, baseline: Any, current: Any, **options: Any) -> Comparison:
@@ -261,6 +263,12 @@ class Explainer:
             raise errors[0]
         question = settle_question(self._engine, rule, options)
         return RecourseSearch(self._engine, question).find(rows)
+
+
+def _plan(engine: Engine, *given: Any) -> Plan:
+    """From the values of `_OPTIONS`, and then of `interactions`."""
+    options = _options(**dict(zip(_OPTIONS, given[:-1], strict=True)))
+    return engine.plan(_with_pairs(options, given[-1], len(engine.players.names)))
 
 
 def _with_pairs(options: Options, wanted: bool | int | None, n_players: int) -> Options:

@@ -295,10 +295,13 @@ class Engine:
             else:
                 indices = [at for at in encoded.mixtures if result.target_index[at] == target]
                 if len(encoded.mixtures) < len(result):
-                    result.phi[chosen] = solver.solve(encoded.rows.values[chosen], threads)
+                    own = encoded.rows.values[chosen]
+                    if len(own) == len(result):  # which spares a wide batch a large copy
+                        result.phi = solver.solve(own, threads)
+                    else:
+                        result.phi[chosen] = solver.solve(own, threads)
                     if pairs := result.pair_values:
-                        own, count = encoded.rows.values[chosen], self.count_pairs(plan)
-                        pairs.put(chosen, solver.solve_pairs(own, count, threads))
+                        pairs.put(chosen, solver.solve_pairs(own, self.count_pairs(plan), threads))
             self._solve_rows(plan, result, encoded, indices, known, threads)
             if target == 0 and self._is_mirrored(plan.scale):
                 result.phi[chosen] = 0.0 - result.phi[chosen]  # plain negation would give -0.0

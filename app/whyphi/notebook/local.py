@@ -21,6 +21,8 @@ from whyphi.shapley.arrays import Floats, Integers
 from whyphi.shapley.pairs import Pairs
 from whyphi.tables.rows import Rows
 
+_FIELDS = tuple(each.name for each in fields(Explanations) if each.init)
+
 
 class LocalExplanation(RowViews, Explanation):
     """One row, as the service would answer. It is no record, and its model has no name."""
@@ -150,4 +152,4 @@ def _take(whole: Any, rows: Integers) -> Any:
 
 def _fields_of(result: Explanations) -> dict[str, Any]:
     """The arguments that would make the same `Explanations`."""
-    return {each.name: getattr(result, each.name) for each in fields(Explanations) if each.init}
+    return {name: getattr(result, name) for name in _FIELDS}

@@ -191,10 +191,10 @@ class RowParser:
         if matrix.shape[1:] != (len(self._names),) or not matrix.size:
             return None
         values = np.array(matrix, dtype=np.float64, order="C")
-        sizes = np.abs(values)
-        if not sizes.max() <= self._largest and (
-            (sizes > self._largest).any() or np.isnan(values[:, self._required]).any()
-        ):
+        top, bottom = np.fmax.reduce(values, axis=None), np.fmin.reduce(values, axis=None)
+        if max(top, -bottom) > self._largest:
+            return None
+        if self._required and np.isnan(values)[:, self._required].any():
             return None
         return ParsedRows(Rows(values, self.unseen), {})
 
