@@ -21,7 +21,7 @@ class Question(BaseModel):
 def create_app():
     warnings.simplefilter("ignore")
     peer, task = pickle.loads(Path(os.environ["PEER_TASK"]).read_bytes())
-    explain, _ = set_up(peer, task)
+    explain = set_up(peer, task)
     names = list(task.background)
     app = FastAPI()
 

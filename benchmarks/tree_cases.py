@@ -29,6 +29,7 @@ class Case(NamedTuple):
     scale: str = "raw"
     target: int | None = None
     peers: tuple[str, ...] = ("shap", "shapiq", "woodelf")
+    is_deep: bool = False
 
 
 def _catboost():
@@ -81,7 +82,7 @@ TUNED = {
     ),
     "lightgbm": Case("LightGBM 500 x 31 leaves (diamonds, 9)", MODELS["lightgbm"], (100, 1000)),
     "lightgbm-deep": Case(
-        "LightGBM 300 x 127 leaves (ames, 73)", MODELS["lightgbm-deep"], (100, 1000)
+        "LightGBM 300 x 127 leaves (ames, 73)", MODELS["lightgbm-deep"], (100, 1000), is_deep=True
     ),
     # Class 0 is the only one that Woodelf explains.
     "forest": Case(
@@ -90,6 +91,7 @@ TUNED = {
         (100, 1000),
         scale="probability",
         target=0,
+        is_deep=True,
     ),
 }
 
@@ -104,6 +106,7 @@ UNTUNED = {
     "extra-trees": Case(
         "50 full extra trees (concrete)",
         lambda: fit(ExtraTreesRegressor(50, random_state=0), "concrete"),
+        is_deep=True,
     ),
     "multiclass": Case("LightGBM with four classes (hpc_data)", _multiclass, target=0),
     "categorical": Case("LightGBM with native categories (diamonds)", _categorical),
@@ -116,9 +119,10 @@ UNTUNED = {
         (100_000,),
         (1,),
         peers=("shap", "shapiq"),
+        is_deep=True,
     ),
     "million-nodes": Case(
-        "A forest of a million nodes (diamonds)", _million_nodes, batches=(1, 1000)
+        "A forest of a million nodes (diamonds)", _million_nodes, batches=(1, 1000), is_deep=True
     ),
     "batches": Case(
         "XGBoost 300 x depth 6", MODELS["xgboost"], batches=(1, 10, 100, 1000, 100_000), target=1

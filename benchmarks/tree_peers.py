@@ -18,6 +18,12 @@ from sklearn.pipeline import Pipeline
 ONE_ROW_AT_A_TIME = ("shap", "shapiq", "catboost")  # their time is in proportion to the rows
 _SECONDS_PER_TIMING = 1.0
 _READY = "ready"
+# No library is timed on its imports, including those that it leaves until it meets a model.
+_IMPORTED = [
+    *("__main__", "shap", "shapiq", "woodelf", "treelite", "whyphi.explainer"),
+    *(f"whyphi.models.adapters.{name}" for name in ("xgboost", "lightgbm", "catboost")),
+    "whyphi.models.adapters.scikit_learn",
+]
 
 
 class Task(NamedTuple):
@@ -121,22 +127,29 @@ _EXPLAINERS = {
 }
 
 
-def set_up(name, task):
-    """A function from rows to values, and the rows in the form that it takes."""
+def _coded(table):
+    return table.apply(lambda cells: cells.cat.codes if cells.dtype == "category" else cells)
+
+
+def rows_for(name, task):
+    """The rows in the form that a library takes. Making that is no part of its time."""
     if name == "whyphi":
-        return _whyphi(task), _plain(task.rows)
-    if isinstance(task.model, Pipeline):
-        encoder = task.model[:-1]
-        names = list(encoder.get_feature_names_out())
-        background = pd.DataFrame(encoder.transform(task.background), columns=names)
-        explain = _EXPLAINERS[name](task._replace(model=task.model[-1], background=background))
-        order = [names.index(column) for column in task.rows]
-        return lambda rows: explain(encoder.transform(rows))[:, order], task.rows
-    background, rows = (
-        table.apply(lambda cells: cells.cat.codes if cells.dtype == "category" else cells)
-        for table in (task.background, task.rows)
-    )
-    return _EXPLAINERS[name](task._replace(background=background)), _plain(rows)
+        return _plain(task.rows)
+    return task.rows if isinstance(task.model, Pipeline) else _plain(_coded(task.rows))
+
+
+def set_up(name, task):
+    """A function from rows to values."""
+    if name == "whyphi":
+        return _whyphi(task)
+    if not isinstance(task.model, Pipeline):
+        return _EXPLAINERS[name](task._replace(background=_coded(task.background)))
+    encoder = task.model[:-1]
+    names = list(encoder.get_feature_names_out())
+    background = pd.DataFrame(encoder.transform(task.background), columns=names)
+    explain = _EXPLAINERS[name](task._replace(model=task.model[-1], background=background))
+    order = [names.index(column) for column in task.rows]
+    return lambda rows: explain(encoder.transform(rows))[:, order]
 
 
 def _time(explain, batches):
@@ -165,9 +178,11 @@ def _measure(name, task, connection):
             from whyphi.shapley.tree.warm_up import warm_up
 
             warm_up()
+        task.model.predict(task.background)  # its library imports some modules only now
+        rows = rows_for(name, task)
         connection.send(_READY)
         baseline, started = _peak_megabytes(), time.perf_counter()
-        explain, rows = set_up(name, task)
+        explain = set_up(name, task)
         setup, seconds = time.perf_counter() - started, 0.0
         connection.send(_READY)
         for size in task.batches:
@@ -191,7 +206,7 @@ def measure(name, task, patience):
     """For each batch size, a `Timing` or the reason why there is none."""
     # Each process is forked from one that has imported the libraries but never run them.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["__main__", "shap", "shapiq", "woodelf", "whyphi.explainer"])
+    context.set_forkserver_preload(_IMPORTED)
     ours, theirs = context.Pipe(duplex=False)
     process = context.Process(target=_measure, args=(name, task, theirs))
     process.start()

@@ -4,7 +4,8 @@ python -m benchmarks.trees [--tuned | --untuned] [--cases ...] [--backgrounds ..
 
 One row is timed warm, for every library. A batch is timed from the fitted model to the values,
 set-up included, for every library; the warm columns leave set-up out. Every library's own time
-goes to stderr as it is measured, and the tables to stdout at the end.
+goes to stderr as it is measured, and the tables to stdout at the end. A ratio that misses its
+target is in italics. Exits with 1 if there is one, or if whyphi's values are wrong.
 """
 
 import argparse
@@ -16,8 +17,11 @@ from benchmarks.tree_cases import CASES, TUNED, UNTUNED
 from benchmarks.tree_peers import Task, Timing, fastest, measure, measure_peer
 from benchmarks.tree_referee import dispute
 
-# A peer is stopped after this many seconds, or this many times whyphi's time if that is longer.
-_LEAST_PATIENCE, _PATIENCE_FACTOR = 30, 5
+# The targets, against the fastest peer. They are for at least 100 background rows.
+_ONE_ROW_TARGET, _SHALLOW_TARGET, _DEEP_TARGET = 15, 30, 10
+_TARGET_BACKGROUND, _TARGET_BATCH = 100, 10_000
+# A peer is stopped after this many seconds, or once it is safely past the target if that is later.
+_LEAST_PATIENCE, _PATIENCE_MARGIN = 30, 1.05
 
 _CASE = "Model (data, features)", "Background"
 _ONE_ROW = "whyphi, ms", "Fastest peer, ms", "Ratio"
@@ -40,32 +44,46 @@ def _describe(name, result, size):
     return f"{name} {milliseconds} ms a row{fewer} after {result.setup_seconds:.2f} s of set-up"
 
 
-def _compare(own, results, seconds_of, unit=1):
-    """The cells for whyphi, the fastest peer and their ratio; then that peer's result."""
+def _target(label, task, size):
+    """The least ratio that is wanted, or 0."""
+    batch = _DEEP_TARGET if CASES[label].is_deep else _SHALLOW_TARGET
+    targets = {1: _ONE_ROW_TARGET, _TARGET_BATCH: batch}
+    return targets.get(size, 0) if len(task.background) >= _TARGET_BACKGROUND else 0
+
+
+def _compare(own, results, seconds_of, unit=1, target=0):
+    """Cells for whyphi, the fastest peer and their ratio; that peer's result; and the verdict."""
     ours = seconds_of(own)
     if not (best := fastest(results, seconds_of)):
-        return [figure(unit * ours), "", ""], None
+        return [figure(unit * ours), "", ""], None, True
     name, theirs, over = best
-    peer = f"{name} {over}{figure(unit * theirs)}"
-    return [figure(unit * ours), peer, over + ratio(theirs / ours)], results[name]
+    peer, shown = f"{name} {over}{figure(unit * theirs)}", over + ratio(theirs / ours)
+    is_met = theirs / ours >= target
+    return [figure(unit * ours), peer, shown if is_met else f"*{shown}*"], results[name], is_met
 
 
-def _cells(own, results, size):
+def _cells(own, results, size, target):
+    """A line of a table, and whether it meets the target."""
     if size == 1:
-        return _compare(own, results, lambda timing: timing.seconds_per_row, unit=1000)[0]
-    whole, peer = _compare(own, results, lambda timing: timing.total_seconds)
-    (warm, _, warm_ratio), _ = _compare(own, results, lambda timing: size * timing.seconds_per_row)
+        cells, _, is_met = _compare(own, results, lambda each: each.seconds_per_row, 1000, target)
+        return cells, is_met
+    whole, peer, is_met = _compare(own, results, lambda each: each.total_seconds, target=target)
+    (warm, _, warm_ratio), *_ = _compare(own, results, lambda each: size * each.seconds_per_row)
     memory = " / ".join(f"{each.megabytes:.0f}" for each in (own, peer) if isinstance(each, Timing))
-    return [f"{size:,}", *whole, warm, warm_ratio, memory]
+    return [f"{size:,}", *whole, warm, warm_ratio, memory], is_met
 
 
 def _run(label, task, peers, patience, lines, notes):
-    """Add a line for each batch size, and return whether whyphi did all of them right."""
+    """Add a line for each batch size, and return whether all are right and meet their targets."""
     ours = measure("whyphi", task, None)
-    totals = [size * own.seconds_per_row for size, own in ours.items() if isinstance(own, Timing)]
-    patience = patience or max(_LEAST_PATIENCE, _PATIENCE_FACTOR * max(totals, default=0))
+    needed = [
+        _target(label, task, size) * (own.seconds_per_row if size == 1 else own.total_seconds)
+        for size, own in ours.items()
+        if isinstance(own, Timing)
+    ]
+    patience = patience or max(_LEAST_PATIENCE, _PATIENCE_MARGIN * max(needed, default=0))
     theirs = {name: measure_peer(name, label, task, patience) for name in peers}
-    is_right = True
+    passes = True
     for size, own in ours.items():
         where = f"{label}, {len(task.background):,} background rows, {size:,} explained"
         results = {name: result[size] for name, result in theirs.items() if size in result}
@@ -73,7 +91,7 @@ def _run(label, task, peers, patience, lines, notes):
         print(f"{where}: {'; '.join(described)}", file=sys.stderr, flush=True)
         if not isinstance(own, Timing):
             notes.append(f"- {where}: whyphi {own}.")
-            is_right = False
+            passes = False
             continue
         timed = {name: result for name, result in results.items() if isinstance(result, Timing)}
         if not timed:
@@ -81,10 +99,12 @@ def _run(label, task, peers, patience, lines, notes):
         for name, result in timed.items():
             if found := dispute(task, own.phi, result.phi):
                 notes.append(f"- {where}: {name} {found[0]}.")
-                is_right &= not found[1]
-        cells = [CASES[label].title, f"{len(task.background):,}", *_cells(own, results, size)]
-        lines[_ONE_ROW if size == 1 else _BATCH].append(cells)
-    return is_right
+                passes &= not found[1]
+        cells, is_met = _cells(own, results, size, _target(label, task, size))
+        case = CASES[label].title, f"{len(task.background):,}"
+        lines[_ONE_ROW if size == 1 else _BATCH].append([*case, *cells])
+        passes &= is_met
+    return passes
 
 
 def main():
@@ -101,7 +121,7 @@ def main():
     for pool in ("OMP", "OPENBLAS", "MKL", "NUMBA"):  # for the processes that do the timing
         os.environ[f"{pool}_NUM_THREADS"] = "1"
 
-    lines, notes, is_right = {_ONE_ROW: [], _BATCH: []}, [], True
+    lines, notes, passes = {_ONE_ROW: [], _BATCH: []}, [], True
     for label in options.cases or CASES:
         case = CASES[label]
         fitted, batches = case.fit(), tuple(sorted(options.batches or case.batches))
@@ -111,7 +131,7 @@ def main():
             task = Task(
                 fitted.model, fitted.background(size), rows, batches, case.scale, case.target
             )
-            is_right &= _run(label, task, peers, options.patience, lines, notes)
+            passes &= _run(label, task, peers, options.patience, lines, notes)
     for columns, table in lines.items():
         if table:
             heading(*_CASE, *columns)
@@ -119,7 +139,7 @@ def main():
                 line(*cells)
             print()
     print("\n".join(notes) or "The values agree.")
-    return 0 if is_right else 1
+    return 0 if passes else 1
 
 
 if __name__ == "__main__":
