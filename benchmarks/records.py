@@ -8,6 +8,8 @@ import sys
 import tempfile
 import threading
 import time
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -58,13 +60,15 @@ def _report(label, call, repeats):
     return response
 
 
+def _ask(server, route, body):
+    return lambda turn: server.post(f"/models/busy/{route}", json=body, timeout=None)
+
+
 def _cohorts(server):
     halves = {"baseline": {"tags": {"half": "a"}}, "current": {"tags": {"half": "b"}}}
 
-    def ask(route, body):
-        return lambda turn: server.post(f"/models/busy/{route}", json=body, timeout=None)
-
-    _report("A summary of all, the first time", ask("summary", {}), 1)
+    ask = partial(_ask, server)
+    _report("A summary of all, the first after a start", ask("summary", {}), 1)
     _report("A summary of all", ask("summary", {}), 5)
     _report("A summary of all, by a tag", ask("summary", {"by": "tags.half"}), 5)
     _report("A summary of all, by hour", ask("summary", {"by": "hour"}), 5)
@@ -88,13 +92,17 @@ def _cohorts(server):
 def main():
     count = int(sys.argv[1]) if len(sys.argv) > 1 else 1_000_000
     drawn = np.random.default_rng(0).integers(count // 5, size=50).tolist()
-    with tempfile.TemporaryDirectory() as folder, whyphi_server(Path(folder)) as server:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
+        server = running.enter_context(whyphi_server(Path(folder)))
         started = time.perf_counter()
         first = _fill(server, count)
         seconds = time.perf_counter() - started
         size = sum(path.stat().st_size for path in Path(folder).glob("*.db"))
         print(f"{count:,} records took {seconds:.0f} s and {size / count:,.0f} bytes each.\n")
         print("| Request | Median, ms |\n|---|--:|")
+        _report("A summary of all, the first ever", _ask(server, "summary", {}), 1)
+        running.close()
+        server = running.enter_context(whyphi_server(Path(folder)))
 
         def search(label, query):
             found = _report(label, lambda turn: server.get("/explanations", params=query(turn)), 50)

@@ -193,7 +193,15 @@ def codes(column: Any) -> tuple[Integers, list[Any]]:
 
 def label(table: pa.Table, kind: str, name: str) -> Any:
     """Each row's value of one of its `tags`, or of its `protected` attributes."""
-    return pc.map_lookup(table[kind], pa.scalar(name), "first")
+    found = []
+    for maps in table[kind].chunks:  # Arrow's own `map_lookup` takes several times as long
+        offsets = maps.offsets.to_numpy()
+        keys = maps.keys.slice(offsets[0], offsets[-1] - offsets[0])
+        hits = np.flatnonzero(pc.equal(keys, name).to_numpy(zero_copy_only=False))
+        entries = np.full(len(maps), -1)
+        entries[np.repeat(np.arange(len(maps)), np.diff(offsets))[hits]] = hits + offsets[0]
+        found.append(maps.items.take(pa.array(entries, mask=entries < 0)))
+    return pa.chunked_array(found, pa.string())
 
 
 def read_basis(text: str) -> Basis:

@@ -6,7 +6,7 @@ player has an exact share of it. A mean misses a feature that is stuck at its me
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -52,9 +52,15 @@ class _Part(NamedTuple):
 
 
 def compare(
-    baseline: Iterable[pa.Table], current: Iterable[pa.Table], groups: Groups | None = None
+    baseline: Iterable[pa.Table],
+    current: Iterable[pa.Table],
+    groups: Groups | None = None,
+    pause: Callable[[], None] = lambda: None,
 ) -> Comparison:
-    """Compare the rows of two sets of tables, with one table and two samples in memory."""
+    """Compare the rows of two sets of tables, with one table and two samples in memory.
+
+    `pause` is called between the players' tests.
+    """
     old_whole, old = _read(baseline, "baseline")
     new_whole, new = _read(current, "current")
     gap = gap_between(old_whole, new_whole, (old.sums, new.sums) if old and new else None)
@@ -64,7 +70,7 @@ def compare(
     if old and new:
         warnings = [*_left_out("baseline", old_whole, old), *_left_out("current", new_whole, new)]
         warnings += _check_alike(old.basis, new.basis)
-        players = _find_shifts(old, new, gap, groups or {})
+        players = _find_shifts(old, new, gap, groups or {}, pause)
         sampled = [len(part.sample) for part in (old, new) if len(part.sample) < part.sums.count]
         sample_rows = max(sampled, default=None)
     if old and new and not gap.too_small:
@@ -185,7 +191,9 @@ def _quantity(basis: Basis) -> str:
     return quantity(OutputLabel(scale=basis.scale, unit=basis.unit, target=basis.target))
 
 
-def _find_shifts(old: _Part, new: _Part, gap: GroupGap, groups: Groups) -> list[PlayerChange]:
+def _find_shifts(
+    old: _Part, new: _Part, gap: GroupGap, groups: Groups, pause: Callable[[], None]
+) -> list[PlayerChange]:
     predictions = [part.sample["prediction"].to_numpy() for part in (old, new)]
     spread = float(predictions[0].std()) or float(predictions[1].std())
     rounding = 1e-9 * float(np.abs(predictions[0]).max())
@@ -195,6 +203,7 @@ def _find_shifts(old: _Part, new: _Part, gap: GroupGap, groups: Groups) -> list[
 
     found, by_values, by_phi, unchanged = [], set(), set(), set()
     for each in gap.players:
+        pause()
         player = each.player
         distance, p_phi = compare_numbers(old.phi(player), new.phi(player), rounding)
         own = members.get(player, [player])

@@ -1,4 +1,4 @@
-"""A copy of the decisions in columns, which each process builds from the records when asked.
+"""A copy of the decisions in columns, which each process gathers when it is asked.
 
 Nothing here is a source of truth. The columns are in temporary files that have no name, so the
 system removes them when the process ends, and no backup or stopped replica holds any. While the
@@ -8,34 +8,29 @@ process runs, it follows the store's acts of erasure and rewrites what they touc
 import mmap
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from weakref import finalize
 
 import numpy as np
-import orjson
 import pyarrow as pa
-from sqlalchemy import ColumnElement, Connection, select
+from sqlalchemy import Connection
 
 from whyphi.cohorts import columns
-from whyphi.cohorts.stored import STORED_COLUMNS, UNMARKED, version_tables
-from whyphi.records.erasure import ERASURE_ACT
-from whyphi.records.record import PayloadReader
-from whyphi.records.search import StoredRow
-from whyphi.registry.reading import read_model
+from whyphi.cohorts.reading import ColumnReader, Head, Signer, erased_between
+from whyphi.cohorts.stored import UNMARKED
+from whyphi.records.recorder import Recorder
 from whyphi.schemas.cohorts import Cohort
 from whyphi.schemas.errors import Unavailable
-from whyphi.schemas.signature import Feature
 from whyphi.shapley.arrays import Integers
 from whyphi.store.database import Database, settled_position
-from whyphi.store.tables import records
 
 _SEGMENT_BYTES = 24 * 2**20
 _IN_MEMORY_BYTES = 2**18  # a smaller segment is not worth a file descriptor
-_STEP_POSITIONS = 50_000  # of the store, for each turn of the lock
-_STEP_BYTES = 8 * 2**20  # of payloads, likewise
+_SHARE_BESIDE_EXPLANATIONS = 1 / 3  # of the time, for a question
 
 
 class _Segment:
@@ -66,7 +61,6 @@ class _Segment:
 @dataclass
 class _Model:
     read_to: int = 0  # the last position that has been looked at
-    features: dict[int, Sequence[Feature]] = field(default_factory=dict)
     segments: dict[int, list[_Segment]] = field(default_factory=dict)  # by version
     repeats: Integers | None = None  # the positions of unmarked repeats, once worked out
 
@@ -74,9 +68,23 @@ class _Model:
 class Snapshot:
     """A model's decisions as of one moment. Drop it soon: it keeps what is erased later."""
 
-    def __init__(self, segments: dict[int, list[_Segment]], repeats: Integers) -> None:
+    def __init__(
+        self, segments: dict[int, list[_Segment]], repeats: Integers, recorder: Recorder
+    ) -> None:
         self._segments = segments
         self._repeats = repeats
+        self._recorder = recorder
+        self._resumed = time.monotonic(), time.thread_time()
+
+    def pause(self) -> None:
+        """If explanations were asked for during the last piece of work, leave them the process.
+
+        They share its cores, its caches and the GIL, and a decision is waiting for each.
+        """
+        moment, worked = self._resumed
+        if self._recorder.last_submitted > moment:
+            time.sleep((time.thread_time() - worked) * (1 / _SHARE_BESIDE_EXPLANATIONS - 1))
+        self._resumed = time.monotonic(), time.thread_time()
 
     def tables(self, cohort: Cohort) -> Iterator[pa.Table]:
         """The cohort's decisions, in the layout of `columns`. Its `version` must be a number."""
@@ -89,17 +97,22 @@ class Snapshot:
                     table = _without(segment.read(), self._repeats).drop_columns(UNMARKED)
                     if len(table) and len(table := columns.select(table, cohort)):
                         yield table
+                    self.pause()
 
 
 class DecisionIndex:
     """Safe to share between threads. Call `forget_erased` often, whether or not anyone asks."""
 
-    def __init__(self, database: Database, directory: Path) -> None:
+    def __init__(
+        self, database: Database, directory: Path, signer: Signer, recorder: Recorder
+    ) -> None:
+        self._recorder = recorder
+        self.reader = ColumnReader(database, signer)
         self._database = database
         self._directory = directory
         self._lock, self._next_turn = threading.Lock(), threading.Lock()
         self._models: dict[str, _Model] = {}
-        self._checked: tuple[int, str] = (0, "")  # the last record looked at for erasures
+        self._checked = Head()  # the last record looked at for erasures
 
     def snapshot(self, name: str) -> Snapshot:
         """Every decision that was committed before this call, less those that are erased."""
@@ -108,13 +121,15 @@ class DecisionIndex:
         while True:
             with self._turn(), self._database.read() as connection:
                 self._forget_erased(connection)
+                if name not in self._models:
+                    self.reader.follow(connection, name)
                 model = self._models.setdefault(name, _Model())
-                head = min(head, self._checked[0])
+                head = min(head, self._checked.position)
                 if model.read_to >= head:
                     segments = {version: [*each] for version, each in model.segments.items()}
                     if model.repeats is None:
                         model.repeats = _unmarked_repeats(model)
-                    return Snapshot(segments, model.repeats)
+                    return Snapshot(segments, model.repeats, self._recorder)
                 self._read_more(connection, name, model, head)
 
     def forget_erased(self) -> None:
@@ -140,19 +155,11 @@ class DecisionIndex:
             self._lock.release()
 
     def _forget_erased(self, connection: Connection) -> None:
-        (checked, checked_id), head = self._checked, _head(connection)
-        if connection.scalar(select(records.c.id).filter_by(position=checked)) != checked_id:
-            self._models.clear()  # the store was restored from a backup
-        if self._models:
-            acts = select(records.c.payload).where(
-                _between(checked, head[0]), records.c.kind + "" == "act"
-            )
-            contents = map(orjson.loads, filter(None, connection.scalars(acts)))
-            erased = [
-                each["details"]["positions"] for each in contents if each["action"] == ERASURE_ACT
-            ]
-            if erased:
-                self._remove(np.unique(np.concatenate(erased)).astype(np.int64))
+        head = Head.read(connection)
+        if not self._checked.is_in(connection):
+            self._models.clear()
+        if self._models and len(erased := erased_between(connection, self._checked, head)):
+            self._remove(erased)
         self._checked = head
 
     def _remove(self, positions: Integers) -> None:
@@ -170,64 +177,23 @@ class DecisionIndex:
                             model.repeats = None
 
     def _read_more(self, connection: Connection, name: str, model: _Model, head: int) -> None:
-        rows, read_to = _next_rows(connection, name, model.read_to, head)
-        if not {row[1] for row in rows} <= model.features.keys():
-            versions = read_model(connection, name).versions
-            model.features = {each.version: each.features for each in versions}
-        tables = version_tables(PayloadReader(connection), rows, model.features)
+        found, read_to = self.reader.read(connection, name, model.read_to, head)
         extended = {}
-        for version, table in tables.items():
-            extended[version] = self._extended(model.segments.get(version, []), table)
-            if table[UNMARKED].null_count < len(table):
+        for version, tables in found.items():
+            extended[version] = self._extended(model.segments.get(version, []), tables)
+            if any(table[UNMARKED].null_count < len(table) for table in tables):
                 model.repeats = None
         model.segments |= extended
         model.read_to = read_to
 
-    def _extended(self, segments: list[_Segment], table: pa.Table) -> list[_Segment]:
+    def _extended(self, segments: list[_Segment], tables: list[pa.Table]) -> list[_Segment]:
         """Merges the last segments while they are of like size, so that a row is seldom copied."""
-        segments, tables = [*segments], [table]
-        size = tables[0].nbytes
+        segments, tables = [*segments], [*tables]
+        size = sum(table.nbytes for table in tables)
         while segments and segments[-1].size <= min(2 * size, _SEGMENT_BYTES - size):
             size += segments[-1].size
             tables.insert(0, segments.pop().read())
         return [*segments, _Segment(pa.concat_tables(tables), self._directory)]
-
-
-def _head(connection: Connection) -> tuple[int, str]:
-    """The last record's position and id. No act can still appear before it: acts run alone."""
-    last = select(records.c.position, records.c.id).order_by(records.c.position.desc()).limit(1)
-    position, record_id = connection.execute(last).first() or (0, "")
-    return position, record_id
-
-
-def _between(after: int, last: int) -> ColumnElement[bool]:
-    return (records.c.position > after) & (records.c.position <= last)
-
-
-def _next_rows(
-    connection: Connection, name: str, after: int, head: int
-) -> tuple[list[StoredRow], int]:
-    """A model's next live explanations that are not derived, and the position that they reach."""
-    last = min(after + _STEP_POSITIONS, head)
-    wanted = select(*records.c[STORED_COLUMNS]).where(
-        # Appending nothing keeps the database from choosing the model's index over the positions.
-        records.c.model + "" == name,
-        records.c.kind == "explanation",
-        records.c.derived_from.is_(None),
-        records.c.payload.is_not(None),
-    )
-    rows: list[StoredRow] = []
-    size = 0
-    while size < _STEP_BYTES:
-        # About a megabyte at a time, once the size of a record is known.
-        limit = max(2**20 * len(rows) // size, 1) if rows else 16
-        query = wanted.where(_between(after, last)).order_by(records.c.position).limit(limit)
-        rows += (more := connection.execute(query).all())
-        if len(more) < limit:
-            return rows, last
-        size += sum(len(row[-1]) for row in more)
-        after = more[-1].position
-    return rows, after
 
 
 def _unmarked_repeats(model: _Model) -> Integers:

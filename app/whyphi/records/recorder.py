@@ -67,6 +67,7 @@ class Recorder:
         )
         # Finding a series by its labels takes longer than the rest of counting a row.
         self._series = cache(Counter.labels)
+        self.last_submitted = 0.0  # by the monotonic clock
         self._database = database
         self._waiting: SimpleQueue[_Submission | None] = SimpleQueue()
         self._committing_since: float | None = None
@@ -89,6 +90,7 @@ class Recorder:
             raise Unavailable("The store doesn't answer, so nothing was done. Try again shortly.")
         if (trace := current_trace.get()) and trace.explainer is None:
             trace.explainer = next(filter(None, map(_explainer_of, records)), None)
+        self.last_submitted = time.monotonic()
         done: Future[Repeats] = Future()
         done.set_running_or_notify_cancel()  # a caller that hangs up can't withdraw them
         self._waiting.put(_Submission(records, part, done))

@@ -93,7 +93,7 @@ class Service:
             memory_budget=settings.model_memory_mb * 2**20,
         )
         self.recorder = Recorder(self.database)
-        self.decisions = DecisionIndex(self.database, settings.data_dir)
+        self.decisions = DecisionIndex(self.database, settings.data_dir, self.sealer, self.recorder)
         self.pools = open_pools(settings.code_workers)
         self.rate_limiter = RateLimiter()
         # By idempotency key, so that a retry waits for the first request and doesn't redo its work.

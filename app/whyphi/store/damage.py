@@ -15,7 +15,14 @@ DAMAGE_FILE = "whyphi.damaged"
 
 WHOLE_CHECK_BYTES = 64 * 2**20
 # The tables that grow without bound, and how many of their newest rows a partial check reads.
-_NEWEST_ROWS = {"records": 50_000, "seals": 1_000, "job_parts": 10, "blobs": 1, "jobs": 1_000}
+_NEWEST_ROWS = {
+    "records": 50_000,
+    "seals": 1_000,
+    "job_parts": 10,
+    "blobs": 1,
+    "jobs": 1_000,
+    "saved_columns": 1,
+}
 
 
 class StoreDamaged(Unavailable):

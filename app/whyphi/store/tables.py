@@ -237,7 +237,27 @@ Index(
     postgresql_where=text("data IS NOT NULL"),
 )
 
-ERASABLE_TABLES = (records.name, job_parts.name, holds.name)
+# A model's decisions in a range of positions, as `cohorts.reading` writes them. Rows are appended,
+# and a trigger empties one when any of its records is erased.
+saved_columns = Table(
+    "saved_columns",
+    metadata,
+    Column("number", Serial, primary_key=True),
+    Column("model", Text, nullable=False),
+    Column("after_position", BigInteger, nullable=False),
+    Column("last_position", BigInteger, nullable=False),
+    Column("data", LargeBinary),
+)
+Index("saved_columns_model", saved_columns.c.model)
+Index(
+    "saved_columns_live",
+    saved_columns.c.model,
+    saved_columns.c.last_position,
+    sqlite_where=text("data IS NOT NULL"),
+    postgresql_where=text("data IS NOT NULL"),
+)
+
+ERASABLE_TABLES = (records.name, job_parts.name, holds.name, saved_columns.name)
 """Those with personal data. On PostgreSQL, such a column needs `SET STATISTICS 0`."""
 
 # The console's sessions, and the links that start one.

@@ -34,6 +34,7 @@ class BackgroundTasks:
             (self._seal, 0.5),
             (self._expire, 60.0),
             (service.decisions.forget_erased, 0.5),
+            (partial(service.decisions.reader.catch_up, self._stopping), 30.0),
             (self._dispatch, 0.0),
             (partial(service.verifier.run_next, self._stopping), 0.25),
             (self._dispatcher.renew_leases, service.settings.job_lease_seconds / 4),

@@ -52,7 +52,7 @@ def compare_cohorts(
     current = settle(request.current, model, caller, "current.")
     snapshot = service.decisions.snapshot(name)
     groups = {version.version: version.groups for version in model.versions}
-    return compare(snapshot.tables(baseline), snapshot.tables(current), groups)
+    return compare(snapshot.tables(baseline), snapshot.tables(current), groups, snapshot.pause)
 
 
 @use_case("investigate", "cohorts")

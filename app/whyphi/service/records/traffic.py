@@ -121,7 +121,8 @@ def view_traffic(
 
     baseline, current = _sides(snapshot, cohort, before, after)
     groups = {version.version: version.groups for version in model.versions}
-    found = compare(snapshot.tables(baseline.cohort), snapshot.tables(current.cohort), groups)
+    sides = snapshot.tables(baseline.cohort), snapshot.tables(current.cohort)
+    found = compare(*sides, groups, snapshot.pause)
     return Traffic(model, timeline, baseline, current, found)
 
 
