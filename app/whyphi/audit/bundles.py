@@ -22,6 +22,7 @@ from sqlalchemy import ColumnElement, select
 from whyphi.audit import periods
 from whyphi.audit.sealer import Sealer
 from whyphi.audit.seals import Seal
+from whyphi.plots import wording
 from whyphi.records.record import (
     ENVELOPE,
     JSON,
@@ -92,7 +93,7 @@ class BundleWriter:
             }
             pages = Environment(loader=PackageLoader("whyphi.audit"), autoescape=True)
             index = pages.get_template("bundle.html").render(
-                manifest, shown=self._shown, caution=CAUTION
+                manifest, shown=self._shown, with_data=with_data, caution=CAUTION, wording=wording
             )
             self._add(archive, "index.html", [index.encode()])
             signed = orjson.dumps({**manifest, "members": self._hashes}, option=orjson.OPT_INDENT_2)
