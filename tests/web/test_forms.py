@@ -173,6 +173,14 @@ def test_rows_with_different_predicted_classes_can_be_compared(any_server):
     assert new["output"] == one["output"]
 
 
+def test_a_comparison_shows_a_change_that_rounding_would_hide(any_server):
+    a, b = (
+        any_server.explain("credit", {**APPLICANT, "debt": x})["id"] for x in (852290.25, 852290.4)
+    )
+    page = Session(any_server).text("/console/compare", a=a, b=b)
+    assert {"852290.25", "852290.4"} <= set(re.findall(r">([\d.]+)<", page))
+
+
 def test_a_buttons_address_opens_its_page(any_server):
     session = Session(any_server)
     record = f"/console/explanations/{any_server.explain('credit', APPLICANT)['id']}"

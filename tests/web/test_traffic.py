@@ -73,6 +73,14 @@ def test_periods_are_by_the_time_of_the_decision_and_of_one_version(server):
         assert other.get(path + part).status_code == 403
 
 
+def test_one_decision_of_another_scale_does_not_take_over_the_timeline(any_server):
+    name, rows = fresh("loans"), credit().rows
+    register(any_server, name, credit())
+    ok(decide(any_server, name, rows[:40], NOON))
+    ok(decide(any_server, name, rows[:1], NOON + timedelta(hours=1), scale="probability"))
+    assert "<p>Mean log-odds" in Session(any_server).text(f"/console/traffic/{name}")
+
+
 def test_a_chart_of_a_sample_says_so_and_names_stay_text(any_server):
     name, session = fresh("awkward"), Session(any_server)
     register(any_server, name, awkward())

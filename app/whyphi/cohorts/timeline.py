@@ -73,7 +73,9 @@ def build_timeline(snapshot: Snapshot, cohort: Cohort, step: Step | None) -> Tim
     groups = {_moment(key): group for key, group in (summary.groups or {}).items()}
     if step is None and summary.count < FEWEST_DECISIONS * len(groups) / 2 and len(groups) > 2:
         return build_timeline(snapshot, cohort, "day")
-    basis = parts_of(groups[end - length])[0].basis
+    # A stray decision of another scale, alone in the last bar, must not hide the others' scores.
+    sizeable = (groups[at] for at in sorted(groups)[::-1] if groups[at].count >= FEWEST_DECISIONS)
+    basis = parts_of(next(sizeable, summary))[0].basis
     assert basis is not None
     count = max((end - min(groups)) // length, _BARS // 2)
     periods = [Period(end - n * length, end - (n - 1) * length) for n in range(count, 0, -1)]

@@ -37,7 +37,7 @@ def heat_map(
 
     It is a triangle, in which a name stands at the end of its line and the top of its column.
     """
-    title = f"Mean size of each pair's interaction in the {wording.quantity(importance.output)}"
+    title = f"Mean size of interactions in the {wording.quantity(importance.output)}"
     if not strengths.any():
         sheet = Sheet(48, overview_caption(importance), narrow=narrow)
         sheet.text(MARGIN, 15, title, max_width=sheet.right - MARGIN, quiet=True)

@@ -128,13 +128,14 @@ def player_value(
     values: Mapping[str, Cell],
     typical: Mapping[str, Cell],
     groups: Mapping[str, Sequence[str]],
+    digits: int = 6,
 ) -> str:
     if player in groups:
-        return ", ".join(f"{member} {cell(values[member])}" for member in groups[player])
+        return ", ".join(f"{member} {cell(values[member], digits)}" for member in groups[player])
     if player not in values:
         return "a group of features"
     usual = f" (typical: {cell(typical[player])})" if player in typical else ""
-    return cell(values[player]) + usual
+    return cell(values[player], digits) + usual
 
 
 def quantity(output: OutputLabel) -> str:
@@ -178,7 +179,7 @@ def rule(stated: DecisionRule) -> str:
     )
     return (
         f"Adverse where the {measure}{'' if target is None else f' of “{target}”'} is "
-        f"{relations[stated.at_cutoff != 'favourable']} {cell(stated.cutoff)}."
+        f"{relations[stated.at_cutoff != 'favourable']} {cell(stated.cutoff, 15)}."
     )
 
 

@@ -1,6 +1,8 @@
 """Two explanations side by side."""
 
-from whyphi.plots.wording import pair_up
+from functools import partial
+
+from whyphi.plots.wording import pair_up, player_value
 from whyphi.schemas.errors import Conflict, NotFound
 from whyphi.schemas.explanations import OutputLabel
 from whyphi.service import charts
@@ -35,6 +37,7 @@ async def compare(visit: Visit) -> Response:
         sides=(one, other),
         doubtful={},
         pairs=pair_up(one.explanation(), other.explanation()),
+        values_of=partial(_values, (one, other)),
         can_match={"a": _can_give(one, other), "b": _can_give(other, one)},
     )
 
@@ -66,6 +69,21 @@ async def _side(visit: Visit, name: str) -> RecordView:
     if (record_id := (await look_up(*visit.context, text)).record_id) is None:
         raise NotFound(f"{name.upper()}: No one explanation has the id “{text.strip()}”.")
     return await view_record(*visit.context, record_id)
+
+
+def _values(sides: tuple[RecordView, RecordView], player: str) -> list[str]:
+    """A player's value on each side, in full if rounding would hide that they differ."""
+
+    def worded(digits: int) -> list[str]:
+        return [
+            player_value(player, side.explanation().explained, {}, side.version.groups, digits)
+            if player in side.explanation().phi
+            else "\N{EN DASH}"
+            for side in sides
+        ]
+
+    short, full = worded(6), worded(15)
+    return full if len(set(short)) < len(set(full)) else short
 
 
 def _can_give(view: RecordView, other: RecordView) -> bool:
