@@ -26,7 +26,6 @@ from whyphi.service.credentials import (
     stored_secret,
     trusted_keys,
 )
-from whyphi.service.credentials import new_key as new_key
 from whyphi.service.rate_limits import RateLimiter
 from whyphi.service.settings import Settings
 from whyphi.service.thread_pools import Parameters, PoolName, Result, open_pools

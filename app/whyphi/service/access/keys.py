@@ -11,7 +11,8 @@ from whyphi.records.search import StoredRow
 from whyphi.records.trace import current_trace
 from whyphi.schemas.errors import NotFound, Unauthorized
 from whyphi.schemas.keys import Caller, Key, KeyList, KeyRequest, KeyTerms, NewKey, RateLimit
-from whyphi.service.core import Service, new_key, use_case
+from whyphi.service.core import Service, use_case
+from whyphi.service.credentials import new_key
 from whyphi.store.ids import created_at, new_id, now
 from whyphi.store.tables import keys
 
