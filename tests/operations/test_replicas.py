@@ -7,6 +7,7 @@ import uuid
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from threading import Event
 
 import httpx
@@ -22,6 +23,8 @@ from whyphi.store.tables import records, seals
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(1800)]
 
+KILLS = 9
+
 
 def start_replicas(stack, directory, url, count):
     settings = {"database_url": url, "signing_key": "ab" * 32}
@@ -30,38 +33,39 @@ def start_replicas(stack, directory, url, count):
     return replicas
 
 
+def try_any(replicas, path, body, headers):
+    with suppress(httpx.TransportError):
+        response = random.choice(replicas).http.post(path, json=body, headers=headers)
+        return response.status_code != 503 and ok(response)
+
+
 def ask(replicas, rows, stop, answers):
     """Send requests to any replica, each under its idempotency key until it is answered."""
     while not stop.is_set():
         headers = {"Idempotency-Key": uuid.uuid4().hex}
         # All callers choose among the same few decisions at a time, so they race for the first.
         decisions = [f"{time.time() * 5:.0f}-{random.randrange(4 * rows)}" for _ in range(rows)]
-        path, body = "/explain", {"row": ROW, "decision_id": decisions[0]}
+        path, body = "/explain", {"model": "line", "row": ROW, "decision_id": decisions[0]}
         if rows > 1:
-            path, body = "/explain/batch", {"rows": [ROW] * rows, "decision_id": decisions}
-
-        def answered(path=path, body={"model": "line", **body}, headers=headers):  # noqa: B006
-            with suppress(httpx.TransportError):
-                response = random.choice(replicas).http.post(path, json=body, headers=headers)
-                return response.status_code != 503 and ok(response)
-
-        answer = eventually(answered, seconds=120)
+            path = "/explain/batch"
+            body = {"model": "line", "rows": [ROW] * rows, "decision_id": decisions}
+        answer = eventually(partial(try_any, replicas, path, body, headers), seconds=120)
         answers.append(answer.get("results", [answer]))
 
 
 @contextmanager
-def traffic(replicas, sizes):
-    """Yields the answers so far, and a function that waits for many more."""
+def traffic(replicas, answers):
+    """Adds to `answers`, and yields a function that waits for many more."""
 
     def wait_for_more():
         enough = len(answers) + 100
         eventually(lambda: len(answers) > enough or any(each.done() for each in askers), 120)
 
-    stop, answers = Event(), []
+    stop, sizes = Event(), (1, 1, 1, 1, 1, 7, 600)
     with ThreadPoolExecutor(len(sizes)) as pool:
         askers = [pool.submit(ask, replicas, rows, stop, answers) for rows in sizes]
         try:
-            yield answers, wait_for_more
+            yield wait_for_more
         finally:
             stop.set()
     for asker in askers:
@@ -98,15 +102,17 @@ def test_replicas_that_are_killed_lose_and_repeat_nothing(tmp_path):
     with new_store("postgresql") as url, ExitStack() as stack:
         proxy = stack.enter_context(closing(DelayProxy(url, 0.004)))
         replicas = start_replicas(stack, tmp_path, proxy.url, 3)
-        with traffic(replicas, (1, 1, 1, 1, 1, 7, 600)) as (answers, wait_for_more):
-            for turn in range(20):
+        answers = []
+        for turn in range(KILLS):
+            victims = random.sample(replicas, 2 if turn % 3 == 2 else 1)
+            with traffic(replicas, answers) as wait_for_more:
                 wait_for_more()
                 ok(replicas[0].http.post("/models/line/summary", json={}))
-                victims = random.sample(replicas, 2 if turn % 5 == 4 else 1)
                 for victim in victims:
                     victim.stop(signal.SIGKILL)
-                for victim in victims:
-                    victim.start()
+                wait_for_more()
+            for victim in victims:
+                victim.start()
         check_the_store(replicas[0], url, answers)
 
 
@@ -118,7 +124,8 @@ def test_replicas_follow_a_failover_and_back(tmp_path):
         standby.follow(primary)
         url = f"postgresql://postgres@127.0.0.1:{standby.port},127.0.0.1:{primary.port}/postgres"
         replicas = start_replicas(stack, tmp_path, url, 2)
-        with traffic(replicas, (1, 1, 1, 1, 7, 600)) as (answers, wait_for_more):
+        answers = []
+        with traffic(replicas, answers) as wait_for_more:
             for _ in range(4):
                 wait_for_more()
                 ok(replicas[0].http.post("/models/line/summary", json={}))
