@@ -133,7 +133,7 @@ class JobRun:
 
     def task(self, block: Block, config: WorkerConfig) -> Task:
         if self.last_turn == 0:
-            with self.lease.write(self._database, status="running"):
+            with self.lease.write(self._database, alone=False, status="running"):
                 pass
         self.last_turn = time.monotonic()
         work = block.hybrids or (dict(self._sums) if block.needs_sums else {})
@@ -210,7 +210,7 @@ class JobRun:
         self._done += hybrids.stop - hybrids.start
         if self._failed_row != row and time.monotonic() > self._saved_at + _CHECKPOINT_SECONDS:
             data = orjson.dumps(list(self._sums.items()), default=tuple)
-            with self.lease.write(self._database, **self._progress()) as connection:
+            with self.lease.write(self._database, alone=False, **self._progress()) as connection:
                 job_store.wipe(connection, job_store.parts_of(self._job.id, "sums"))
                 job_store.add_part(connection, self._job.id, "sums", data, row)
             self._saved_at = time.monotonic()
@@ -221,7 +221,9 @@ class JobRun:
             self._done = rows_done
         errors = block.chunk.parsed.errors
         erased = [records[row].id for row in errors if errors[row].code == ERASED_ROW.code]
-        with self.lease.write(self._database, rows_done=rows_done, **self._progress()) as store:
+        may_erase = bool(erased) or job.kind == "backtest" or rows_done == job.rows
+        progress = {"rows_done": rows_done, **self._progress()}
+        with self.lease.write(self._database, alone=may_erase, **progress) as store:
             if job.kind == "backtest":  # a decision may have expired since the job began
                 erased += orphans(store, records)
             repeats = insert_marking_repeats(store, records)
