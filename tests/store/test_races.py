@@ -5,8 +5,10 @@ import os
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
+from hashlib import sha256
 from threading import Event
 
+import msgspec
 import orjson
 import pytest
 from alembic import command
@@ -24,26 +26,48 @@ from whyphi.audit.verification import Walk, plan_walk
 from whyphi.records.acts import SERVICE
 from whyphi.records.appending import BatchPart, append, insert_marking_repeats
 from whyphi.records.erasure import being_stored, blank, erase, expire, place_hold
-from whyphi.records.record import IdHasher, Record, insert_records, salted
+from whyphi.records.record import (
+    COLUMNS,
+    IdHasher,
+    Packed,
+    Record,
+    Shared,
+    hash_payload,
+    insert_records,
+    pack,
+    salted,
+)
 from whyphi.records.recorder import AlreadyRecorded, Recorder
 from whyphi.schemas.audit import HoldRequest, VerificationRequest
 from whyphi.schemas.errors import Conflict
 from whyphi.store import ids
+from whyphi.store.blobs import put_blob
 from whyphi.store.database import Database
 from whyphi.store.tables import has_hash, models, records, seals
 from whyphi.store.upgrade import _config, upgrade
 
 HASHER = IdHasher(b"secret")
 KEY = Ed25519PrivateKey.generate()
+SHARED = msgspec.json.encode(
+    Shared({}, False, {}, None, "raw", "", [], [], [], None, None, None, None, {})
+)
 
 
 def record(decision=None, subject=None, **fields):
-    answer = {"warnings": [], "repeat_of": None, "decision_id": decision, "subject_id": subject}
-    answer["derived_from"] = fields.get("derived_from")
-    payload = salted({"answer": answer, "request": {}})
+    row = Packed(sha256(SHARED).digest(), b"{}", 0, decision, subject, fields.get("derived_from"))
+    row.prediction, salt = 1.0, os.urandom(16)
+    payload = hash_payload(salt, pack(row)), salt, pack(row)
     hashes = HASHER.decision(decision), HASHER.subject(subject)
     made = Record(ids.row_id(ids.new_id(), 0), "explanation", "admin", "m", 1, None, *payload)
-    return made._replace(decision_hash=hashes[0], subject_hash=hashes[1], **fields)
+    return made._replace(decision_hash=hashes[0], subject_hash=hashes[1], shared=SHARED, **fields)
+
+
+def earlier_record(decision=None, **fields):
+    """With a payload in JSON, as stores of revisions 2 and 4 have."""
+    answer = {"decision_id": decision, "subject_id": None, "derived_from": None}
+    digest, salt, payload = salted({"answer": answer, "request": {}})
+    made = record(decision, **fields)
+    return made._replace(payload_hash=digest, salt=salt, payload=payload, shared=None)
 
 
 class Replica:
@@ -98,6 +122,7 @@ def replicas(tmp_path):
     with new_store("postgresql") as url, ExitStack() as stack:
         made = [Replica(tmp_path / name, url, stack) for name in ("one", "two")]
         upgrade(made[0].database)
+        put_blob(made[0].database, SHARED)
         yield made
 
 
@@ -218,7 +243,7 @@ def test_only_one_record_of_a_decision_is_its_first(replicas, commits):
     with in_flight(one.database, rival, commits=commits):
         done = two.recorder.submit([record("other"), mine, again])
         until_waiting(one.database)
-    marked = {record_id: answer["repeat_of"] for record_id, answer in done.result().items()}
+    marked = {record_id: row.repeat_of for record_id, row in done.result().items()}
     assert marked == ({mine.id: rival.id, again.id: rival.id} if commits else {again.id: mine.id})
 
 
@@ -276,7 +301,7 @@ def test_cohorts_and_exports_miss_no_record_that_commits_out_of_order(server, tm
     first = server.explain(name, APPLICANT)
     with closing(Database(tmp_path, server.settings["database_url"])) as database:
         with database.read() as connection:
-            row = connection.execute(select(*records.c[Record._fields]).filter_by(id=first["id"]))
+            row = connection.execute(select(*records.c[COLUMNS]).filter_by(id=first["id"]))
             late = Record(*row.one())._replace(id=ids.row_id(ids.new_id(), 0))
         with in_flight(database, late):
             last = server.explain(name, APPLICANT)
@@ -296,7 +321,7 @@ def test_cohorts_and_exports_miss_no_record_that_commits_out_of_order(server, tm
 def test_an_earlier_store_carries_on(tmp_path, database_url, revision):
     with ExitStack() as stack:
         replica, config = Replica(tmp_path / "one", database_url, stack), _config()
-        old = [record("d", idempotency_hash=b"key"), record("d"), record()]
+        old = [earlier_record("d", idempotency_hash=b"key"), earlier_record("d"), earlier_record()]
         with replica.database.write() as connection:
             config.attributes["connection"] = connection
             command.upgrade(config, revision)
@@ -307,7 +332,7 @@ def test_an_earlier_store_carries_on(tmp_path, database_url, revision):
 
         upgrade(replica.database)
         [repeat] = replica.commit(record("d"), record("e")).values()
-        assert repeat["repeat_of"] == old[0].id
+        assert repeat.repeat_of == old[0].id
         with pytest.raises(AlreadyRecorded):
             replica.commit(record(idempotency_hash=b"key"))
         replica.sealer.seal_pending()
