@@ -11,6 +11,7 @@ from whyphi.shapley.native.compiled import compiled, subroutine
 
 LEAF = -1
 
+_FEW = 4  # values, which are quicker to compare one by one than as a word
 _PAIRS = 1024
 _MIN_SWEPT_ROWS = 128  # fewer don't repay a visit to every node
 _MAX_SWEPT_NODES = 255  # so that a byte tells them apart
@@ -67,6 +68,24 @@ def goes_left(forest: Forest, node: int | np.uint32, value: float) -> bool:
         return False
     code = int(value)
     return bool((forest.category_words[start + (code >> 5)] >> (code & 31)) & 1)
+
+
+@subroutine(forceinline=True)
+def which_go_left(
+    forest: Forest, node: int | np.uint32, values: Floats, wanted: np.uint64
+) -> np.uint64:
+    """Bit i says if values[i] goes left, at least for the bits that are `wanted`."""
+    threshold = forest.threshold[node]
+    if simd.count_bits(wanted) > _FEW and not (has_categories(forest, node) or np.isnan(threshold)):
+        if forest.missing_left[node]:
+            return np.uint64(~simd.above(values, threshold))
+        return np.uint64(simd.at_most(values, threshold))
+    word = np.uint64(0)
+    while wanted:
+        bit = simd.lowest_bit(wanted)
+        wanted = simd.without_lowest_bit(wanted)
+        word |= np.uint64(goes_left(forest, node, values[bit])) << bit
+    return word
 
 
 class _Pairs(NamedTuple):

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from whyphi.shapley.arrays import Floats, Integers
-from whyphi.shapley.forest import LEAF, Forest, goes_left, has_categories
+from whyphi.shapley.forest import LEAF, Forest, which_go_left
 from whyphi.shapley.mixtures.design import MAX_BITS
 from whyphi.shapley.mixtures.table import Mixtures, cell
 from whyphi.shapley.native import simd
@@ -195,7 +195,8 @@ def _split_cubes(
     column = forest.column[node]
     size = mixtures.design.sizes[column]
     for pattern in range(1 << size):
-        lefts[pattern] = _go_left(forest, node, block.values[block.first_pattern[column] + pattern])
+        values = block.values[block.first_pattern[column] + pattern]
+        lefts[pattern] = which_go_left(forest, node, values, ~np.uint64(0))
     split[0, _ROWS], split[0, _FROM_X], split[0, _FROM_Z], split[0, 3] = everyone, 0, 0, 0
     n_split = 1
     for place in range(size - 1, -1, -1):
@@ -221,19 +222,6 @@ def _split_cubes(
     for index in range(n_split):
         split[index, 3] = lefts[split[index, 3]]
     return n_split, n_players
-
-
-@compiled(_nrt=False, forceinline=True)
-def _go_left(forest: Forest, node: int, values: Floats) -> np.uint64:
-    threshold = forest.threshold[node]
-    if has_categories(forest, node) or np.isnan(threshold):
-        word = np.uint64(0)
-        for row in range(WORD):
-            word |= np.uint64(goes_left(forest, node, values[row])) << np.uint64(row)
-        return word
-    if forest.missing_left[node]:
-        return np.uint64(~simd.above(values, threshold))
-    return np.uint64(simd.at_most(values, threshold))
 
 
 @compiled(_nrt=False, forceinline=True)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from whyphi.shapley.arrays import Flags, Floats, Indices, Integers
-from whyphi.shapley.forest import LEAF, Forest, goes_left, has_categories
+from whyphi.shapley.forest import LEAF, Forest, goes_left, which_go_left
 from whyphi.shapley.game import EncodedBackground
 from whyphi.shapley.native import simd
 from whyphi.shapley.native.compiled import compiled, subroutine
@@ -22,7 +22,6 @@ from whyphi.shapley.tree.layout import NO_PARENT, TreeLayout
 from whyphi.shapley.tree.leaf import CONSTANTS, MAX_SLOTS, gain_shares
 
 _NODES_AHEAD = 16
-_FEW = 4  # references, which are quicker to compare one by one than as a word
 
 # A node at which some references leave the row. The child that the row takes is visited first.
 _FORK = np.dtype(
@@ -126,7 +125,7 @@ def _walk(
             _prefetch(forest, np.int32(node + _NODES_AHEAD))
             column = np.uint32(forest.column[node])
             player = np.uint32(player_of_column[column])
-            go_left = _go_left(forest, node, columns[column], alive)
+            go_left = which_go_left(forest, node, columns[column], alive)
             # All ones or all zeros, since the processor would guess a branch wrong half the time.
             row_left = np.uint64(0) - np.uint64(goes_left(forest, node, row[column]))
             leaving = alive & (go_left ^ row_left) & ~references_failed[player]
@@ -182,22 +181,6 @@ def _prefetch(forest: Forest, node: np.int32) -> None:
     simd.prefetch(forest.column, node)
     simd.prefetch(forest.missing_left, node)
     simd.prefetch(forest.value, node * forest.value.shape[1])
-
-
-@subroutine(forceinline=True)
-def _go_left(forest: Forest, node: np.uint32, values: Floats, wanted: np.uint64) -> np.uint64:
-    """Bit i says if values[i] goes left, at least for the bits that are `wanted`."""
-    threshold = forest.threshold[node]
-    if simd.count_bits(wanted) > _FEW and not (has_categories(forest, node) or np.isnan(threshold)):
-        if forest.missing_left[node]:
-            return np.uint64(~simd.above(values, threshold))
-        return np.uint64(simd.at_most(values, threshold))
-    word = np.uint64(0)
-    while wanted:
-        bit = simd.lowest_bit(wanted)
-        wanted = simd.without_lowest_bit(wanted)
-        word |= np.uint64(goes_left(forest, node, values[bit])) << bit
-    return word
 
 
 @compiled(_nrt=False, inline="always")
