@@ -56,6 +56,16 @@ def test_forests_route_hybrids_with_gaps_categories_and_any_number_of_players(n_
     assert_scores_hybrids(question, row, np.sort(rng.integers(3, size=count)), coalitions)
 
 
+@pytest.mark.parametrize("n_columns", [8, 90])
+def test_forests_route_many_runs_that_each_fix_other_players(n_columns):
+    rng = np.random.default_rng(0)
+    question = Question(random_forest(rng, n_columns, 25, 9), random_rows(rng, 150, n_columns))
+    references = np.repeat(np.arange(150), rng.choice([1, 3, 40, 513, 700], 150))
+    chances = rng.choice([0, 0.5, 0.5, 1], (150, n_columns))[references]
+    row = random_rows(rng, 1, n_columns)[0]
+    assert_scores_hybrids(question, row, references, rng.random(chances.shape) < chances)
+
+
 @pytest.mark.parametrize("make", HEADS)
 def test_no_hybrids_give_no_outputs(make):
     game = Question(make(np.random.default_rng(0), 3, 1), np.zeros((1, 3))).game(np.ones(3))

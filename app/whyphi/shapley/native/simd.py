@@ -68,6 +68,8 @@ def _operation(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], A
             lambda typing, first: (signature, generate),
             lambda typing, first, second: (signature, generate),
             lambda typing, first, second, third: (signature, generate),
+            lambda typing, first, second, third, fourth: (signature, generate),
+            lambda typing, first, second, third, fourth, fifth: (signature, generate),
         ]
         return intrinsic(by_count[len(arguments)])
 
@@ -161,8 +163,8 @@ def _add(builder: Any, address: Any, vector: Any) -> None:
     builder.store(builder.fadd(builder.load(address, align=8), vector), address, align=8)
 
 
-def _row(builder: Any, vectors: Any, index: Any) -> Any:
-    return _address(builder, vectors, builder.mul(index, index.type(LANES)), _FLOATS)
+def _row(builder: Any, vectors: Any, index: Any, vector_type: Any = _FLOATS) -> Any:
+    return _address(builder, vectors, builder.mul(index, index.type(LANES)), vector_type)
 
 
 @_operation(_vector, types.float64[:, ::1], types.int64)
@@ -222,5 +224,73 @@ def store_at(builder: Any, array: Any, start: Any, vector: Any) -> None:
 @_operation(_vector, _vector, types.float64, _vector)
 def add_scaled(builder: Any, total: Any, factor: Any, vector: Any) -> Any:
     """total + factor * vector."""
-    scaled = builder.fmul(_repeat(builder, factor, _FLOATS), vector, flags=["contract"])
-    return builder.fadd(total, scaled, flags=["contract"])
+    return _multiply_add(builder, total, _repeat(builder, factor, _FLOATS), vector)
+
+
+def _multiply_add(builder: Any, total: Any, first: Any, second: Any) -> Any:
+    return builder.fadd(total, builder.fmul(first, second, flags=["contract"]), flags=["contract"])
+
+
+multiply_add = _operation(_vector, _vector, _vector, _vector)(_multiply_add)
+
+
+@_operation(types.float64, _vector)
+def total(builder: Any, vector: Any) -> Any:
+    """The sum of the lanes."""
+    while (half := vector.type.count // 2) > 0:
+        kind = ir.VectorType(ir.IntType(32), half)
+        halves = (kind(list(range(start, start + half))) for start in (0, half))
+        vector = builder.fadd(*(builder.shuffle_vector(vector, vector, each) for each in halves))
+    return builder.extract_element(vector, ir.IntType(32)(0))
+
+
+@_operation(types.void, types.uint64[:, ::1], types.int64, types.int64, types.int64)
+def intersect(builder: Any, words: Any, target: Any, first: Any, second: Any) -> None:
+    """words[target] = words[first] & words[second], for an (n, LANES) array."""
+    kind = ir.VectorType(ir.IntType(WORD), LANES)
+    rows = [_row(builder, words, index, kind) for index in (target, first, second)]
+    builder.store(builder.and_(*(builder.load(row, align=8) for row in rows[1:])), rows[0], align=8)
+
+
+# A tile is LANES vectors that stay in registers. Each vector has a flat position in an array: the
+# first's is `start`, and the others follow at a `stride`.
+_tile = types.UniTuple(_vector, LANES)
+
+
+def _positions(builder: Any, start: Any, stride: Any) -> list[Any]:
+    return [builder.add(start, builder.mul(stride, stride.type(row))) for row in range(LANES)]
+
+
+@_operation(_tile)
+def zero_tile(builder: Any) -> Any:
+    return ir.ArrayType(_FLOATS, LANES)(None)
+
+
+@_operation(types.void, types.float64[:, ::1], types.int64, types.int64, _tile)
+def add_tile(builder: Any, array: Any, start: Any, stride: Any, tile: Any) -> None:
+    """Add each of the tile's vectors to the array, at its position."""
+    for row, position in enumerate(_positions(builder, start, stride)):
+        _add(builder, _address(builder, array, position, _FLOATS), builder.extract_value(tile, row))
+
+
+@_operation(_tile, _tile, types.float64[:, ::1], types.int64, types.int64, _vector)
+def add_outer(builder: Any, tile: Any, array: Any, start: Any, stride: Any, vector: Any) -> Any:
+    """To each of the tile's vectors, add `vector` times the array's number at its position."""
+    for row, position in enumerate(_positions(builder, start, stride)):
+        factor = _repeat(builder, builder.load(builder.gep(array, [position])), _FLOATS)
+        added = _multiply_add(builder, builder.extract_value(tile, row), factor, vector)
+        tile = builder.insert_value(tile, added, row)
+    return tile
+
+
+@_operation(_tile, _tile, types.uint64[:, ::1], types.int64, types.float64)
+def add_where(builder: Any, tile: Any, words: Any, index: Any, value: Any) -> Any:
+    """Add the value to the tile's number i if bit i of words.flat[index] is set."""
+    address = _address(builder, words, index, ir.IntType(8))
+    for row in range(LANES):
+        byte = builder.load(builder.gep(address, [index.type(row)]))
+        flags = builder.bitcast(byte, ir.VectorType(ir.IntType(1), LANES))
+        vector = builder.extract_value(tile, row)
+        added = builder.fadd(vector, _repeat(builder, value, _FLOATS))
+        tile = builder.insert_value(tile, builder.select(flags, added, vector), row)
+    return tile
