@@ -122,15 +122,20 @@ def _hybrids(differs: Flags, references: Integers, span: _Span) -> tuple[Integer
         start, stop = span.edges[index], span.edges[index + 1]
         for hybrid in range(start, stop):
             chosen[hybrid] = references[owner]
-        # A strip at a time, which stays in the cache while each player's column is written.
+        # Each strip starts as a copy of the one before, from which few players' columns differ.
         for first in range(start, stop, _HYBRIDS_PER_STRIP):
             strip = coalitions[first : min(first + _HYBRIDS_PER_STRIP, stop)]
+            cells, before = strip.ravel(), coalitions[max(first - _HYBRIDS_PER_STRIP, 0) :].ravel()
+            for cell in range(len(cells) if first > start else 0):
+                cells[cell] = before[cell]
             mask, place = span.masks[index] + first - start, 0
+            changing = (mask - _HYBRIDS_PER_STRIP) ^ (mask + _HYBRIDS_PER_STRIP - 1)
             for player in range(differs.shape[1]):
                 bit = np.int64(differs[owner, player]) << place
                 place += differs[owner, player]
-                for hybrid in range(len(strip)):
-                    strip[hybrid, player] = (mask + hybrid) & bit
+                if first == start or _HYBRIDS_PER_STRIP <= bit <= changing:
+                    for hybrid in range(len(strip)):
+                        strip[hybrid, player] = (mask + hybrid) & bit
     return chosen, coalitions
 
 
