@@ -149,6 +149,23 @@ def test_95_percent_intervals_hold(name, n_players, n_references, cap, tolerance
     assert 0.93 <= np.mean(covered) <= 0.98
 
 
+def test_a_cheap_game_keeps_the_triples_only_if_they_cut_its_error():
+    def smooth(rows):
+        return rows[:, :3].prod(axis=1) + np.tanh(rows.sum(axis=1)) / 10
+
+    def rough(rows):
+        return np.sin(50 * rows.sum(axis=1))
+
+    for predict, keeps in [(smooth, True), (rough, False)]:
+        question = Question(11, 30, levels=1000, predict=predict)
+        game, truth = question.game(), question.truth()
+        budgets = [Budget(12_000, None, seed) for seed in range(60)]
+        cheap = [ESTIMATORS["kernel"].solve(game._replace(is_cheap=True), each) for each in budgets]
+        assert (cheap[0].phi == ESTIMATORS["kernel"].solve(game, budgets[0]).phi).all() == keeps
+        covered = [np.abs(each.phi - truth) <= 1.96 * each.standard_error for each in cheap]
+        assert 0.93 <= np.mean(covered) <= 0.98
+
+
 @every_estimator
 def test_stops_at_a_tolerance_or_says_that_it_did_not(name):
     question = Question(8, 3000)

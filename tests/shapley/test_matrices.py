@@ -1,7 +1,14 @@
 import numpy as np
 import pytest
 
-from whyphi.shapley.native.matrices import add_product, invert, padded_zeros
+from whyphi.shapley.native.matrices import (
+    add_product,
+    dot_rows,
+    invert,
+    padded_zeros,
+    quadratic_forms,
+    weighted_gram,
+)
 
 
 def padded(values):
@@ -10,15 +17,27 @@ def padded(values):
     return matrix
 
 
-@pytest.mark.parametrize("n_rows", [1, 2, 3, 4, 9])
+@pytest.mark.parametrize("n_rows", [1, 7, 8, 9, 20])
 @pytest.mark.parametrize(("depth", "width"), [(1, 1), (64, 8), (150, 19)])
-def test_a_product_is_added_to_the_target_and_to_nothing_beyond_it(n_rows, depth, width):
+def test_a_product_is_added_to_the_target_and_to_nothing_beyond_its_padding(n_rows, depth, width):
     rng = np.random.default_rng(0)
-    left, right = rng.normal(size=(n_rows + 2, depth + 3)), rng.normal(size=(depth, width))
-    target = padded(np.ones((n_rows + 3, width)))
-    add_product(target[:n_rows], left, padded(right))
-    expected = np.vstack([left[:n_rows, :depth] @ right, np.zeros((3, width))]) + 1
+    left, right = rng.normal(size=(n_rows, depth + 3)), rng.normal(size=(depth, width))
+    target = padded(np.ones((n_rows + 11, width)))
+    add_product(target[:n_rows], padded(left), padded(right))
+    expected = np.vstack([left[:, :depth] @ right, np.zeros((11, width))]) + 1
     np.testing.assert_allclose(target, padded(expected), atol=1e-12)
+
+
+@pytest.mark.parametrize(("n_rows", "width"), [(1, 1), (8, 8), (65, 9), (150, 43)])
+def test_symmetric_products_match_numpy(n_rows, width):
+    rng = np.random.default_rng(0)
+    matrix, weights = padded(rng.normal(size=(n_rows, width))), rng.random(n_rows)
+    gram, forms = padded_zeros(matrix.shape[1], width), np.empty(n_rows)
+    weighted_gram(gram, matrix, weights)
+    np.testing.assert_allclose(gram, matrix.T * weights @ matrix, atol=1e-12)
+    quadratic_forms(matrix, gram, padded_zeros(8, width), forms)
+    np.testing.assert_allclose(forms, (matrix @ gram * matrix).sum(axis=1))
+    assert dot_rows(matrix, n_rows - 1, gram, 0) == pytest.approx(matrix[-1] @ gram[0])
 
 
 @pytest.mark.parametrize("size", [1, 7, 8, 60])

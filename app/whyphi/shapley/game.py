@@ -35,6 +35,7 @@ class Game(NamedTuple):
     reference_outputs: Floats  # (references,)
     # Is shown the references, coalitions and (2, n) outputs of an estimator's complementary draws.
     observe: Callable[[Integers, Flags, Floats], None] | None = None
+    is_cheap: bool = False  # a hybrid takes less time to evaluate than to fit a large surrogate to
 
 
 class Budget(NamedTuple):

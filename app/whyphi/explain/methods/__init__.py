@@ -11,7 +11,7 @@ RECIPES: dict[Method, Recipe] = {
     "tree": over_members(closed_forms.TREE, [closed_forms.LINEAR]),
     "quadrature": over_members(closed_forms.QUADRATURE, [closed_forms.LINEAR, closed_forms.TREE]),
     "exact": games.ENUMERATION,
-    "kernel": games.estimator_recipe(ESTIMATORS["kernel"], version=3),
+    "kernel": games.estimator_recipe(ESTIMATORS["kernel"], version=4),
     "permutation": games.estimator_recipe(ESTIMATORS["permutation"], version=2),
     "sampling": games.estimator_recipe(ESTIMATORS["sampling"], version=2),
     "deep": networks.DEEP,

@@ -8,7 +8,7 @@ import numpy as np
 
 from whyphi.explain.methods.recipe import Recipe, RowSolver, SolverContext
 from whyphi.models.links import Link, LinkKind
-from whyphi.models.model import BlackBox, OffsetForest
+from whyphi.models.model import BlackBox, OffsetForest, forest_of
 from whyphi.models.sums import PlainHead, Sum, count_scores
 from whyphi.schemas.base import Label
 from whyphi.shapley import enumeration
@@ -86,7 +86,11 @@ class GameSolver(RowSolver):
 
         differs = np.zeros((len(rows), n_players), np.bool_)
         mark_differences(own[None], rows, self._read, player_of_column, differs)
-        return Game(evaluate, differs, weights, prediction, self._context.reference_outputs)
+        outputs, is_cheap = (
+            self._context.reference_outputs,
+            bool(forest_of(self._context.scorer.head)),
+        )
+        return Game(evaluate, differs, weights, prediction, outputs, is_cheap=is_cheap)
 
     def solve_mixed(self, mixtures: Mixtures, prediction: float, budget: Budget) -> Solution:
         return self._solve(self.mixed_game(mixtures, prediction), budget)

@@ -1,65 +1,101 @@
 """Arithmetic on matrices so small that a call to BLAS, or a loop's set-up, would be most of it.
 
-Rows are padded with zeros to a whole number of vectors: see `padded_zeros`.
+Every matrix must come from `padded_zeros`, since whole vectors and tiles are read and written.
 """
+
+from typing import Any
 
 import numpy as np
 
 from whyphi.shapley.arrays import Floats
 from whyphi.shapley.native import simd
-from whyphi.shapley.native.compiled import compiled
+from whyphi.shapley.native.compiled import compiled, subroutine
+from whyphi.shapley.native.simd import LANES
 
-_ROWS_AT_ONCE = 4  # whose sums are held in registers
-_DEPTH_AT_ONCE = 64  # rows of the right factor, which then stay in the cache
+_DEPTH_AT_ONCE = 64  # rows of a factor, which then stay in the cache
 
 
 @compiled()
 def padded_zeros(n_rows: int, n_columns: int) -> Floats:
-    return np.zeros((n_rows, (n_columns + simd.LANES - 1) // simd.LANES * simd.LANES))
+    """Zeros that fill whole tiles. The shape counts the added columns, but not the added rows."""
+    return np.zeros((-(-n_rows // LANES) * LANES, -(-n_columns // LANES) * LANES))[:n_rows]
 
 
-@compiled(_nrt=False, forceinline=True)
+@subroutine(forceinline=True)
 def add_row(target: Floats, row: int, factor: float, source: Floats, other: int) -> None:
     """target[row] += factor * source[other], over the target's width."""
-    width, stride = target.shape[1] // simd.LANES, source.shape[1] // simd.LANES
+    width, stride = target.shape[1] // LANES, source.shape[1] // LANES
     for vector in range(width):
         scaled = simd.add_scaled(simd.zeros(), factor, simd.load(source, other * stride + vector))
         simd.add_to(target, row * width + vector, scaled)
 
 
-@compiled(_nrt=False, forceinline=True, fastmath={"reassoc", "contract"})
-def dot(first: Floats, second: Floats) -> float:
-    """Over the first's length."""
-    total = 0.0
-    for index in range(len(first)):
-        total += first[index] * second[index]
-    return total
+@compiled(_nrt=False, forceinline=True)
+def dot_rows(first: Floats, row: int, second: Floats, other: int) -> float:
+    """first[row] @ second[other], for matrices of one width."""
+    width, sums = first.shape[1] // LANES, simd.zeros()
+    for vector in range(width):
+        left = simd.load(first, row * width + vector)
+        sums = simd.multiply_add(sums, left, simd.load(second, other * width + vector))
+    return float(simd.total(sums))
+
+
+@subroutine(forceinline=True)
+def _multiply(
+    tile: Any, left: Floats, row: int, right: Floats, vector: int, start: int, stop: int
+) -> Any:
+    """Add to a tile the part of left @ right at this row and vector, for a range of depths."""
+    stride, width = left.shape[1], right.shape[1] // LANES
+    for depth in range(start, stop):
+        part = simd.load(right, depth * width + vector)
+        tile = simd.add_outer(tile, left, row * stride + depth, stride, part)
+    return tile
 
 
 @compiled(_nrt=False)
 def add_product(target: Floats, left: Floats, right: Floats) -> None:
-    """target += left @ right. `left` needs no padding, and may have rows and columns to spare."""
-    width, last = target.shape[1] // simd.LANES, len(target) - 1
-    for start in range(0, len(right), _DEPTH_AT_ONCE):
-        depths = range(np.uint64(start), np.uint64(min(start + _DEPTH_AT_ONCE, len(right))))
-        for row in range(0, len(target), _ROWS_AT_ONCE):
-            one, two = left[row], left[min(row + 1, last)]
-            three, four = left[min(row + 2, last)], left[min(row + 3, last)]
-            for vector in range(width):
-                first = second = third = fourth = simd.zeros()
-                for depth in depths:
-                    part = simd.load(right, np.int64(depth) * width + vector)
-                    first = simd.add_scaled(first, one[depth], part)
-                    second = simd.add_scaled(second, two[depth], part)
-                    third = simd.add_scaled(third, three[depth], part)
-                    fourth = simd.add_scaled(fourth, four[depth], part)
-                simd.add_to(target, row * width + vector, first)
-                if row + 1 <= last:
-                    simd.add_to(target, (row + 1) * width + vector, second)
-                if row + 2 <= last:
-                    simd.add_to(target, (row + 2) * width + vector, third)
-                if row + 3 <= last:
-                    simd.add_to(target, (row + 3) * width + vector, fourth)
+    """target += left @ right. `left` may have columns to spare."""
+    width = target.shape[1]
+    for row in range(0, len(target), LANES):
+        for vector in range(width // LANES):
+            tile = _multiply(simd.zero_tile(), left, row, right, vector, 0, len(right))
+            simd.add_tile(target, row * width + vector * LANES, width, tile)
+
+
+@compiled(_nrt=False)
+def weighted_gram(target: Floats, matrix: Floats, weights: Floats) -> None:
+    """Turn square zeros into matrix.T @ diag(weights) @ matrix. Half of it is mirrored."""
+    width = matrix.shape[1]
+    for first in range(0, len(matrix), _DEPTH_AT_ONCE):
+        some = weights[first : first + _DEPTH_AT_ONCE]
+        for row in range(0, width, LANES):
+            for vector in range(row // LANES, width // LANES):
+                tile = simd.zero_tile()
+                for depth in range(len(some)):
+                    part = simd.load(matrix, (first + depth) * (width // LANES) + vector)
+                    part = simd.add_scaled(simd.zeros(), some[depth], part)
+                    tile = simd.add_outer(tile, matrix, (first + depth) * width + row, 1, part)
+                simd.add_tile(target, row * width + vector * LANES, width, tile)
+    for row in range(width):
+        for column in range(row - row % LANES):
+            target[row, column] = target[column, row]
+
+
+@compiled(_nrt=False)
+def quadratic_forms(matrix: Floats, form: Floats, scratch: Floats, results: Floats) -> None:
+    """Set each row's result to row @ form @ row, for a symmetric form. `scratch` has LANES rows."""
+    width = matrix.shape[1]
+    for row in range(0, len(matrix), LANES):
+        for vector in range(width):
+            simd.clear(scratch, vector)
+        for vector in range(width // LANES):
+            # The form's part above the diagonal stands for that below too, so it is added twice.
+            tile, column = simd.zero_tile(), vector * LANES
+            for start, stop in ((0, column), (column, column + LANES)):
+                tile = _multiply(tile, matrix, row, form, vector, start, stop)
+                simd.add_tile(scratch, column, width, tile)
+        for place in range(min(LANES, len(matrix) - row)):
+            results[row + place] = dot_rows(matrix, row + place, scratch, place)
 
 
 @compiled(_nrt=False)

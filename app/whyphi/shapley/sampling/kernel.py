@@ -20,6 +20,9 @@ from whyphi.shapley.sampling.variance import Spread
 _MAX_DRAWS_PER_RUN = 1 << 14  # bounds the fit's memory; a row with more is split into runs
 # Fewer probes than this often miss a feature that a tree reads only deep down.
 _FEWEST_PROBES, _MOST_PROBES = 512, 4096
+# Triples take most of a cheap game's time. They are kept if, on a few runs, the error without them
+# is this many times larger: twice for a shallow booster, but hardly larger for a deep one.
+_TRIAL_RUNS, _LEAST_GAIN = 6, 1.2
 
 
 def _sample(
@@ -32,7 +35,7 @@ def _sample(
         game = game._replace(differs=game.differs & ~ignored)
         sizes, spent = game.differs[references].sum(axis=1), spent + probes
     bounds = _bounds_on_draws().take(sizes, axis=1)
-    n_draws = share((allowance - spent) // 2, allowances * _roughness(ends), *bounds)
+    n_draws = share((allowance - spent) // 2, allowances * sizes * _roughness(ends), *bounds)
 
     if n_draws.max() <= _MAX_DRAWS_PER_RUN:
         values, variance, fourth_powers = _run_all(game, references, ends, n_draws, generator)
@@ -68,12 +71,16 @@ def _evaluate_ends(game: Game, references: Integers, sizes: Integers) -> Ends:
 
 
 def _roughness(ends: Ends) -> Floats:
-    """Each row's claim (references,) on the budget, by how far its game is from additive."""
+    """Each row's claim (references,) on the budget, by how far its game is from additive.
+
+    Large effects count a little too, since interactions come with them.
+    """
     first, last, totals = ends
     shortfall = totals - (first + last).sum(axis=1) / 2
-    distance = np.sqrt(((first - last) ** 2).sum(axis=1) + shortfall**2)
+    squares = ((first - last) ** 2 + 0.1 * (first + last) ** 2).sum(axis=1) + 4 * shortfall**2
+    distance = np.sqrt(squares)
     # The ends see only part of a row's interactions, so they are heeded only in part.
-    return np.asarray((distance / (distance.mean() or 1.0) + 0.1) ** 0.7)
+    return np.asarray(np.sqrt(distance / (distance.mean() or 1.0) + 0.003))
 
 
 def _find_ignored(
@@ -109,13 +116,29 @@ def _run_all(
     game: Game, references: Integers, ends: Ends, n_draws: Integers, generator: np.random.Generator
 ) -> Floats:
     """One run for each reference: see `solve_runs`."""
-    n_players, results = game.differs.shape[1], []
+    n_players, with_triples = game.differs.shape[1], True
+    results: list[Floats] = []
     for call in calls(2 * (n_draws + n_players), n_players):
         differs, counts = game.differs[references[call]], n_draws[call]
         coalitions = draw_pairs(differs, counts, generator)
         inside, outside = evaluate_pairs(game, references[call].repeat(counts), coalitions)
-        results.append(solve_runs(differs, ends.of(call), counts, coalitions, inside - outside))
+        runs = differs, ends.of(call), counts, coalitions, inside - outside
+        if game.is_cheap and not results:
+            with_triples = _triples_pay(*runs)
+        results.append(solve_runs(*runs, with_triples))
     return np.concatenate(results, axis=1)
+
+
+def _triples_pay(
+    differs: Flags, ends: Ends, n_draws: Integers, coalitions: Flags, contrasts: Floats
+) -> bool:
+    """Whether triples remove enough of the variance of the first few runs to be worth fitting."""
+    if len(n_draws) < 4 * _TRIAL_RUNS:
+        return True
+    few = slice(_TRIAL_RUNS)
+    trial = differs[few], ends.of(few), n_draws[few], coalitions, contrasts
+    without, fitted = (np.sqrt(solve_runs(*trial, each)[1].sum(axis=1)) for each in (False, True))
+    return bool(without.sum() > _LEAST_GAIN * fitted.sum())
 
 
 def _safe_cost(sizes: Integers) -> Floats:

@@ -16,14 +16,24 @@ import numpy as np
 
 from whyphi.shapley.arrays import Flags, Floats, Integers
 from whyphi.shapley.game import list_players
-from whyphi.shapley.native.compiled import compiled
-from whyphi.shapley.native.matrices import add_product, add_row, dot, invert, padded_zeros
+from whyphi.shapley.native import simd
+from whyphi.shapley.native.compiled import compiled, subroutine
+from whyphi.shapley.native.matrices import (
+    add_product,
+    add_row,
+    dot_rows,
+    invert,
+    padded_zeros,
+    quadratic_forms,
+    weighted_gram,
+)
+from whyphi.shapley.native.simd import LANES
 from whyphi.shapley.sampling.strata import Strata, size_weight, stratify
 
 _SUMS = 3  # of products
 _LEADERS = 10  # the players whose triples may enter the surrogate
 _TRIPLES = np.array(sorted(combinations(range(_LEADERS), 3), key=max))  # of ranks
-_MAX_TRIPLES = 48  # the fit's time grows with the square of this
+_MAX_TRIPLES = 48  # before rounding; the fit's time grows with the square of this
 _PAIRS_PER_TRIPLE = 4
 _LEAST_STRENGTH = 0.02
 _RIDGE = 15.0  # on the terms of third order, divided by the number of pairs
@@ -59,15 +69,21 @@ class _Design(NamedTuple):
 
 
 class _Fits(NamedTuple):
-    """The leave-one-out fits. They stay 0 for the single players, which are all evaluated."""
+    """The leave-one-out fits. They stay 0 in a stratum whose pairs are all evaluated."""
 
     residuals: Floats  # (pairs,), each under the fit without that pair
-    coefficients: Floats  # (strata, terms), padded; each stratum's mean of those fits
+    means: Floats  # (strata, terms + 1), padded; each stratum's mean of residual times term
+    coefficients: Floats  # the same shape; each stratum's mean of those fits, and then -1
 
 
 @compiled()
 def solve_runs(
-    differs: Flags, ends: Ends, n_draws: Integers, coalitions: Flags, contrasts: Floats
+    differs: Flags,
+    ends: Ends,
+    n_draws: Integers,
+    coalitions: Flags,
+    contrasts: Floats,
+    with_triples: bool,
 ) -> Floats:
     """Each run's values, their variances and the fourth powers of `Spread`: (3, runs, players)."""
     results = np.zeros((3, len(differs), differs.shape[1]))
@@ -81,10 +97,10 @@ def solve_runs(
             run = _PairSample(
                 players[:size], first, last, total, coalitions[draws], contrasts[draws]
             )
-            design, strata = _make_design(run), stratify(size, stop - start)
+            design, strata = _make_design(run, with_triples), stratify(size, stop - start)
             fits = _fit_without_each(design, strata)
             _add_surrogate(design, strata, fits, result)
-            _add_residuals(design, strata, fits, padded_zeros(len(strata.drawn), size), result)
+            _add_residuals(design, strata, fits, result)
         for place in range(size):
             result[0, place] += total / size
             for part in range(3):
@@ -92,7 +108,7 @@ def solve_runs(
     return results
 
 
-@compiled(_nrt=False)
+@subroutine()
 def _add_surrogate(design: _Design, strata: Strata, fits: _Fits, result: Floats) -> None:
     """Add to the values, `result[0]`, the surrogate's own over each stratum that is sampled."""
     size = strata.drawn[0]
@@ -112,43 +128,37 @@ def _add_surrogate(design: _Design, strata: Strata, fits: _Fits, result: Floats)
         result[0, place] -= mean / size
 
 
-@compiled(_nrt=False, fastmath={"contract"})
-def _add_residuals(
-    design: _Design, strata: Strata, fits: _Fits, means: Floats, result: Floats
-) -> None:
-    """Add what the surrogate leaves, its variance and its fourth powers to `result` (3, size).
-
-    `means` is working memory for each stratum's mean of c times the residual.
-    """
-    terms, size = design.terms, strata.drawn[0]
-    n_terms, stop = size + len(design.loads), 0
+@subroutine()
+def _add_residuals(design: _Design, strata: Strata, fits: _Fits, result: Floats) -> None:
+    """Add what the surrogate leaves, its variance and its fourth powers to `result` (3, size)."""
+    terms, stop = design.terms, 0
+    width, stride = result.shape[1] // LANES, terms.shape[1] // LANES
     for stratum in range(len(strata.drawn)):
         drawn, weight = strata.drawn[stratum], strata.weight[stratum]
         start, stop = stop, stop + drawn
         undrawn, share = 1 - drawn / strata.population[stratum], 0.5 / strata.population[stratum]
         for pair in range(start, stop):
-            unexplained = terms[pair, n_terms]
-            if undrawn > 0:
-                unexplained -= dot(fits.coefficients[stratum, :n_terms], terms[pair])
-                add_row(means, stratum, fits.residuals[pair] * (0.5 / drawn), terms, pair)
+            unexplained = -dot_rows(fits.coefficients, stratum, terms, pair)
             add_row(result, 0, weight * share * unexplained, terms, pair)
         if undrawn > 0:
             # The drawn pairs' residuals stand for those of the pairs that were not drawn.
-            add_row(result, 0, weight * undrawn, means, stratum)
-            factor = weight * weight * undrawn / (drawn * (drawn - 1))
-            for place in range(size):
-                squares = fourth_powers = 0.0
-                for pair in range(np.uint64(start), np.uint64(stop)):
-                    deviation = (
-                        terms[pair, place] * fits.residuals[pair] / 2 - means[stratum, place]
-                    )
-                    squares += deviation * deviation
-                    fourth_powers += (deviation * deviation) * (deviation * deviation)
-                result[1, place] += factor * squares
-                result[2, place] += factor * factor * fourth_powers
+            add_row(result, 0, weight * undrawn / 2, fits.means, stratum)
+            factor = weight * weight * undrawn / (4 * drawn * (drawn - 1))
+            for vector in range(width):
+                squares = fourth_powers = zeros = simd.zeros()
+                mean = simd.load(fits.means, stratum * stride + vector)
+                for pair in range(start, stop):
+                    signs = simd.load(terms, pair * stride + vector)
+                    deviation = simd.add_scaled(mean, -fits.residuals[pair], signs)
+                    square = simd.multiply_add(zeros, deviation, deviation)
+                    term = simd.add_scaled(zeros, factor, square)
+                    squares = simd.add_scaled(squares, factor, square)
+                    fourth_powers = simd.multiply_add(fourth_powers, term, term)
+                simd.add_to(result, width + vector, squares)
+                simd.add_to(result, 2 * width + vector, fourth_powers)
 
 
-@compiled(_nrt=False)
+@subroutine()
 def _moments(n_players: int, smallest: int, largest: int) -> tuple[float, float]:
     """The mean of c times a term, per unit of centred load, summed over these sizes by weight.
 
@@ -168,7 +178,7 @@ def _moments(n_players: int, smallest: int, largest: int) -> tuple[float, float]
 
 
 @compiled()
-def _make_design(run: _PairSample) -> _Design:
+def _make_design(run: _PairSample, with_triples: bool) -> _Design:
     """The surrogate's terms, on each pair of a run.
 
     With signs of 1 for a coalition's members and -1 for the others, the terms are each sign, a few
@@ -178,7 +188,11 @@ def _make_design(run: _PairSample) -> _Design:
     """
     size, n_pairs = len(run.players), len(run.players) + len(run.contrasts)
     affordable = max(n_pairs - 2 * size, 0) // _PAIRS_PER_TRIPLE
-    count = min(affordable, _count_triples(min(size, _LEADERS)), _MAX_TRIPLES)
+    count = min(affordable, _MAX_TRIPLES) if with_triples else 0
+    if count:  # round it so that the columns fill whole vectors, since part of one takes as long
+        others = size + _SUMS + 1
+        count = (others + count + LANES // 2 - 1) // LANES * LANES - others
+        count = min(max(count, 0), _count_triples(min(size, _LEADERS)))
     # One more row, for the full coalition.
     design = _Design(
         padded_zeros(n_pairs + 1, size + _SUMS + count + 1), padded_zeros(_SUMS + count, size)
@@ -187,15 +201,20 @@ def _make_design(run: _PairSample) -> _Design:
     _fill_signs(run, design)
     _fill_sums(run, powers, sums, design)
     if count:
-        _fill_triples(
-            run, np.empty(size, np.int64), np.empty(size), np.empty(len(_TRIPLES)), design
+        ranked, strengths, members = (
+            np.empty(size, np.int64),
+            np.empty(size),
+            np.zeros(size, np.int64),
         )
+        _rank(run, ranked, strengths)
+        _choose_triples(ranked, strengths, np.empty(len(_TRIPLES)), members, design.loads)
+        _fill_triples(members, design)
     for pair in range(n_pairs):
         add_row(design.terms, pair, -sums[pair, 2 * _SUMS] / size, design.terms, n_pairs)
     return _Design(design.terms[:n_pairs], design.loads)
 
 
-@compiled(_nrt=False)
+@subroutine()
 def _fill_signs(run: _PairSample, design: _Design) -> None:
     """Fill in the terms of first order, and the column of contrasts."""
     terms, size = design.terms, len(run.players)
@@ -214,7 +233,7 @@ def _fill_signs(run: _PairSample, design: _Design) -> None:
     terms[full, contrast] = run.total
 
 
-@compiled(_nrt=False)
+@subroutine()
 def _fill_sums(run: _PairSample, powers: Floats, sums: Floats, design: _Design) -> None:
     """The terms that sum, over all sets of three players, the product of their signed weights.
 
@@ -246,13 +265,15 @@ def _fill_sums(run: _PairSample, powers: Floats, sums: Floats, design: _Design) 
             terms[pair, size + term] = (total * (total * total - 12) + 2 * cubes) * (1 / 6)
 
 
-@compiled(_nrt=False)
-def _fill_triples(
-    run: _PairSample, ranked: Integers, strengths: Floats, promises: Floats, design: _Design
+@subroutine()
+def _choose_triples(
+    ranked: Integers, strengths: Floats, promises: Floats, members: Integers, loads: Floats
 ) -> None:
-    """The triples whose players' strengths have the largest products. The arrays are scratch."""
-    (terms, loads), size = design, len(run.players)
-    _rank(run, ranked, strengths)
+    """Take the triples whose players' strengths have the largest products. `promises` is scratch.
+
+    Sets their loads, and for each player in `members` a bit for each triple that holds it.
+    """
+    size = len(ranked)
     # The best k triples hold only the best k + 2 players.
     candidates = _count_triples(min(size, _LEADERS, len(loads) - _SUMS + 2))
     for index in range(candidates):
@@ -264,14 +285,24 @@ def _fill_triples(
             if promises[index] > most:
                 best, most = index, promises[index]
         promises[best] = 0.0
-        ranks = _TRIPLES[best]
-        one, two, three = ranked[ranks[0]], ranked[ranks[1]], ranked[ranks[2]]
-        for pair in range(len(terms)):
-            terms[pair, size + term] = terms[pair, one] * terms[pair, two] * terms[pair, three]
-        loads[term, one] = loads[term, two] = loads[term, three] = 1
+        for rank in _TRIPLES[best]:
+            loads[term, ranked[rank]] = 1
+            members[ranked[rank]] |= 1 << term - _SUMS
 
 
-@compiled(_nrt=False)
+@subroutine()
+def _fill_triples(members: Integers, design: _Design) -> None:
+    """A product of three signs is 1 if an odd number of them are."""
+    terms, size = design.terms, len(members)
+    for pair in range(len(terms)):
+        is_odd, products = 0, terms[pair, size + _SUMS : size + len(design.loads)]
+        for place in range(size):
+            is_odd ^= members[place] * (terms[pair, place] > 0)
+        for triple in range(len(products)):
+            products[triple] = 1.0 if is_odd >> triple & 1 else -1.0
+
+
+@subroutine()
 def _rank(run: _PairSample, ranked: Integers, strengths: Floats) -> None:
     """Sort the players' places by how much they matter at the ends, the most first."""
     squares = 0.0
@@ -296,48 +327,66 @@ def _count_triples(n_players: int) -> int:
 @compiled()
 def _fit_without_each(design: _Design, strata: Strata) -> _Fits:
     """Weighted ridge regressions that each leave a pair out, by the Sherman-Morrison formula."""
-    terms, size = design.terms, strata.drawn[0]
+    terms, size, n_strata = design.terms, strata.drawn[0], len(strata.drawn)
     (n_pairs, width), n_terms = terms.shape, size + len(design.loads)
-    fits = _Fits(np.zeros(n_pairs), padded_zeros(len(strata.drawn), width))
+    fits = _Fits(np.zeros(n_pairs), padded_zeros(n_strata, width), padded_zeros(n_strata, width))
     if n_pairs > size:
-        system = padded_zeros(n_terms, width)
-        _solve(terms, strata, padded_zeros(n_pairs, width), system)
-        _leave_out(terms, strata, system, padded_zeros(n_pairs - size, width), fits)
+        inverse, fit, scratch = (
+            padded_zeros(width, width),
+            padded_zeros(1, width),
+            np.empty(n_pairs),
+        )
+        _solve(design, strata, scratch, inverse, fit)
+        quadratic_forms(terms, inverse, padded_zeros(LANES, width), scratch)
+        _leave_out(terms, strata, scratch, inverse, fit, padded_zeros(n_strata, width), fits)
+    for stratum in range(n_strata):
+        fits.coefficients[stratum, n_terms] = -1.0
     return fits
 
 
-@compiled(_nrt=False)
-def _solve(terms: Floats, strata: Strata, weighted: Floats, system: Floats) -> None:
-    """Leave in `system` the inverse of the normal equations' matrix, and then the fit."""
+@subroutine()
+def _solve(design: _Design, strata: Strata, weights: Floats, inverse: Floats, fit: Floats) -> None:
+    """Fill in the inverse of the normal equations' matrix, and the fit followed by -1."""
     size, stop = strata.drawn[0], 0
+    n_terms = size + len(design.loads)
     for stratum in range(len(strata.drawn)):
         start, stop = stop, stop + strata.drawn[stratum]
-        weight = strata.weight[stratum] / strata.drawn[stratum]
         for pair in range(start, stop):
-            add_row(weighted, pair, weight, terms, pair)
-    for term in range(size, len(system)):
-        system[term, term] = _RIDGE / len(terms)
+            weights[pair] = strata.weight[stratum] / strata.drawn[stratum]
+    weighted_gram(inverse, design.terms, weights)
+    for term in range(size, n_terms):
+        inverse[term, term] += _RIDGE / len(weights)
     # The first-order terms sum to zero, so pin the sum of their coefficients.
     for term in range(size):
         for other in range(size):
-            system[term, other] = 1 / size
-    add_product(system, weighted.T, terms)
-    invert(system)
+            inverse[term, other] += 1 / size
+    invert(inverse[:n_terms])
+    for term in range(n_terms + 1):
+        fit[0, term] = inverse[term, n_terms] if term < n_terms else -1.0
+        inverse[term, n_terms] = inverse[n_terms, term] = 0.0
 
 
-@compiled(_nrt=False)
-def _leave_out(terms: Floats, strata: Strata, system: Floats, pulls: Floats, fits: _Fits) -> None:
-    """`pulls` is scratch, for how each drawn pair moves the fit and then for its fitted value."""
-    size, n_terms = strata.drawn[0], len(system)
-    add_product(pulls, terms[size:], system)
-    stop = size
+@subroutine()
+def _leave_out(
+    terms: Floats,
+    strata: Strata,
+    leverages: Floats,
+    inverse: Floats,
+    fit: Floats,
+    pulls: Floats,
+    fits: _Fits,
+) -> None:
+    """Fill in `fits`, given each pair's leverage for a weight of 1. `pulls` is scratch."""
+    stop = strata.drawn[0]
     for stratum in range(1, len(strata.drawn)):
         drawn = strata.drawn[stratum]
         start, stop, weight = stop, stop + drawn, strata.weight[stratum] / drawn
-        for pair in range(start, stop):
-            contrast, fitted = terms[pair, n_terms], pulls[pair - size, n_terms]
-            leverage = weight * dot(pulls[pair - size, :n_terms], terms[pair])
-            residual = fits.residuals[pair] = (contrast - fitted) / max(1 - leverage, 1e-9)
-            add_row(fits.coefficients, stratum, -weight * residual / drawn, pulls, pair - size)
-        for term in range(n_terms):
-            fits.coefficients[stratum, term] += system[term, n_terms]
+        if drawn < strata.population[stratum]:
+            for pair in range(start, stop):
+                missed = -dot_rows(fit, 0, terms, pair)
+                fits.residuals[pair] = missed / max(1 - weight * leverages[pair], 1e-9)
+            for pair in range(start, stop):
+                add_row(fits.means, stratum, fits.residuals[pair] / drawn, terms, pair)
+            add_row(pulls, stratum, -weight, fits.means, stratum)
+            add_row(fits.coefficients, stratum, 1.0, fit, 0)
+    add_product(fits.coefficients, pulls, inverse)
