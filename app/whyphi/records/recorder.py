@@ -133,8 +133,11 @@ class Recorder:
         warnings: dict[tuple[str | None, str], int] = collections.defaultdict(int)
         for record in records:
             if explainer := _explainer_of(record):
-                row = unpack_opening(record.payload)
                 rows[explainer,] += 1
+                try:
+                    row = unpack_opening(record.payload)
+                except ValueError:  # a metric must never stop the commits
+                    continue
                 if row.evaluations:
                     evaluations[explainer,] += row.evaluations
                 if record.derived_from is None and record.id not in repeats:
