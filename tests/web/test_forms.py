@@ -12,7 +12,7 @@ from sklearn.neighbors import KNeighborsRegressor
 
 from tests.support.console import Session, csrf_of, fresh, session_as
 from tests.support.examples import APPLICANT, Example, credit, grades, neighbours, register
-from tests.support.server import ADMIN_KEY, Server, ok
+from tests.support.server import ADMIN_KEY, Server, eventually, ok
 from tests.web.test_pages import opened, record_behind
 
 ROW = {"value-0": "21000", "value-2": "14000.5", "value-3": "rent"}
@@ -36,6 +36,14 @@ def neighbour(page, which):
 
 def finished(server, job):
     return ok(server.http.get(f"/jobs/{job['id']}?wait=60"))
+
+
+def register_wide(server, width):
+    """A black box's name, and a row for it."""
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(12, width))).add_prefix("f")
+    wide = Example(KNeighborsRegressor().fit(table, table.f0), table[:2], table[2:])
+    register(server, name := fresh("wide"), wide)
+    return name, wide.row(0)
 
 
 def test_a_double_press_makes_one_record(server):
@@ -76,10 +84,8 @@ def test_exact_values_and_pairs_are_computed_once_and_then_linked(any_server):
 
 
 def test_what_is_too_large_to_compute_exactly_is_not_offered(any_server):
-    table = pd.DataFrame(np.random.default_rng(0).normal(size=(12, 50))).add_prefix("f")
-    wide = Example(KNeighborsRegressor().fit(table, table.f0), table[:2], table[2:])
-    register(any_server, name := fresh("wide"), wide)
-    record = any_server.explain(name, wide.row(0), explainer="permutation", max_evaluations=2000)
+    name, row = register_wide(any_server, 50)
+    record = any_server.explain(name, row, explainer="permutation", max_evaluations=2000)
     session, page = Session(any_server), f"/console/explanations/{record['id']}"
     shown = session.text(page)
     assert "too large to compute exactly" in shown
@@ -231,3 +237,50 @@ def test_a_list_has_a_count_and_leads_both_ways(server):
         assert links_to_records(page) == links_to_records(pages.pop())
     assert not pages
     assert re.search(r"\d acts<", session.text("/console/audit"))
+
+
+def test_a_batch_job_says_how_many_rows_failed_and_whose_it_is(server):
+    key, bad = server.new_key("investigator"), {**APPLICANT, "salary": "plenty"}
+    session = Session(server, key["key"])
+    register(server, name := fresh("loans"), credit())
+    for rows, words in (([bad] * 3, "Every row failed"), ([bad, APPLICANT], "1 row failed")):
+        batch = {"model": name, "rows": rows}
+        job = ok(server.client(key["key"]).post("/explain/batch", json=batch, headers=AS_JOB), 202)
+        job = finished(server, job)
+        assert job["rows"] == {"total": len(rows), "recorded": len(rows), "failed": rows.count(bad)}
+        assert job["caller"] == {"id": key["id"], "name": "investigator"}
+        for page in (session.text("/", q=f"{job['id']} "), session.text("/console/jobs")):
+            line = next(part for part in page.split("<tr>") if job["id"] in part)
+            assert words in line
+            assert "by investigator" in line
+            assert "Succeeded" not in line
+    assert "2 jobs<" in session.text("/console/jobs", model=name)
+
+
+def test_a_cancelled_batch_offers_the_rows_that_it_recorded(any_server):
+    batch = {"model": "neighbours", "rows": [neighbours().row(0)] * 2000, "explainer": "exact"}
+    job = ok(any_server.http.post("/explain/batch", json=batch), 202)
+    path = f"/jobs/{job['id']}"
+    try:
+        eventually(lambda: ok(any_server.http.get(path))["rows"]["recorded"], 120)
+    finally:
+        recorded = ok(any_server.http.delete(path))["rows"]["recorded"]
+    session = Session(any_server)
+    assert f"Download the {recorded:,} recorded row" in session.text(f"/console{path}")
+    assert len(session.text(f"/console{path}/result.csv").splitlines()) == 1 + recorded
+
+
+def test_only_its_caller_is_offered_to_cancel_a_job_and_that_erases_no_record(any_server):
+    name, row = register_wide(any_server, 26)  # minutes of work, so no row is recorded
+    session, other = Session(any_server), session_as(any_server, "investigator")
+    batch = {"model": name, "rows": [row], "explainer": "exact"}
+    job = ok(any_server.http.post("/explain/batch", json=batch), 202)
+    path = f"/console/jobs/{job['id']}"
+    try:
+        assert ">Cancel<" in session.text(path)
+        assert ">Cancel<" not in other.text(path)
+    finally:
+        session.post(f"{path}/cancel")
+    assert "Download" not in session.text(path)
+    latest = re.search(r'class="lead">(.*?)<', session.text("/console/audit"))[1]
+    assert latest == "Job ended before it recorded a row"

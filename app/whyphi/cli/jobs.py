@@ -37,13 +37,16 @@ def list_jobs(
             job.id,
             job.kind,
             f"{job.model.name} {job.model.version}" if job.model else "",
-            job.status,
+            job.status + (f" ({job.rows.failed:,} failed)" if job.rows and job.rows.failed else ""),
             f"{job.progress.done / max(job.progress.total, 1):.0%}",
             moment(job.created_at),
+            job.caller.name,
         )
         for job in found
     ]
-    say_table(("Id", "Kind", "Model", "Status", "Done", "Created"), rows, whole=("Id", "Done"))
+    say_table(
+        ("Id", "Kind", "Model", "Status", "Done", "Created", "By"), rows, whole=("Id", "Done")
+    )
 
 
 @jobs.command()

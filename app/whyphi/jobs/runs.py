@@ -23,11 +23,11 @@ from whyphi.records.erasure import ERASED_ROW, blank, orphans
 from whyphi.records.issuing import Chunk
 from whyphi.records.record import RECORDS_PER_COMMIT, Record
 from whyphi.records.recorder import Recorder
-from whyphi.records.search import StoredRow
+from whyphi.records.search import REFUSAL_KINDS, StoredRow
 from whyphi.schemas.errors import Problem
 from whyphi.schemas.records import Replay
 from whyphi.store.database import Database
-from whyphi.store.tables import job_parts
+from whyphi.store.tables import job_parts, jobs
 
 _CHECKPOINT_SECONDS = 0.5
 _BLOCK_SECONDS = 0.4
@@ -222,7 +222,8 @@ class JobRun:
         errors = block.chunk.parsed.errors
         erased = [records[row].id for row in errors if errors[row].code == ERASED_ROW.code]
         may_erase = bool(erased) or job.kind == "backtest" or rows_done == job.rows
-        progress = {"rows_done": rows_done, **self._progress()}
+        failed = jobs.c.rows_failed + sum(each.kind in REFUSAL_KINDS for each in records)
+        progress = {"rows_done": rows_done, "rows_failed": failed, **self._progress()}
         with self.lease.write(self._database, alone=may_erase, **progress) as store:
             if job.kind == "backtest":  # a decision may have expired since the job began
                 erased += orphans(store, records)

@@ -16,20 +16,20 @@ from whyphi.schemas.jobs import JobSearch
 from whyphi.schemas.keys import Caller
 from whyphi.store.database import Database
 from whyphi.store.ids import created_at
-from whyphi.store.tables import OPEN_STATUSES, jobs, records
+from whyphi.store.tables import OPEN_STATUSES, jobs, keys, records
 
 JobData = dict[str, Any]
 """A `Job`, whose result is spelt exactly as it was recorded."""
 
 _ROWS_IN_A_RESULT = 1000
+# The first admin key has no row in `keys`, and its id is its name.
+_JOBS = select(jobs, keys.c.caller.label("key")).outerjoin(keys, keys.c.id == jobs.c.caller)
 
 
 def find(database: Database, job_id: str, caller: Caller) -> StoredRow:
     """A job by its id. One that the caller may not read is reported as not found."""
     with database.read() as connection:
-        job = connection.execute(
-            select(jobs).where(jobs.c.id == job_id, *_readable(caller))
-        ).first()
+        job = connection.execute(_JOBS.where(jobs.c.id == job_id, *_readable(caller))).first()
     if job is None:
         raise NotFound(f"There is no job {job_id} that this key may read.", code="job_not_found")
     return job
@@ -38,13 +38,18 @@ def find(database: Database, job_id: str, caller: Caller) -> StoredRow:
 def lookup(database: Database, request_id: str) -> StoredRow | None:
     """The job that a request became, if it did."""
     with database.read() as connection:
-        return connection.execute(select(jobs).filter_by(id=request_id)).first()
+        return connection.execute(_JOBS.where(jobs.c.id == request_id)).first()
+
+
+def matching(wanted: JobSearch, caller: Caller) -> list[ColumnElement[bool]]:
+    """The conditions for the jobs that fit a search and that the caller may read."""
+    given = wanted.model_dump(include={"status", "model"}, exclude_none=True)
+    return [*_readable(caller), *(jobs.c[key] == value for key, value in given.items())]
 
 
 def search(database: Database, wanted: JobSearch, caller: Caller) -> dict[str, Any]:
     """A `JobPage`, newest first."""
-    query = select(jobs).where(*_readable(caller))
-    query = query.filter_by(**wanted.model_dump(include={"status", "model"}, exclude_none=True))
+    query = _JOBS.where(*matching(wanted, caller))
     if wanted.cursor is not None:
         query = query.where(jobs.c.id < wanted.cursor)
     with database.read() as connection:
@@ -63,12 +68,18 @@ def describe(database: Database, job: StoredRow, *, with_result: bool = True) ->
     elif job.status == "succeeded" and with_result and job.rows <= _ROWS_IN_A_RESULT:
         found = read_result(database, job)
         result, error = (None, found["error"]) if "error" in found else (found, None)
+    counts = {"total": job.rows, "recorded": job.rows_done, "failed": job.rows_failed}
     return {
         "id": job.id,
         "kind": job.kind,
         "created_at": created_at(job.id),
         "model": orjson.loads(job.label),
         "status": job.status,
+        "caller": {
+            "id": job.caller,
+            "name": orjson.loads(job.key)["name"] if job.key else job.caller,
+        },
+        "rows": counts if job.kind == "batch" else None,
         "progress": {key: getattr(job, key) for key in ("done", "total", "unit", "seconds_left")},
         "result": result,
         "error": error,

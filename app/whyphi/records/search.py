@@ -14,7 +14,8 @@ from whyphi.schemas.records import ContentFilter, RecordFilter, RecordSearch
 from whyphi.store.ids import first_id_at, request_id_of
 from whyphi.store.tables import has_hash, records
 
-EXPLAIN_KINDS = ("explanation", "mismatch", "failure")
+REFUSAL_KINDS = ("mismatch", "failure")
+EXPLAIN_KINDS = ("explanation", *REFUSAL_KINDS)
 ROW_KINDS = (*EXPLAIN_KINDS, "recourse")
 """The records that are about one row, and so about a person."""
 

@@ -24,13 +24,37 @@ class Progress(Response):
     seconds_left: float | None = Field(description="An estimate, once there is one.")
 
 
+class RowCounts(Response):
+    total: int
+    recorded: int = Field(description="So far. They stay on record if the job ends early.")
+    failed: int = Field(description="Those of the recorded rows that got an error, and no values.")
+
+    def in_words(self) -> str:
+        """As in: 7 explained, 2 failed, 1 not reached."""
+        counts = {
+            "explained": self.recorded - self.failed,
+            "failed": self.failed,
+            "not reached": self.total - self.recorded,
+        }
+        return ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)
+
+
+class JobCaller(Response):
+    """The key that started a job."""
+
+    id: str
+    name: str
+
+
 class Job(Response):
     id: str
     kind: Literal["explanation", "batch", "replay", "recourse", "backtest", "verification"]
     created_at: datetime
     model: ModelLabel | None = Field(description="`null` for a verification.")
     status: JobStatus
+    caller: JobCaller
     progress: Progress
+    rows: RowCounts | None = Field(description="Of a batch. It succeeds even if every row fails.")
     result: JobResult | None = Field(
         description="What the request would have got inline. `null` in a list, and for a large "
         "batch or backtest: `GET /jobs/{id}/result` always has it."

@@ -201,6 +201,7 @@ jobs = Table(
     Column("status", Text, nullable=False, index=True),
     Column("rows", Integer, nullable=False),
     Column("rows_done", Integer, nullable=False),  # the first so many are recorded
+    Column("rows_failed", Integer, nullable=False, server_default="0"),  # of those
     Column("unit", Text, nullable=False),
     Column("done", BigInteger, nullable=False),
     Column("total", BigInteger, nullable=False),

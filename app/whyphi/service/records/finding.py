@@ -10,6 +10,7 @@ from whyphi.jobs import views as job_views
 from whyphi.records import acts, search
 from whyphi.schemas.errors import InvalidInput, NotFound
 from whyphi.schemas.explanations import RECORD_ID_PATTERN
+from whyphi.schemas.jobs import JobSearch
 from whyphi.schemas.keys import Caller
 from whyphi.schemas.records import RecordFilter, RecordSearch
 from whyphi.schemas.validation import validate
@@ -103,6 +104,12 @@ def count_records(service: Service, caller: Caller, wanted: RecordSearch) -> int
     conditions = search.matching(wanted, caller, service.hasher)
     with service.database.read() as connection:
         return _count(connection, [*conditions, records.c.kind.in_(search.EXPLAIN_KINDS)])
+
+
+@use_case("read")
+def count_jobs(service: Service, caller: Caller, wanted: JobSearch) -> int | None:
+    with service.database.read() as connection:
+        return _count(connection, job_views.matching(wanted, caller))
 
 
 @use_case("audit")

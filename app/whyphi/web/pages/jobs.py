@@ -1,10 +1,14 @@
 """Jobs, with their progress."""
 
+from typing import get_args
+
 from whyphi.http.responses import body_response
 from whyphi.schemas.explanations import Explanation
-from whyphi.schemas.jobs import JobSearch
+from whyphi.schemas.jobs import JobSearch, JobStatus
 from whyphi.schemas.recourse import Recourse
 from whyphi.service.explain import jobs, pipeline
+from whyphi.service.models import registry
+from whyphi.service.records.finding import count_jobs
 from whyphi.web.paging import pager
 from whyphi.web.visits import Pages, Response, Visit, redirect
 
@@ -15,9 +19,13 @@ pages = Pages()
 async def list_jobs(visit: Visit) -> Response:
     wanted = visit.filled(JobSearch)
     page = await jobs.list_jobs(*visit.context, wanted)
+    total = await count_jobs(*visit.context, wanted)
     filters = wanted.model_dump(exclude_defaults=True)
-    position = pager(visit, "/console/jobs", filters, len(page.items), page.next_cursor, None)
-    return await visit.page("jobs.html", jobs=page.items, page=page, pager=position)
+    position = pager(visit, "/console/jobs", filters, len(page.items), page.next_cursor, total)
+    models = (await registry.list_models(*visit.context)).items
+    return await visit.page(
+        "jobs.html", jobs=page.items, pager=position, models=models, statuses=get_args(JobStatus)
+    )
 
 
 @pages.get("/console/jobs/{id}", "read")
