@@ -79,8 +79,11 @@ def largest(
 ) -> Pairs:
     """Each row's `count` largest of the (n, pairs) values. A pair that isn't in `codes` is 0."""
     if (missing := count - len(codes)) > 0:
-        codes = np.append(codes, np.setdiff1d(_first_codes(count, n_players), codes)[:missing])
-        values = np.hstack([values, np.zeros((len(values), missing))])
+        first = _first_codes(count, n_players)
+        is_spare = np.ones(first[-1] + 1, np.bool_)  # `np.setdiff1d` takes longer than a row does
+        is_spare[codes[codes < len(is_spare)]] = False
+        codes = np.concatenate([codes, first[is_spare[first]][:missing]])
+        values = np.concatenate([values, np.zeros((len(values), missing))], axis=1)
     if count == len(codes):
         chosen: tuple[slice | Integers, ...] = (slice(None), slice(None))
         codes = codes[None].repeat(len(values), axis=0)

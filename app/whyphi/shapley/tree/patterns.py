@@ -334,8 +334,9 @@ def _add_reached_leaves(
             simd.clear(sums, vector)
         for index in range(n_leaves):
             ahead = leaves[min(index + np.uint64(_LEAVES_AHEAD), n_leaves)].link
+            for line in range(0, WORD + 1, 2 * LANES):  # a whole word of patterns is read
+                simd.prefetch(histogram.patterns, ahead + line)
             for line in range(0, WORD // 2, LANES):
-                simd.prefetch(histogram.patterns, ahead + 2 * line)
                 simd.prefetch(histogram.weights, ahead + line)
             leaf = leaves[index]
             start, position = np.int64(leaf.link), np.int64(leaf.total * parts)

@@ -38,6 +38,7 @@ _MAX_WORK = 2**27
 ROWS_PER_PASS = 2048  # so that the values being summed stay in the cache
 # Larger groups mean fewer look-ups for a row, but more memory, and more of it out of the cache.
 _CELLS_WORTH_MERGING = 256
+_GROUPS_AHEAD = 32
 _NO_SPLIT = -1
 
 
@@ -168,26 +169,28 @@ def add_values(tables: Tables, ranks: Indices, phi: Floats) -> None:
 def _look_up_each(
     tables: Tables, ranks: Indices, first: int, positions: NDArray[np.uint64], phi: Floats
 ) -> None:
-    """Find all of a row's cells before reading any, so that they are fetched side by side."""
-    one = np.uint64(1)
+    """Find a row's cells a few groups before reading them, so that they are fetched meanwhile."""
+    one, n_groups = np.uint64(1), len(positions)
     for row in range(first, ranks.shape[1]):
+        rank, own = ranks[:, row], phi[:, row]
         test = slot = np.uint64(0)
-        for group in range(len(positions)):
-            cell = 0
-            while test < np.uint64(tables.test_start[group + 1]):
-                cell += tables.stride[test] * (ranks[tables.family[test], row] > tables.split[test])
-                test += one
-            width = tables.player_start[group + 1] - tables.player_start[group]
-            position = tables.value_start[group] + cell * width
-            for line in range(0, width, LANES):
-                simd.prefetch(tables.values, position + line)
-            simd.prefetch(tables.values, position + width - 1)
-            positions[group] = position
-        for group in range(len(positions)):
-            entry = positions[group]
-            while slot < np.uint64(tables.player_start[group + 1]):
-                phi[tables.players[slot], row] += tables.values[entry]
-                slot, entry = slot + one, entry + one
+        for start in range(0, n_groups + _GROUPS_AHEAD, _GROUPS_AHEAD):
+            for group in range(start, min(start + _GROUPS_AHEAD, n_groups)):
+                cell = 0
+                while test < np.uint64(tables.test_start[group + 1]):
+                    cell += tables.stride[test] * (rank[tables.family[test]] > tables.split[test])
+                    test += one
+                width = tables.player_start[group + 1] - tables.player_start[group]
+                position = tables.value_start[group] + cell * width
+                for line in range(0, width, LANES):
+                    simd.prefetch(tables.values, position + line)
+                simd.prefetch(tables.values, position + width - 1)
+                positions[group] = position
+            for group in range(max(start - _GROUPS_AHEAD, 0), min(start, n_groups)):
+                entry = positions[group]
+                while slot < np.uint64(tables.player_start[group + 1]):
+                    own[tables.players[slot]] += tables.values[entry]
+                    slot, entry = slot + one, entry + one
 
 
 @subroutine(forceinline=True)
