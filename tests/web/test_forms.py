@@ -87,7 +87,7 @@ def test_what_is_too_large_to_compute_exactly_is_not_offered(any_server):
     name, row = register_wide(any_server, 50)
     record = any_server.explain(name, row, explainer="permutation", max_evaluations=2000)
     session, page = Session(any_server), f"/console/explanations/{record['id']}"
-    shown = session.text(page)
+    shown = eventually(lambda: "not ready" not in (text := session.text(page)) and text)
     assert "too large to compute exactly" in shown
     assert "Compute exactly" not in shown
     assert "model evaluations" in alert_of(session.post(f"{page}/exactly"), 413)

@@ -112,8 +112,8 @@ def find_reruns(
     ]
 
 
-async def is_too_costly(service: Service, caller: Caller, request: ExplainRequest) -> bool:
-    """Whether a job would refuse the request for its size. False if that can't be told quickly."""
+async def is_too_costly(service: Service, caller: Caller, request: ExplainRequest) -> bool | None:
+    """Whether a job would refuse the request for its size. None if its model is not ready."""
 
     def check(resolved: ResolvedRequest) -> None:
         cost = JobCost(resolved.engine, resolved.plan, service.settings)
@@ -123,6 +123,8 @@ async def is_too_costly(service: Service, caller: Caller, request: ExplainReques
         async with asyncio.timeout(_SECONDS_TO_CHECK):
             resolved = await resolve_request(service, caller, request, 1)
             await service.pools["heavy"].run(check, resolved)
-    except (WhyphiError, TimeoutError) as error:
-        return isinstance(error, TooLarge)
+    except TooLarge:
+        return True
+    except (WhyphiError, TimeoutError):
+        return None
     return False

@@ -24,6 +24,7 @@ pages = Pages()
 
 RECORD = "/console/explanations/{id}"
 _PAIRS = 10
+_FEW_PLAYERS = 16  # enumerating so few is offered even before the model has loaded
 _EFFORT_KEYS = ("explainer", "max_evaluations", "tolerance", "seed")
 
 
@@ -123,10 +124,12 @@ async def _record_page(visit: Visit, replayed: Replay | None = None) -> Response
     reruns = await find_reruns(*visit.context, view.record)
     exact = next((each for each in reruns if each.explainer.exact), None)
     can_explain = visit.context[1].can("explain") and not view.version.retired_at
-    too_costly = False
+    too_costly: bool | None = False
     if can_explain and not (exact or view.record.explainer.exact):
         request = validate(ExplainRequest, _exact_request(view))
         too_costly = await is_too_costly(*visit.context, request)
+        if too_costly is None and len(view.record.phi) <= _FEW_PLAYERS:
+            too_costly = False
     return await visit.page(
         "explanation.html",
         view=view,
