@@ -325,7 +325,7 @@ def check_answers(truth: Predict, signature: Signature, rows: Rows) -> None:
             # Some outlier detectors rank a batch among their training rows. A small one hides that.
             some = np.resize(some, 1024)
         again = truth(Rows(rows.values[some], rows.unseen))
-    shape = (len(rows.values), max(1, len(signature.targets)))
+    shape = (len(rows.values), signature.n_outputs)
     if outputs.shape != shape:
         raise ModelRefused(f"The model's output has shape {outputs.shape}, and not {shape}.")
     if not np.isfinite(outputs).all():

@@ -1,6 +1,6 @@
 """Encoders turn raw features into the columns that a head reads, each from one feature."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -41,6 +41,10 @@ class Steps(NamedTuple):
             values = step.apply(values)
         return Rows(np.ascontiguousarray(values), rows.unseen)
 
+    def then(self, later: "Steps") -> "Steps":
+        """This encoder, followed by one that reads its columns."""
+        return Steps(self.sources[later.sources], self.steps + later.steps)
+
 
 def unchanged(n_features: int) -> Steps:
     return Steps(np.arange(n_features))
@@ -65,6 +69,12 @@ class Lookup(NamedTuple):
     columns: Integers
     starts: Integers
     table: Floats
+
+    @classmethod
+    def of(cls, columns: Integers, tables: Sequence[Any]) -> "Lookup":
+        """From each column's own table: a missing value, an unseen category, then each code."""
+        sizes = np.array([len(table) for table in tables])
+        return cls(columns, np.cumsum(sizes) - sizes + 2, np.concatenate(tables, dtype=np.float64))
 
     def apply(self, values: Floats) -> Floats:
         codes = np.fmax(np.maximum(values[:, self.columns], -1.0), -2.0)

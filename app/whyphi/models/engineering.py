@@ -46,8 +46,7 @@ def join(signature: Signature, front: FirstHalf, rest: Model) -> Model:
 
     def of_raw_rows(scorer: Scorer) -> Scorer:
         if isinstance(front, Steps) and isinstance(own := scorer.encoder, Steps):
-            chain = Steps(front.sources[own.sources], front.steps + own.steps)
-            return scorer._replace(encoder=chain)
+            return scorer._replace(encoder=front.then(own))
         head = BlackBox(lambda rows: scorer.predict(transform(rows)), "Its first steps are called.")
         return Scorer(unchanged(len(signature.features)), head)
 

@@ -404,7 +404,7 @@ def _refuse_differences(
     def outputs(guess: _Guess) -> Floats:
         own = signature.model_copy(update={"features": guess.features})
         predict = partial(source_for(fitted).predict, fitted, own, scale=own.default_scale)
-        return answers(predict, probes, max(1, len(own.targets)))
+        return answers(predict, probes, own.n_outputs)
 
     first, loosely = outputs(guesses[0]), signature.model_copy(update={"precision": "float32"})
     for guess in guesses[1:]:

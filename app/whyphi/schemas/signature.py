@@ -111,6 +111,11 @@ class Signature(Response):
         return self.engineered or self.features
 
     @property
+    def n_outputs(self) -> int:
+        """How many columns a prediction has."""
+        return len(self.targets) or 1
+
+    @property
     def default_scale(self) -> Scale:
         return next(iter(self.units))
 
@@ -142,7 +147,7 @@ class Signature(Response):
             [label_text(label) for label in self.targets],
         ]
         if not is_classifier:
-            spellings.append([str(index) for index in range(len(self.targets) or 1)])
+            spellings.append([str(index) for index in range(self.n_outputs)])
         for labels in spellings:
             for spelling in (target, label_text(target)):
                 if spelling in labels:

@@ -73,7 +73,7 @@ def worker_scorers(
         task["arrays"] = {name: b64encode(each).decode() for name, each in arrays.items()}
     pool = WorkerPool(task, file.data, requirements, policy)
 
-    encoder, width = unchanged(len(signature.features)), max(1, len(signature.targets))
+    encoder, width = unchanged(len(signature.features)), signature.n_outputs
     scorers = {}
     for scale in signature.units:
         reason = contents.reasons.get(scale, _NO_REASON)

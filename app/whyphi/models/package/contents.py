@@ -217,7 +217,7 @@ def _check(contents: Contents, signature: Signature) -> None:
         check_encoder(steps, signature, contents.probes)
     require(contents.origin or steps or contents.portable.keys() == scales, "a scale has no model")
     require(probes.shape[1:] == (len(names),) and len(probes), "its probes have the wrong shape")
-    shape = (len(probes), max(1, len(signature.targets)))
+    shape = (len(probes), signature.n_outputs)
     require(
         all(outputs.shape == shape for outputs in contents.expected.values()),
         "its predictions have the wrong shape",

@@ -11,7 +11,7 @@ from whyphi.models.verify.probes import Prober
 from whyphi.schemas.base import Scale
 from whyphi.schemas.errors import ModelRefused
 from whyphi.schemas.signature import Signature
-from whyphi.shapley.arrays import Flags, Floats, Integers
+from whyphi.shapley.arrays import Flags, Floats
 from whyphi.tables.parser import RowParser
 from whyphi.tables.rows import Rows
 from whyphi.tables.table import Table
@@ -57,20 +57,16 @@ def examples(
 def _answered(
     truths: Mapping[Scale, Predict], signature: Signature, blocks: list[Rows]
 ) -> tuple[Rows, dict[Scale, Floats]] | None:
-    width = max(1, len(signature.targets))
     expected = {
-        scale: np.vstack([answers(truth, block, width) for block in blocks])
+        scale: np.vstack([answers(truth, block, signature.n_outputs) for block in blocks])
         for scale, truth in truths.items()
     }
     keep = np.isfinite(np.hstack(list(expected.values()))).all(axis=1)
     if not keep.any():
         return None
     values = np.vstack([block.values for block in blocks])[keep]
-    # Only the labels that these rows use go with them.
-    is_label = _is_label(signature, values)
-    used, positions = np.unique(_positions(values[is_label]), return_inverse=True)
-    values[is_label] = -1.0 - positions
-    rows = Rows(values, tuple(blocks[0].unseen[position] for position in used))
+    labelled = [at for at, feature in enumerate(signature.features) if feature.type != "number"]
+    rows = Rows(values, blocks[0].unseen).with_only_used_labels(labelled, shared=0)
     return rows, {scale: outputs[keep] for scale, outputs in expected.items()}
 
 
@@ -95,17 +91,17 @@ def _every_combination(prober: Prober) -> Floats:
 
 def _without_rare_labels(signature: Signature, rows: Rows) -> Rows:
     """Text keeps only its common words, which still try a vocabulary, and an id becomes "?"."""
-    is_label = _is_label(signature, rows.values)
-    positions = _positions(rows.values[is_label])
+    is_number = np.array([feature.type == "number" for feature in signature.features])
+    is_label = (rows.values < 0) & ~is_number  # the cells that refer to `unseen`
+    positions = (-1 - rows.values[is_label]).astype(np.int64)
     counts = np.bincount(positions, minlength=len(rows.unseen)).tolist()
     words: Counter[str] = Counter()
     for label, count in zip(rows.unseen, counts, strict=True):
         words.update(dict.fromkeys(str(label).split(), count))
 
     def common_words(text: str) -> str:
-        if _DIGITS.fullmatch(text) and _YEAR_OR_DIGIT.search(
-            text
-        ):  # a duration stays one, and a date keeps its year
+        # A duration stays one, and a date keeps its year.
+        if _DIGITS.fullmatch(text) and _YEAR_OR_DIGIT.search(text):
             return _YEAR_OR_DIGIT.sub(lambda found: found["year"] or "1", text)
         return " ".join(sorted({word for word in text.split() if words[word] >= _COMMON}))
 
@@ -118,17 +114,6 @@ def _without_rare_labels(signature: Signature, rows: Rows) -> Rows:
     values = rows.values.copy()
     values[is_label] = -1 - recoded[positions]
     return Rows(values, tuple(codes))
-
-
-def _is_label(signature: Signature, values: Floats) -> Flags:
-    """The cells that refer to `Rows.unseen`."""
-    is_number = np.array([feature.type == "number" for feature in signature.features])
-    is_label: Flags = (values < 0) & ~is_number
-    return is_label
-
-
-def _positions(codes: Floats) -> Integers:
-    return (-1 - codes).astype(np.int64)
 
 
 def _is_new(values: Floats, known: set[bytes]) -> Flags:

@@ -24,7 +24,7 @@ def check_scorer(scorer: Scorer, signature: Signature, probes: Rows) -> None:
     """Raise `ValueError` or `IndexError` unless the encoder, head and link fit together."""
     check_encoder(scorer.encoder, signature, probes)
     width = _check_head(scorer.head, len(scorer.encoder.sources))
-    targets = max(1, len(signature.targets))
+    targets = signature.n_outputs
     spreads = scorer.link.kind in ("margin", "logistic")
     require(
         (width, targets) == (1, 2) if spreads else width == targets,

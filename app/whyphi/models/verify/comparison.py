@@ -45,7 +45,7 @@ def discrepancy(
     scorer: Scorer, truth: Predict, signature: Signature, prober: Prober, probes: dict[str, Floats]
 ) -> str | None:
     """A sentence on where `scorer` differs from `truth`, or None if it doesn't."""
-    width, values = max(1, len(signature.targets)), np.vstack(list(probes.values()))
+    width, values = signature.n_outputs, np.vstack(list(probes.values()))
     kinds = np.arange(len(probes)).repeat([len(each) for each in probes.values()])
     # A call has a cost of its own, so a kind is asked for apart only if some of it went unanswered.
     expected = answers(truth, prober.rows(values), width, max_refusals=0)

@@ -193,11 +193,6 @@ def _lookups(n_features: int, tables: list[LabelTable], keys: dict[int, list[int
         [table.default] * 2 + [table.by_key.get(key, table.default) for key in keys[table.column]]
         for table in tables
     ]
-    sizes = np.array([len(each) for each in entries])
     sources = np.array([*range(n_features), *(table.column for table in tables)])
-    lookup = Lookup(
-        columns=np.arange(n_features, len(sources)),
-        starts=np.cumsum(sizes) - sizes + 2,
-        table=np.concatenate(entries, dtype=np.float64),
-    )
+    lookup = Lookup.of(np.arange(n_features, len(sources)), entries)
     return Steps(sources, (Select(sources), lookup))

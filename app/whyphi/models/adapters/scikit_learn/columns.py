@@ -165,7 +165,7 @@ def _compute(function: str, column: Column | Blend, operand: float) -> Column | 
 
 Chain = tuple[Step | Pick, ...]
 
-# TreeBatch-ins that equal no category.
+# Stand-ins that equal no category.
 _UNSEEN, _PYTHON_NONE = "\0 unseen", "\0 None"
 
 
@@ -225,8 +225,8 @@ class _Lowering:
         gap = _PYTHON_NONE if missing_value(use) is None else None
         missing, unseen, *values = (_on_label(operations, x) for x in [gap, _UNSEEN, *known])
         unseen = None if isinstance(unseen, str) else unseen
-        table = np.array([_number(value) for value in [missing, unseen, *values]])
-        return encoders.Lookup(np.zeros(1, np.int64), np.array([2]), table)
+        table = [_number(value) for value in [missing, unseen, *values]]
+        return encoders.Lookup.of(np.arange(1), [table])
 
     def _on_numbers(self, operation: Operation) -> Step | Pick:
         if isinstance(operation, AsText):
@@ -306,9 +306,7 @@ def _stacked_chains(
 
 def _stacked(steps: list[Any]) -> Step:
     if isinstance(steps[0], encoders.Lookup):
-        sizes = np.array([len(step.table) for step in steps])
-        table = np.concatenate([step.table for step in steps])
-        return encoders.Lookup(np.arange(len(steps)), np.cumsum(sizes) - sizes + 2, table)
+        return encoders.Lookup.of(np.arange(len(steps)), [step.table for step in steps])
     return cast(Step, type(steps[0])(*map(_joined, zip(*steps, strict=True))))
 
 

@@ -103,7 +103,9 @@ def first_trees(fitted: Any, features: Sequence[Feature]) -> tuple[Any, Scorer]:
 
 def _encoder(fitted: Any, features: Sequence[Feature], part: Part) -> Encoder:
     steps = compile_columns(part.columns, features, find_uses(fitted, len(features)))
-    return steps if part.last_encoder is None else _chained(steps, part.last_encoder)
+    if (last := part.last_encoder) is None:
+        return steps
+    return steps.then(last) if isinstance(last, Steps) else _ChainedEncoder(steps, last)
 
 
 def _members(ensemble: Any, table: ColumnSet) -> list[tuple[Any, ColumnSet]]:
@@ -181,9 +183,3 @@ class _ChainedEncoder(NamedTuple):
 
     def encode(self, rows: Rows) -> Rows:
         return self.second.encode(self.first.encode(rows))
-
-
-def _chained(first: Steps, second: Encoder) -> Encoder:
-    """One encoder after another; portable if both are."""
-    chain = _ChainedEncoder(first, second)
-    return Steps(chain.sources, first.steps + second.steps) if isinstance(second, Steps) else chain

@@ -45,7 +45,7 @@ _PREPARED: dict[tuple[int, int], _Prepared] = {}
 
 def predict(fitted: Any, signature: Signature, rows: Rows, scale: Scale) -> Floats:
     if not len(rows.values):
-        return np.empty((0, len(signature.targets) or 1))
+        return np.empty((0, signature.n_outputs))
     return feed(fitted, signature, rows, partial(outputs, fitted, signature, scale=scale))
 
 
@@ -58,7 +58,11 @@ def feed(fitted: Any, signature: Signature, rows: Rows, call: Callable[[Any], Fl
 def _feed(fitted: Any, signature: Signature, rows: Rows, call: Callable[[Any], Floats]) -> Floats:
     failures = []
     uses, lock, has_pool = _prepared(fitted, signature)
-    for given in model_inputs(fitted, signature, uses, rows):
+    forms = _frames_and_arrays(fitted, signature.features, uses, rows)
+    # The forms are offered in turn, and the background's kind of table comes first.
+    if (own := in_container(forms[0], signature)) is not forms[0]:
+        forms.insert(0, own)
+    for given in forms:
         try:
             with lock, quietly(), parallel_config("sequential") if has_pool else nullcontext():
                 return call(given)
@@ -114,7 +118,7 @@ def is_outlier_detector(estimator: Any) -> bool:
 def outputs(fitted: Any, signature: Signature, given: Any, scale: Scale) -> Floats:
     final = structure.stages(fitted)[-1]
     is_classifier = signature.task == "classification"
-    has_link = "response" in signature.units
+    is_before_link = scale == "raw" and "response" in signature.units
     if not is_classifier and labels.is_multilabel(final):
         return _label_outputs(final, _last_input(fitted, given), scale)
     if scale == "probability":
@@ -125,19 +129,17 @@ def outputs(fitted: Any, signature: Signature, given: Any, scale: Scale) -> Floa
     if structure.kind(final) == "CalibratedClassifierCV":
         given = _last_input(fitted, given)
         return _matrix(np.mean([_margins(fold, given) for fold, _ in structure.members(final)], 0))
-    if scale == "raw" and structure.is_booster(final) and (is_classifier or has_link):
-        scores = _booster_margins(fitted, given)
-    elif is_classifier and hasattr(fitted, "decision_function"):
-        scores = _decisions(fitted, final, given)
-    elif is_classifier:
+    if is_classifier and scale == "raw" and structure.margin_scale(fitted) == "raw":
+        return _margins(fitted, given)
+    if is_classifier:
         return _matrix(np.reshape(fitted.predict(given), (-1, 1)) == np.asarray(fitted.classes_))
-    elif is_outlier_detector(final):
+    if is_before_link and structure.is_booster(final):
+        return _booster_margins(fitted, given)
+    if is_outlier_detector(final):
         return _matrix(fitted.decision_function(given))
-    else:
-        scores = _matrix(fitted.predict(given))
-        logarithm = np.log1p if structure.has_target_inverse(final, np.expm1) else np.log
-        return logarithm(scores) if scale == "raw" and has_link else scores
-    return Link("margin").apply(scores) if is_classifier and scores.shape[1] == 1 else scores
+    scores = _matrix(fitted.predict(given))
+    logarithm = np.log1p if structure.has_target_inverse(final, np.expm1) else np.log
+    return logarithm(scores) if is_before_link else scores
 
 
 def _last_input(fitted: Any, given: Any) -> Any:
@@ -234,13 +236,6 @@ def missing_value(use: Use) -> Any:
     if gaps and not any(isinstance(gap, float | np.floating) for gap in gaps):
         return gaps[0]
     return None if any(marker is None for marker in use.markers) else np.nan
-
-
-def model_inputs(fitted: Any, signature: Signature, uses: Sequence[Use], rows: Rows) -> list[Any]:
-    """The forms to offer, in turn. The background's kind of table comes first."""
-    forms = _frames_and_arrays(fitted, signature.features, uses, rows)
-    own = in_container(forms[0], signature)
-    return forms if own is forms[0] else [own, *forms]
 
 
 def _frames_and_arrays(

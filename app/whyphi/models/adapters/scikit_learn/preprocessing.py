@@ -103,13 +103,19 @@ def _encode_known(encoder: Any, *, then_unknown: bool = False) -> Any:
     if then_unknown:
         arrays = [np.append(array, _stranger(array)) for array in arrays]
     columns = (pd.Series(array, dtype=array.dtype) for array in arrays)
-    plain = copy(encoder)
+    plain = _on_arrays(encoder)
     plain.sparse_output = True
     if plain.dtype in (np.float16, "float16"):  # which no sparse matrix holds
         plain.dtype = np.float32
+    return plain.transform(pd.DataFrame(dict(enumerate(columns))))
+
+
+def _on_arrays(step: Any) -> Any:
+    """A copy of a step that takes unnamed columns, and gives no DataFrame."""
+    plain = copy(step)
     plain._sklearn_output_config = {"transform": "default"}
     vars(plain).pop("feature_names_in_", None)
-    return plain.transform(pd.DataFrame(dict(enumerate(columns))))
+    return plain
 
 
 def _stranger(known: Any) -> Any:
@@ -320,10 +326,7 @@ def _powers(step: Any, table: ColumnSet) -> ColumnSet:
 
 def _blend(step: Any, table: ColumnSet) -> ColumnSet:
     """Read the matrix of a step that is known to be affine from its own `transform`."""
-    plain = copy(step)
-    plain._sklearn_output_config = {"transform": "default"}
-    vars(plain).pop("feature_names_in_", None)
-    width = len(table.columns)
+    plain, width = _on_arrays(step), len(table.columns)
     origin = plain.transform(np.zeros((1, width)))[0]
     blocks = [
         plain.transform(_FAR * np.eye(min(_BLOCK, width - start), width, start)) - origin

@@ -183,7 +183,7 @@ def _outputs_from(answer: NDArray[Any], signature: Signature) -> Floats:
     if answer.dtype.kind not in "fiu":
         raise Rejected("The model server's answer holds something other than numbers.")
     outputs = per_target(answer, len(answer), signature, signature.default_scale)
-    if outputs.shape[1] != max(1, len(signature.targets)):
+    if outputs.shape[1] != signature.n_outputs:
         raise Rejected(
             f"The model server gives {answer.shape[1]} numbers for each row. It must give one, or "
             "the probability of each of the spec's `classes`."

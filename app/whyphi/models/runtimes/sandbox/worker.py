@@ -61,7 +61,9 @@ def serve(channel: Connection, scratch: str) -> None:
                 _confine(scratch, policy, trust_all)
             package = _inspect(upload, spec, background, policy, trust_all)
     except WhyphiError as error:
-        problem = _as_reported(error).problem().model_dump_json().encode()
+        # Compiled libraries report a failed allocation as an error of their own.
+        reported = _OUT_OF_MEMORY if "bad_alloc" in f"{error} {error.__cause__}" else error
+        problem = reported.problem().model_dump_json().encode()
     except MemoryError:
         problem = _OUT_OF_MEMORY.problem().model_dump_json().encode()
     channel.send_bytes(problem)
@@ -73,11 +75,6 @@ _OUT_OF_MEMORY = TooLarge(
     "raise WHYPHI_LOAD_MEMORY_MB.",
     code="model_too_large",
 )
-
-
-def _as_reported(error: WhyphiError) -> WhyphiError:
-    """Compiled libraries report a failed allocation as an error of their own."""
-    return _OUT_OF_MEMORY if "bad_alloc" in f"{error} {error.__cause__}" else error
 
 
 def _calls_a_server(upload: bytes | None, policy: ModelPolicy) -> bool:
