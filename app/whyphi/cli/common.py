@@ -70,12 +70,14 @@ def is_json(argument: str) -> bool:
     return argument.lstrip().startswith(("{", "[")) and not os.path.exists(argument)  # noqa: PTH110
 
 
-def parse_json(content: str | bytes, field: str) -> Any:
+def read_json(argument: str, field: str) -> Any:
+    """Parse an argument that is JSON text, or the name of a file of it."""
     import json
 
     from whyphi.schemas.errors import invalid_field
     from whyphi.tables.json_files import unique_keys
 
+    content = argument if is_json(argument) else Path(argument).read_bytes()
     try:
         return json.loads(content, object_pairs_hook=unique_keys)
     except (ValueError, RecursionError) as error:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from whyphi.cli.common import AsJson, Version, connected, is_json, parse_json
+from whyphi.cli.common import AsJson, Version, connected, is_json, read_json
 from whyphi.cli.failures import ExitCode
 from whyphi.cli.terminal import moment, say, say_json, say_table, warn
 
@@ -88,7 +88,7 @@ def explain(
         "interactions": interactions,
         "idempotency_key": idempotency_key,
     }
-    for_row = {
+    for_row: dict[str, Any] = {
         "decision_id": decision_id,
         "subject_id": subject_id,
         "derived_from": derived_from,
@@ -97,7 +97,7 @@ def explain(
         "tags": _tags(tag),
         "protected": _tags(protected),
     }
-    for_file = {
+    for_file: dict[str, Any] = {
         "decision_id_column": decision_id_column,
         "subject_id_column": subject_id_column,
         "outcome_column": outcome_column,
@@ -109,11 +109,21 @@ def explain(
         "expected_prediction_tolerance": expected_prediction_tolerance,
     }
     if output is None:
+        from whyphi.cli.display import check_plot_name, present
+
         _refuse(for_file, "needs --output")
-        _explain_row(client, model, rows, options | for_row, as_json, plot)
+        check_plot_name(plot)
+        row = read_row(client, model, version, rows)
+        present(client, client.explain(model, row, **options | for_row), as_json=as_json, plot=plot)
     else:
+        from whyphi.cli.rows import seekable
+
         _refuse({**for_row, "json": as_json, "plot": plot}, "is for one row, without --output")
-        _explain_file(client, model, rows, options | for_file, output)
+        if is_json(rows):
+            raise typer.BadParameter("--output is for a file of rows. For one row, use --json.")
+        with seekable(rows) as path:
+            client.explain_file(model, path, output, **options | for_file)
+        report_table(output)
 
 
 def _tags(pairs: list[str] | None) -> dict[str, str] | None:
@@ -135,36 +145,9 @@ def read_row(client: "Client", model: str, version: str | None, source: str) -> 
     from whyphi.cli.rows import only_row, seekable
 
     if is_json(source):
-        return parse_json(source, "row")
+        return read_json(source, "row")
     with seekable(source) as path:
         return only_row(path, client.version(model, version or "default").features)
-
-
-def _explain_row(
-    client: "Client",
-    model: str,
-    source: str,
-    options: dict[str, Any],
-    as_json: bool,
-    plot: Path | None,
-) -> None:
-    from whyphi.cli.display import check_plot_name, present
-
-    check_plot_name(plot)
-    row = read_row(client, model, options["version"], source)
-    present(client, client.explain(model, row, **options), as_json=as_json, plot=plot)
-
-
-def _explain_file(
-    client: "Client", model: str, source: str, options: dict[str, Any], output: Path
-) -> None:
-    from whyphi.cli.rows import seekable
-
-    if is_json(source):
-        raise typer.BadParameter("--output is for a file of rows. For one row, use --json.")
-    with seekable(source) as path:
-        client.explain_file(model, path, output, **options)
-    report_table(output)
 
 
 def report_table(output: Path) -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from whyphi.cli.common import AsJson, Version, connected, is_json, listing_group, parse_json
+from whyphi.cli.common import AsJson, Version, connected, listing_group, read_json
 from whyphi.cli.terminal import moment, say, say_json, say_table
 
 if TYPE_CHECKING:
@@ -126,7 +126,7 @@ def _read_spec(given: str | None) -> dict[str, Any]:
 
     if given is None:
         return {}
-    spec = parse_json(given if is_json(given) else Path(given).read_bytes(), "--spec")
+    spec = read_json(given, "--spec")
     if not isinstance(spec, dict):
         raise invalid_field("--spec", "It must be one JSON object.")
     known = [key for key in ModelSpec.model_fields if key not in ("name", "background")]
@@ -255,7 +255,7 @@ def set_decision(
     """Revise a version's decision rule."""
     from whyphi.plots import wording
 
-    stated = parse_json(rule if is_json(rule) else Path(rule).read_bytes(), "rule")
+    stated = read_json(rule, "rule")
     revised = client.set_decision(model, stated, version=version)
     say(f"Revision {revised.revision}: {wording.rule(revised.rule)}")
 

@@ -1,11 +1,10 @@
 """`whyphi recourse`."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from whyphi.cli.common import AsJson, connected, is_json, parse_json
+from whyphi.cli.common import AsJson, connected, read_json
 from whyphi.cli.explain import read_row
 
 if TYPE_CHECKING:
@@ -43,8 +42,7 @@ def recourse(
     """Find what would have to change for a favourable outcome."""
     from whyphi.cli.display import present_plans
 
-    text = changeable or "{}"
-    rules = parse_json(text if is_json(text) else Path(text).read_bytes(), "changeable")
+    rules = read_json(changeable, "changeable") if changeable else {}
     if not isinstance(rules, dict):
         raise typer.BadParameter('--changeable is an object, such as {"amount": {"step": 50}}.')
     options: dict[str, Any] = {

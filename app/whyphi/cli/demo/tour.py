@@ -5,10 +5,12 @@ import os
 import shlex
 import shutil
 import sys
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+import pandas as pd
+
 from whyphi.cli.demo.examples import APPLICANT, Example, examples
-from whyphi.cli.demo.incident import record_incident
 from whyphi.cli.demo.server import DemoServer, running
 from whyphi.cli.display import present
 from whyphi.cli.terminal import say
@@ -20,6 +22,7 @@ from whyphi.schemas.keys import ADMIN_KEY_FILE
 from whyphi.service.settings import read_settings
 
 _DECISION = "demo-1"
+_HOURS, _PER_HOUR = 24, 45
 
 
 def run(port: int, given_dir: Path | None) -> None:
@@ -33,7 +36,7 @@ def run(port: int, given_dir: Path | None) -> None:
         key = os.environ.get("WHYPHI_ADMIN_KEY") or (data_dir / ADMIN_KEY_FILE).read_text()
         with Client(server.url, key) as client:
             _register(client, fitted)
-            record_incident(client, fitted["loans"].backgrounds[0].rows)
+            _record_incident(client, fitted["loans"].backgrounds[0].rows)
             say()
             say("Why is this applicant likely to default? (The loans are synthetic.)")
             say()
@@ -85,6 +88,22 @@ def _register(client: Client, fitted: dict[str, Example]) -> None:
         for other, description, rows in others:
             if other not in known:
                 client.add_background(name, other, rows, description=description, version=version)
+
+
+def _record_incident(client: Client, applicants: pd.DataFrame) -> None:
+    """Record a day of decisions, once. In its last hour, a caller sends amounts in cents."""
+    if client.search(decision_id="application-1", limit=1).items:
+        return
+    say("Recording a day of synthetic applications. Something goes wrong in its last hour.")
+    now = datetime.now(UTC)
+    onset = now.replace(minute=0, second=0, microsecond=0)
+    healthy = _HOURS * _PER_HOUR
+    times = [onset - timedelta(hours=(healthy - row) / _PER_HOUR) for row in range(healthy)]
+    times += [onset + (now - onset) * row / _PER_HOUR for row in range(_PER_HOUR)]
+    rows = applicants.sample(len(times), random_state=0, ignore_index=True)
+    rows.loc[healthy:, "loan_amount"] *= 100
+    ids = [f"application-{row + 1}" for row in rows.index]
+    client.explain_batch("loans", rows, reasons=3, decision_id=ids, decided_at=times)
 
 
 def _decision(client: Client) -> Explanation:
