@@ -215,15 +215,8 @@ def _strongest(
         return [(index, stats.exact) for index in top]
     lowest, highest = strength - _INTERVAL * error, strength + _INTERVAL * error
     # An entry's own highest value is counted too, so `count` in all still leaves it a place.
-    return [
-        (
-            index,
-            bool(
-                lowest[index] > 0 and (index in always or (highest >= lowest[index]).sum() <= count)
-            ),
-        )
-        for index in top
-    ]
+    keeps_place = {at: at in always or (highest >= lowest[at]).sum() <= count for at in top}
+    return [(index, bool(lowest[index] > 0 and keeps_place[index])) for index in top]
 
 
 def _worded(cell: Cell) -> str:

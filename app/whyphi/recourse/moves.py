@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from whyphi.explain.background.rows import Background
+from whyphi.explain.background.summaries import weighted_median
 from whyphi.explain.decision import listed_codes
 from whyphi.schemas.decisions import Changeable
 from whyphi.schemas.errors import invalid_field
@@ -111,7 +112,8 @@ def defaults_of(background: Background, column: int, gap: float | str | None) ->
         median = background.typical[column]
         kept = _decimals(np.array([low, high, 2 * median if isinstance(median, float) else 0]))
         decimals = kept if kept == 0 or decimals is None else decimals
-    deviation = _median(np.abs(values - _median(values, weights)), weights)
+    shares = weights / weights.sum()
+    deviation = weighted_median(np.abs(values - weighted_median(values, shares)), shares)
     spread = deviation or _quartile_range(values, weights) or high - low or 1.0
     return Defaults(low, high, 0.0 if decimals is None else 1 / 10**decimals, float(spread))
 
@@ -169,12 +171,6 @@ def _decimals(values: Floats, *, exactly: bool = False) -> int | None:
             if np.allclose(rounded, values, rtol=0 if exactly else 1e-15, atol=0):
                 return decimals
     return None
-
-
-def _median(values: Floats, weights: Floats) -> float:
-    order = np.argsort(values)
-    shares = np.cumsum(weights[order]) / weights.sum()
-    return float(values[order[np.searchsorted(shares, [0.5 - 1e-10, 0.5 + 1e-10])]].mean())
 
 
 def _quartile_range(values: Floats, weights: Floats) -> float:

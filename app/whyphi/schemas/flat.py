@@ -74,7 +74,7 @@ def flatten(
     if count and (skipped := labels["skipped_lines"]):
         columns["skipped_lines"][0] = SkippedLines(**skipped).describe()
     columns |= {key: results[key] for key in _DECISION_KEYS}
-    columns["tags"] = [as_json_text(tags) if tags else None for tags in results["tags"]]
+    columns["tags"] = [as_json_text(tags) for tags in results["tags"]]
     ranked = [each and each["pairs"] for each in results["interactions"]] if n_pairs else []
     for rank in range(n_pairs):
         pairs, prefix = [each[rank] if each else _NO_PAIR for each in ranked], f"pair_{rank + 1}"

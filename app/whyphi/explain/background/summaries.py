@@ -29,7 +29,7 @@ def summarise(
 ) -> tuple[Floats, Floats]:
     """Fewer rows and their weights. The same input gives the same summary."""
     if summary.method in ("mean", "median"):
-        centre = _mean if summary.method == "mean" else _median
+        centre = _mean if summary.method == "mean" else weighted_median
         return _one_row(values, weights, features, centre)[None], np.ones(1)
     size = summary.size or 1
     if size >= len(values):
@@ -43,7 +43,7 @@ def summarise(
 
 def typical_row(values: Floats, weights: Floats, features: Sequence[Feature]) -> Floats:
     """Each feature's median or most frequent category."""
-    return _one_row(values, weights, features, _median)
+    return _one_row(values, weights, features, weighted_median)
 
 
 def _one_row(
@@ -79,8 +79,8 @@ def _mean(column: Floats, weights: Floats) -> float:
     return float(np.clip((column * weights).sum(), column.min(), column.max()))
 
 
-def _median(column: Floats, weights: Floats) -> float:
-    """As if each row were repeated in proportion to its weight."""
+def weighted_median(column: Floats, weights: Floats) -> float:
+    """As if each row were repeated in proportion to its weight. The weights sum to 1."""
     if weights.min() == weights.max() and np.isfinite(column).all():
         return float(np.median(column))
     order = np.argsort(column)

@@ -107,8 +107,7 @@ def _measure(
 ) -> Overview:
     loaded = service.cache.get(version, background.sha256)
     options = Options(scale=query.scale, target=query.target)
-    catalogue = version.reasons.catalogue if version.reasons else None
-    plan = loaded.engine.plan(options, catalogue)
+    plan = loaded.engine.plan(options, version.catalogue)
     plan = plan._replace(target=plan.target or 0)  # values for different classes don't average
     service.cache.prepare(loaded, plan)
     found = measure_importance(loaded.engine, plan)

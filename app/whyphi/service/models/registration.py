@@ -44,10 +44,8 @@ def register(
     """Register a new version of a model. Nothing is stored until everything has been checked."""
     caller.require_model(spec.name)
     skipped = SkipLog()
-    table, weight_column = (
-        read_table(background_file, skipped=skipped),
-        spec.background.weight_column,
-    )
+    table = read_table(background_file, skipped=skipped)
+    weight_column = spec.background.weight_column
     policy = service.settings.model_policy()
     inputs = table if weight_column is None else table.without(weight_column)
     package = inspect_upload(upload, spec, inputs, policy)

@@ -26,12 +26,11 @@ class BackgroundTasks:
         self._stopping = threading.Event()
         self.kernels_compiled = threading.Event()
         self._has_history = False  # of expired records
-        self._seal = service.sealer.seal_pending
         self._dispatcher = _dispatcher(service)
         staging_leases = job_store.LeaseTimer(job_store.SECONDS_PER_PIECE)
         tasks = (
             (service.memory.watch, 0.25),
-            (self._seal, 0.5),
+            (service.sealer.seal_pending, 0.5),
             (self._expire, 60.0),
             (service.decisions.forget_erased, 0.5),
             (partial(service.decisions.reader.catch_up, self._stopping), 30.0),
@@ -55,7 +54,7 @@ class BackgroundTasks:
         for thread in self._threads:
             thread.join()
         _attempt(self._dispatcher.close)
-        _attempt(self._seal)
+        _attempt(self._service.sealer.seal_pending)
 
     def _warm_up(self) -> None:
         try:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
 
 from loky import ProcessPoolExecutor
 from loky.process_executor import BrokenProcessPool
@@ -20,13 +19,8 @@ from whyphi.store.upgrade import require_known_revision
 from whyphi.tables.rows import ParsedRows
 
 
-class Verdict(NamedTuple):
-    version: ModelVersion
-    failure: str | None
-
-
-def check_versions(settings: Settings) -> Iterator[Verdict]:
-    """Try to load every stored version, retired ones too, since their records are replayed."""
+def check_versions(settings: Settings) -> Iterator[tuple[ModelVersion, str | None]]:
+    """Each stored version, and why it fails if it does. Retired ones count, for their replays."""
     with existing_store(settings, read_only=True) as database, database.read() as connection:
         require_known_revision(connection)
         models = [read_model(connection, listing.name) for listing in list_models(connection)]
@@ -45,7 +39,7 @@ def check_versions(settings: Settings) -> Iterator[Verdict]:
                     failure = f"It took over {settings.load_seconds:g} s (WHYPHI_LOAD_SECONDS)."
                 executor.shutdown(kill_workers=True)
                 executor = None
-            yield Verdict(version, failure)
+            yield version, failure
     finally:
         if executor is not None:
             executor.shutdown(kill_workers=True)
@@ -66,10 +60,8 @@ def _try(settings: Settings, version: ModelVersion) -> str | None:
                 rows = engine.background.rows
                 first = ParsedRows(rows._replace(values=rows.values[:1].copy()), {})
                 for scale in engine.signature.units:
-                    for fault in engine.explain(
-                        engine.plan(Options(scale=scale)), first
-                    ).errors.values():
-                        return fault.detail
+                    if errors := engine.explain(engine.plan(Options(scale=scale)), first).errors:
+                        return errors[0].detail
     except WhyphiError as error:
         return str(error.__cause__ if error.code == "model_unavailable" else error)
     except Exception as error:
