@@ -20,7 +20,7 @@ _NOTES = ["error", "warnings", "line", "skipped_lines"]
 
 
 @dataclass
-class Tally:
+class NotedRows:
     """The rows that have something in one column."""
 
     count: int = 0
@@ -55,9 +55,9 @@ def only_row(path: Path, features: list[Feature]) -> dict[str, Any]:
     return {feature.name: cell for feature, cell in zip(features, cells, strict=True)}
 
 
-def tally(output: Path) -> tuple[int, Tally, Tally, str | None]:
+def tally(output: Path) -> tuple[int, NotedRows, NotedRows, str | None]:
     """How many rows there are, those that failed, those with warnings, and the skipped lines."""
-    rows, failed, warned, skipped = 0, Tally(), Tally(), None
+    rows, failed, warned, skipped = 0, NotedRows(), NotedRows(), None
     for rows, line in enumerate(_notes(output), 1):
         skipped = skipped or line["skipped_lines"]
         for found, note in ((failed, line["error"]), (warned, line["warnings"])):

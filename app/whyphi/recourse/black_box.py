@@ -8,7 +8,7 @@ import numpy as np
 
 from whyphi.explain.background.rows import Background
 from whyphi.recourse.moves import Move
-from whyphi.recourse.problem import Found, Problem
+from whyphi.recourse.problem import Found, SearchProblem
 from whyphi.shapley.arrays import Floats
 
 _MAX_CELLS = 1 << 23  # of the points held at once
@@ -21,7 +21,7 @@ _POLISHING_ROUNDS = 40
 _SHRINKAGES = np.append(np.linspace(1, 0.25, 4), 0.125 * 0.5 ** np.arange(18))
 
 
-def search(problem: Problem, background: Background) -> None:
+def search(problem: SearchProblem, background: Background) -> None:
     if _try_all(problem, np.inf):
         return
     generator = np.random.default_rng(0)
@@ -49,7 +49,7 @@ def search(problem: Problem, background: Background) -> None:
             break
 
 
-def polish(problem: Problem) -> None:
+def polish(problem: SearchProblem) -> None:
     """Shrink or drop one change at a time, until no plan gets cheaper."""
     done: set[bytes] = set()
     for _ in range(_POLISHING_ROUNDS):
@@ -71,7 +71,7 @@ def polish(problem: Problem) -> None:
         problem.evaluate(np.vstack(batches))
 
 
-def _handed_over(problem: Problem, plan: Found, place: int) -> list[Floats]:
+def _handed_over(problem: SearchProblem, plan: Found, place: int) -> list[Floats]:
     """Points that drop one small change, and spend a little less than its cost on another."""
     saved = float(problem.moves[place].cost(plan.point[place : place + 1])[0])
     without = _with(plan.point, place, problem.present[place : place + 1])[0]
@@ -84,7 +84,7 @@ def _handed_over(problem: Problem, plan: Found, place: int) -> list[Floats]:
     return batches
 
 
-def _try_all(problem: Problem, limit: float) -> bool:
+def _try_all(problem: SearchProblem, limit: float) -> bool:
     """Try every point that costs less than `limit`, if the budget allows. Says whether it did."""
     most = min(problem.left, _MAX_CELLS // len(problem.moves))
     points, costs, changes = problem.present[None], np.zeros(1), np.zeros(1, np.int64)
@@ -118,7 +118,7 @@ def _try_all(problem: Problem, limit: float) -> bool:
     return True
 
 
-def _beam_search(problem: Problem, batch: int) -> Floats:
+def _beam_search(problem: SearchProblem, batch: int) -> Floats:
     """Sweep each feature, then add the most helpful changes to each other one at a time.
 
     Returns how much each feature helped alone.
@@ -166,7 +166,7 @@ def _ladder(move: Move, size: int) -> Floats:
 
 
 def _donors(
-    problem: Problem, background: Background, most: int, generator: np.random.Generator
+    problem: SearchProblem, background: Background, most: int, generator: np.random.Generator
 ) -> Floats:
     """The points closest to the background's rows; the favourable ones, if there are any."""
     rows = background.rows.values
@@ -177,7 +177,11 @@ def _donors(
 
 
 def _draw(
-    problem: Problem, donors: Floats, effects: Floats, count: int, generator: np.random.Generator
+    problem: SearchProblem,
+    donors: Floats,
+    effects: Floats,
+    count: int,
+    generator: np.random.Generator,
 ) -> Floats:
     """Random points that take a few values from a donor, from the ranges' ends or from anywhere."""
     shape = count, len(problem.moves)
@@ -201,7 +205,7 @@ def _draw(
 
 
 def _mutants(
-    problem: Problem, plans: list[Found], count: int, generator: np.random.Generator
+    problem: SearchProblem, plans: list[Found], count: int, generator: np.random.Generator
 ) -> Floats:
     """Points near the plans, that trade one change against another and cost a little less."""
     parents = (len(plans) * generator.random(count) ** 1.5).astype(int)
@@ -226,7 +230,7 @@ def _mutants(
 
 
 def _scaled(
-    problem: Problem,
+    problem: SearchProblem,
     points: Floats,
     limit: Floats | float,
     generator: np.random.Generator,
@@ -242,7 +246,7 @@ def _scaled(
     return _allowed(problem, np.where(is_number & (costs > 0), stretched, points))
 
 
-def _allowed(problem: Problem, points: Floats) -> Floats:
+def _allowed(problem: SearchProblem, points: Floats) -> Floats:
     """The nearest points that the moves allow."""
     columns = []
     for move, values in zip(problem.moves, points.T, strict=True):

@@ -21,7 +21,7 @@ from whyphi.models.trees import build_forest
 from whyphi.recourse.branch_and_bound import Candidates, Columns, cheapest, restate
 from whyphi.recourse.moves import Move
 from whyphi.recourse.pieces import Trace, piece_starts
-from whyphi.recourse.problem import Problem
+from whyphi.recourse.problem import SearchProblem
 from whyphi.schemas.errors import InvalidInput
 from whyphi.shapley.arrays import Flags, Floats, Integers
 from whyphi.shapley.forms import Linear
@@ -52,7 +52,7 @@ class _Cells(NamedTuple):
     is_straight: bool  # within a cell, the encoded columns are linear
 
 
-def solve(problem: Problem, pieces: Pieces) -> bool:
+def solve(problem: SearchProblem, pieces: Pieces) -> bool:
     """Search, if the model's form allows it. Otherwise return False, having spent nothing."""
     scorer, head = problem.scorer, problem.scorer.head
     if not isinstance(head, Linear) and forest_of(head) is None:
@@ -97,7 +97,7 @@ def _has_linear_term(scorer: Scorer, move: Move) -> bool:
     return bool(is_offset) or isinstance(scorer.head, Linear)
 
 
-def _first_cells(problem: Problem, move: Move, pieces: Pieces) -> _Cells | None:
+def _first_cells(problem: SearchProblem, move: Move, pieces: Pieces) -> _Cells | None:
     """None if the move has too many values to list, and the encoder can't be seen through."""
     encoder, starts = problem.scorer.encoder, None
     if move.listed is None and move.count > _FEW_VALUES and isinstance(encoder, Steps):
@@ -117,7 +117,7 @@ def _first_cells(problem: Problem, move: Move, pieces: Pieces) -> _Cells | None:
     return _cells(problem, move, starts[is_other], ends[is_other])
 
 
-def _cells(problem: Problem, move: Move, low: Floats, high: Floats) -> _Cells | None:
+def _cells(problem: SearchProblem, move: Move, low: Floats, high: Floats) -> _Cells | None:
     """Cells from ascending ranges that don't hold the present value, which is added."""
     if move.listed is None:
         low, high = move.at_least(low.clip(min=move.low)), move.at_most(high.clip(max=move.high))
@@ -152,7 +152,12 @@ def _cells(problem: Problem, move: Move, low: Floats, high: Floats) -> _Cells | 
 
 class _Search:
     def __init__(
-        self, problem: Problem, cells: list[_Cells], row: Floats, weights: Floats, level: float
+        self,
+        problem: SearchProblem,
+        cells: list[_Cells],
+        row: Floats,
+        weights: Floats,
+        level: float,
     ) -> None:
         self.problem, self.cells, self.row, self.weights = problem, cells, row, weights
         head, sources = problem.scorer.head, problem.scorer.encoder.sources

@@ -22,7 +22,7 @@ class Found(NamedTuple):
     is_changed: Flags
 
 
-class Problem:
+class SearchProblem:
     """A *point* has one value for each move. All other features stay as they are in `row`."""
 
     def __init__(

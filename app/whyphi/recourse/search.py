@@ -12,7 +12,7 @@ from whyphi.models.encoders import AsMissing, Steps, unchanged
 from whyphi.models.model import BlackBox, Model, Scorer
 from whyphi.recourse import black_box, exact
 from whyphi.recourse.moves import Defaults, Move, defaults_of, label_move, number_move
-from whyphi.recourse.problem import Problem
+from whyphi.recourse.problem import SearchProblem
 from whyphi.schemas.base import Scale
 from whyphi.schemas.decisions import Changeable, DecisionRule
 from whyphi.schemas.errors import InvalidInput, invalid_field
@@ -105,7 +105,7 @@ class RecourseSearch:
             question=self._question,
         )
 
-    def pose(self, row: Rows) -> tuple[Problem, Floats]:
+    def pose(self, row: Rows) -> tuple[SearchProblem, Floats]:
         """The problem for a row, and the model's outputs for it. Raises if the row is unusable."""
         question, boundary, signature = self._question, self._boundary, self._model.signature
         with np.errstate(all="ignore"):
@@ -118,7 +118,7 @@ class RecourseSearch:
         if not boundary.adverse_at_cutoff and signature.precision == "float64":
             clearance = -max(TIE / 2 * abs(boundary.cutoff), 1e-300)  # here a tie is enough
         row, moves = self._moves(row, question.rule.changeable or {})
-        problem = Problem(
+        problem = SearchProblem(
             self._scorer,
             boundary._replace(cutoff=boundary.cutoff - boundary.sign * clearance),
             row,
@@ -150,7 +150,7 @@ class RecourseSearch:
                 moves.append(move)
         return row, moves
 
-    def _checked(self, problem: Problem) -> list[RecoursePlan]:
+    def _checked(self, problem: SearchProblem) -> list[RecoursePlan]:
         """The plans that the model's own prediction confirms."""
         if not (plans := problem.plans()):
             return []

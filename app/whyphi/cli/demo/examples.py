@@ -36,7 +36,7 @@ _REASONS = {
 _CUTOFF = 0.3
 
 
-class Background(NamedTuple):
+class ExampleBackground(NamedTuple):
     name: str
     description: str
     rows: pd.DataFrame
@@ -44,7 +44,7 @@ class Background(NamedTuple):
 
 class Example(NamedTuple):
     model: Any
-    backgrounds: list[Background]  # the default first
+    backgrounds: list[ExampleBackground]  # the default first
     reasons: dict[str, Any] | None = None
     decision: dict[str, Any] | None = None
     explain_after: str | None = None
@@ -66,8 +66,8 @@ def _loans(runs_code: bool) -> Example:
     model = Pipeline([("ratio", ratio), *steps] if runs_code else steps).fit(applicants, outcomes)
     risk = model.predict_proba(applicants)[:, list(model.classes_).index("default")]
     backgrounds = [
-        Background("all", "Synthetic data: all applicants", applicants),
-        Background(
+        ExampleBackground("all", "Synthetic data: all applicants", applicants),
+        ExampleBackground(
             "near-cutoff",
             "Synthetic data: applicants who scored just above the cutoff, and were approved",
             applicants[(risk < _CUTOFF) & (risk > _CUTOFF - 0.05)],
@@ -116,7 +116,7 @@ def _generated_loans(count: int) -> tuple[pd.DataFrame, Any]:
 def _bundled(load: Callable[..., Any], model: Any, description: str) -> Example:
     data = load(as_frame=True)
     target = data.target_names[data.target] if "target_names" in data else data.target
-    return Example(model.fit(data.data, target), [Background("all", description, data.data)])
+    return Example(model.fit(data.data, target), [ExampleBackground("all", description, data.data)])
 
 
 def examples(runs_code: bool) -> dict[str, Example]:

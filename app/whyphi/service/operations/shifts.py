@@ -44,14 +44,14 @@ _FRESH_SECONDS, _STALE_SECONDS = 60, 300
 _SECONDS_PER_SCRAPE = 2  # the models that this leaves out are the first of the next scrape
 
 
-class Reading(NamedTuple):
+class LastHour(NamedTuple):
     basis: Basis
     score: float
     player: str  # the one that shifted most, or "" if none did
     shift: float | None  # in standard deviations of the baseline's score; None if it is too small
 
 
-def measure(tables: Sequence[pa.Table], now: datetime, groups: Groups) -> Reading | None:
+def measure(tables: Sequence[pa.Table], now: datetime, groups: Groups) -> LastHour | None:
     """Measure the last hour's shift, on its commonest basis. None if it has too few decisions."""
 
     def rows(cohort: Cohort) -> list[pa.Table]:
@@ -64,7 +64,7 @@ def measure(tables: Sequence[pa.Table], now: datetime, groups: Groups) -> Readin
         return None
     assert part.basis is not None
     assert part.mean_prediction is not None
-    reading = Reading(part.basis, part.mean_prediction, "", None)
+    reading = LastHour(part.basis, part.mean_prediction, "", None)
     baseline = rows(with_basis(Cohort(since=start - ALERT_BASELINE, until=start), part.basis))
     found = compare(baseline, rows(with_basis(hour, part.basis)), groups)
     if found.too_small:
@@ -87,7 +87,7 @@ class ShiftGauges:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._measuring = threading.Lock()
-        self._readings: dict[str, tuple[float, Reading | None]] = {}  # with the time of each
+        self._readings: dict[str, tuple[float, LastHour | None]] = {}  # with the time of each
 
     def collect(self, caller: Caller) -> list[GaugeMetricFamily]:
         """Measure again the caller's models that are due, unless another scrape is doing so."""
@@ -125,7 +125,7 @@ class ShiftGauges:
                 break
             self._readings[name] = start, self._read(name)
 
-    def _read(self, name: str) -> Reading | None:
+    def _read(self, name: str) -> LastHour | None:
         now = datetime.now(UTC)
         with self._database.read() as connection:
             model = read_model(connection, name)

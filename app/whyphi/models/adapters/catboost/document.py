@@ -27,7 +27,7 @@ class LabelTable(NamedTuple):
     default: float  # for a label that training never saw
 
 
-class Split(NamedTuple):
+class Condition(NamedTuple):
     column: int  # the features come first, and then the tables
     threshold: float
     missing_left: bool = True
@@ -73,23 +73,23 @@ class Document(NamedTuple):
             if element["combination_element"] == "cat_feature_value"
         }
 
-    def splits(self, n_features: int) -> tuple[list[Split], list[LabelTable]]:
+    def splits(self, n_features: int) -> tuple[list[Condition], list[LabelTable]]:
         """Every split in the order of CatBoost's `split_index`, and the tables that they read."""
-        splits: list[Split] = []
+        splits: list[Condition] = []
         tables: list[LabelTable] = []
         for feature in self._info("float_features"):
             missing_left = feature["nan_value_treatment"] != "AsTrue"
             splits += [
-                Split(feature["flat_feature_index"], threshold, missing_left)
+                Condition(feature["flat_feature_index"], threshold, missing_left)
                 for threshold in _thresholds(feature["borders"] or [])
             ]
         for table, borders in self._tables():
             column = n_features + len(tables)
-            splits += [Split(column, threshold) for threshold in _thresholds(borders)]
+            splits += [Condition(column, threshold) for threshold in _thresholds(borders)]
             tables.append(table)
         return splits, tables
 
-    def trees(self, splits: list[Split]) -> list[Tree]:
+    def trees(self, splits: list[Condition]) -> list[Tree]:
         scale = self.content["scale_and_bias"][0]
         trees = [_symmetric(tree, splits) for tree in self.content.get("oblivious_trees") or []]
         trees += [_nested(tree, splits) for tree in self.content.get("trees") or []]
@@ -142,24 +142,24 @@ def _thresholds(borders: list[float]) -> list[float]:
     return list(float32_threshold(np.array(borders, np.float32)).tolist())
 
 
-def _symmetric(tree: dict[str, Any], splits: list[Split]) -> Tree:
+def _symmetric(tree: dict[str, Any], splits: list[Condition]) -> Tree:
     """One split for each level. The first is the lowest bit of a leaf index, so it goes last."""
     levels = [splits[split["split_index"]] for split in reversed(tree["splits"] or [])]
     n_leaves = 2 ** len(levels)
     if not tree["leaf_values"] or len(tree["leaf_values"]) % n_leaves:
         raise damaged("a tree's leaves don't match its depth")
     leaves = np.reshape(tree["leaf_values"], (n_leaves, -1))
-    by_node = np.repeat([*levels, Split(0, 0.0)], 2 ** np.arange(len(levels) + 1), axis=0)
+    by_node = np.repeat([*levels, Condition(0, 0.0)], 2 ** np.arange(len(levels) + 1), axis=0)
     left = np.append(2 * np.arange(n_leaves - 1) + 1, np.full(n_leaves, LEAF))
     return _tree(left, by_node, np.vstack([np.zeros_like(leaves[1:]), leaves]))
 
 
-def _nested(root: dict[str, Any], splits: list[Split]) -> Tree:
+def _nested(root: dict[str, Any], splits: list[Condition]) -> Tree:
     nodes, left, by_node = [root], [], []
     for node in nodes:
         is_split = "split" in node
         left.append(len(nodes) if is_split else LEAF)
-        by_node.append(splits[node["split"]["split_index"]] if is_split else Split(0, 0.0))
+        by_node.append(splits[node["split"]["split_index"]] if is_split else Condition(0, 0.0))
         if is_split:
             nodes += node["left"], node["right"]
     leaves = np.array([np.ravel(node["value"]) for node in nodes if "split" not in node])

@@ -24,26 +24,26 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from whyphi.models.runtimes.sandbox import worker
-from whyphi.models.runtimes.sandbox.process import ORDER_BYTES, TIMED_OUT, Order
+from whyphi.models.runtimes.sandbox.process import LAUNCH_BYTES, TIMED_OUT, LaunchRequest
 from whyphi.models.runtimes.worker.confinement import limit_memory
 
 
 def main(control: socket.socket) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that supervisors leave no zombies
     while True:
-        message, descriptors, _, _ = socket.recv_fds(control, ORDER_BYTES, 2)
+        message, descriptors, _, _ = socket.recv_fds(control, LAUNCH_BYTES, 2)
         if not message:
             return
-        order = Order.model_validate_json(message)
+        launch = LaunchRequest.model_validate_json(message)
         channel, lifeline = (Connection(descriptor) for descriptor in descriptors)
         with channel, lifeline:
-            worker.preload(order.library)
+            worker.preload(launch.library)
             if os.fork() == 0:
                 control.close()
-                _exit_after(_supervise, order, channel, lifeline)
+                _exit_after(_supervise, launch, channel, lifeline)
 
 
-def _supervise(order: Order, channel: Connection, lifeline: Connection) -> None:
+def _supervise(launch: LaunchRequest, channel: Connection, lifeline: Connection) -> None:
     """Tells the server how the worker ended, having ended all that it started."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     ended, held_by_worker = os.pipe()
@@ -51,12 +51,12 @@ def _supervise(order: Order, channel: Connection, lifeline: Connection) -> None:
     pid = os.fork()
     if pid == 0:
         lifeline.close()
-        _exit_after(_work, order, channel, scratch)
+        _exit_after(_work, launch, channel, scratch)
     with suppress(OSError):  # both sides set the group, since either may run first
         os.setpgid(pid, pid)
     channel.close()
     os.close(held_by_worker)
-    ready, _, _ = select.select([ended, lifeline.fileno()], [], [], order.seconds)
+    ready, _, _ = select.select([ended, lifeline.fileno()], [], [], launch.seconds)
     with suppress(OSError):
         os.killpg(pid, signal.SIGKILL)
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
@@ -64,10 +64,10 @@ def _supervise(order: Order, channel: Connection, lifeline: Connection) -> None:
     lifeline.send_bytes(str(status).encode() if ready else TIMED_OUT)
 
 
-def _work(order: Order, channel: Connection, scratch: str) -> None:
+def _work(launch: LaunchRequest, channel: Connection, scratch: str) -> None:
     os.setpgid(0, 0)
-    signal.alarm(math.ceil(order.seconds) + 5)  # in case the supervisor itself is killed
-    limit_memory(_memory_in_use() + order.memory_mb * 2**20)
+    signal.alarm(math.ceil(launch.seconds) + 5)  # in case the supervisor itself is killed
+    limit_memory(_memory_in_use() + launch.memory_mb * 2**20)
     # Libraries print parts of a bad file, which don't belong in the server's log.
     nowhere = os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, sys.stdout.fileno())

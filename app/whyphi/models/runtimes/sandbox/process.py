@@ -16,7 +16,7 @@ from whyphi.models.formats import LibraryFormat
 from whyphi.models.policy import ModelPolicy
 from whyphi.schemas.errors import ModelRefused, TooLarge, WhyphiError
 
-ORDER_BYTES = 256
+LAUNCH_BYTES = 256
 TIMED_OUT = b"timed out"
 _INHERITED = (
     *("PATH", "HOME", "LANG", "LC_", "TZ", "TMPDIR", "LD_LIBRARY_PATH", "DYLD_", "SSL_CERT_"),
@@ -24,7 +24,7 @@ _INHERITED = (
 )
 
 
-class Order(BaseModel):
+class LaunchRequest(BaseModel):
     """Asks the launcher for a worker."""
 
     library: LibraryFormat | None  # to import before forking
@@ -36,19 +36,21 @@ def run_worker(
     request: bytes, library: LibraryFormat | None, policy: ModelPolicy
 ) -> tuple[bytes, bytes]:
     """The worker's answer: a problem as JSON, or nothing, and then a package."""
-    order = Order(library=library, seconds=policy.load_seconds, memory_mb=policy.load_memory_mb)
-    # A launcher that is dying can still take an order. The second try then starts a new one.
-    answer = _try(request, order, policy) or _try(request, order, policy)
+    launch = LaunchRequest(
+        library=library, seconds=policy.load_seconds, memory_mb=policy.load_memory_mb
+    )
+    # A launcher that is dying can still take a request. The second try then starts a new one.
+    answer = _try(request, launch, policy) or _try(request, launch, policy)
     if answer is None:
         raise WhyphiError("The process that checks uploads stops at once. See the server's log.")
     return answer
 
 
-def _try(request: bytes, order: Order, policy: ModelPolicy) -> tuple[bytes, bytes] | None:
+def _try(request: bytes, launch: LaunchRequest, policy: ModelPolicy) -> tuple[bytes, bytes] | None:
     (channel, their_channel), (lifeline, their_lifeline) = Pipe(), Pipe()
     with channel, lifeline:
         with their_channel, their_lifeline:
-            _LAUNCHER.send(order, [their_channel.fileno(), their_lifeline.fileno()])
+            _LAUNCHER.send(launch, [their_channel.fileno(), their_lifeline.fileno()])
         with suppress(OSError):  # a worker that stopped reading may still have answered
             channel.send_bytes(request)
         with suppress(OSError, EOFError):
@@ -84,8 +86,8 @@ class _Launcher:
         self._lock = threading.Lock()
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
-    def send(self, order: Order, descriptors: list[int]) -> None:
-        message = order.model_dump_json().encode().ljust(ORDER_BYTES)
+    def send(self, launch: LaunchRequest, descriptors: list[int]) -> None:
+        message = launch.model_dump_json().encode().ljust(LAUNCH_BYTES)
         with self._lock:
             if self._running is not None:
                 with suppress(OSError):
