@@ -57,7 +57,10 @@ def create_app(
     shared_metrics: Path | None = None,
     on_drained: Callable[[], None] = lambda: None,
 ) -> FastAPI:
-    """`on_drained` is called when the last request has ended, before anything is closed."""
+    """Build the ASGI application: the routes, the console and the service behind them.
+
+    `on_drained` is called when the last request has ended, before anything is closed.
+    """
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Any]]:

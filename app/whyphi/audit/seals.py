@@ -73,7 +73,7 @@ class Mark(NamedTuple):
 def make_seal(
     previous: Seal | None, hashes: Iterable[tuple[int, bytes]], key: Ed25519PrivateKey
 ) -> Seal:
-    """`hashes` are of envelopes, each after its position, in order."""
+    """Sign the seal after `previous`, over records' (position, envelope hash) in order."""
     leaves = b"".join(_LEAF.pack(*leaf) for leaf in hashes)
     seal = Seal(
         number=1 if previous is None else previous.number + 1,

@@ -190,7 +190,7 @@ class Walk:
                 yield
 
     def result(self) -> Verification:
-        """Call it once, after the last step."""
+        """Finish the walk and report what it found. Call it once, after the last step."""
         state = self._state
         self._close_seal()
         self._explain_strays()

@@ -78,7 +78,7 @@ class TableBuilder:
         self._values: list[Cell] = []
 
     def add(self, position: int, content: Mapping[str, Any]) -> None:
-        """`content` is the parsed payload of a record of the kind `explanation`."""
+        """Add one decision, from the parsed payload of its `explanation` record."""
         answer = content["answer"]
         background, output, reasons = answer["background"], answer["output"], answer["reasons"]
         basis = (
@@ -144,7 +144,7 @@ def make_table(
     features: Sequence[Feature],
     values: list[Cell],
 ) -> pa.Table:
-    """`values` has all the cells, row after row."""
+    """Build the Arrow table of some decisions. `values` has all their cells, row after row."""
     columns = {name: pa.array(common[name], kind) for name, kind in COMMON.items()}
     columns["time"] = columns["time"].cast(pa.timestamp("ms", "UTC")).cast(pa.int64())
     columns |= {PHI + player: pa.array(phi[:, place]) for place, player in enumerate(players)}
@@ -169,7 +169,7 @@ def as_text(label: Cell) -> str:
 
 
 def encoded(table: pa.Table) -> pa.Table:
-    """In one chunk, with each column of text as codes for just the texts that its rows have."""
+    """The table in one chunk, with each column of text as codes for the texts that it has."""
     columns = [
         column.cast(pa.string()).combine_chunks().dictionary_encode()
         if pa.types.is_string(column.type) or pa.types.is_dictionary(column.type)

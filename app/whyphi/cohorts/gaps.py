@@ -15,7 +15,10 @@ _Z = float(special.ndtri(1 - _RISK / 2))
 
 
 def gap_between(reference: Tally, other: Tally, parts: tuple[Sums, Sums] | None) -> GroupGap:
-    """`parts` are the sums of each whose means may be compared, if there are any."""
+    """How a group's outcomes and contributions differ from the reference group's.
+
+    `parts` are the two groups' sums on a shared basis, or None if their means can't be compared.
+    """
     counts = [each.count for each in parts or (reference, other)]
     too_small = min(counts) < FEWEST_DECISIONS
     change = interval = base_value_change = None

@@ -26,7 +26,7 @@ from whyphi.explain.methods.recipe import BulkSolver, OutOfReach, RowSolver
 from whyphi.explain.plan import Choice, Plan, check_pairs, choose, fitting_methods
 from whyphi.explain.prepared import PreparedScale, form_players
 from whyphi.explain.reasons import catalogued_reasons, plain_reasons
-from whyphi.explain.result import Explanations, Outcomes, RowWarnings, SolverStats
+from whyphi.explain.result import Explanations, RowWarnings, RuleOutcomes, SolverStats
 from whyphi.models.model import Model
 from whyphi.models.watch import current_watch, stop_if_unwanted
 from whyphi.schemas.base import Cell, Method, Scale
@@ -352,7 +352,7 @@ class Engine:
             find_warnings=self._find_warnings,
         )
 
-    def _decide(self, plan: Plan, boundary: Boundary, result: Explanations) -> Outcomes:
+    def _decide(self, plan: Plan, boundary: Boundary, result: Explanations) -> RuleOutcomes:
         """Apply a rule. The model is called again only if the result lacks the rule's score."""
         is_target = plan.target == boundary.target
         if is_target and boundary.scale == plan.scale:
@@ -368,7 +368,7 @@ class Engine:
                 result.errors.setdefault(index, InvalidInput(detail, code="prediction_not_finite"))
         names: list[Outcome] = ["adverse" if each else "favourable" for each in adverse]
         target = (self.signature.targets or (None,))[boundary.target]
-        return Outcomes(boundary.scale, target, boundary.cutoff, listed, names)
+        return RuleOutcomes(boundary.scale, target, boundary.cutoff, listed, names)
 
     def _find_refused_rows(self, plan: Plan, rows: Rows, errors: dict[int, WhyphiError]) -> None:
         """Add to `errors` each row that the model refuses."""

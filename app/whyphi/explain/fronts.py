@@ -97,7 +97,10 @@ class PreparedFront(NamedTuple):
 def prepare_front(
     scorer: Scorer, background: Background, player_of_feature: Integers
 ) -> PreparedFront | None:
-    """None if one row's mixtures with this background would be too many."""
+    """Prepare the background for a model behind a `Front`.
+
+    Returns None if one row would need too many mixtures with this background.
+    """
     front, n_players = scorer.encoder, int(player_of_feature.max()) + 1
     assert isinstance(front, Front)
     is_needed = scorer.columns_read()

@@ -134,7 +134,7 @@ class SolverStats(NamedTuple):
         return self.standard_error is None and not self.approximate
 
 
-class Outcomes(NamedTuple):
+class RuleOutcomes(NamedTuple):
     """What a decision rule makes of each row."""
 
     scale: Scale
@@ -163,7 +163,7 @@ class Explanations:
     find_warnings: RowWarnings = field(repr=False)
     reasons: list[list[ReasonJSON]] | None = None  # if they were asked for
     pair_values: Pairs | None = field(default=None, repr=False)  # likewise
-    outcomes: Outcomes | None = None  # if there is a decision rule
+    outcomes: RuleOutcomes | None = None  # if there is a decision rule
     engineered_rows: Rows | None = field(default=None, repr=False)  # with `explain_after`
     _matrices: Floats | None = field(default=None, init=False, repr=False)
 

@@ -16,7 +16,7 @@ import orjson
 from whyphi.audit.replay import unavailable
 from whyphi.jobs import job_store
 from whyphi.jobs.pieces import Piece
-from whyphi.jobs.worker import HybridRange, Outcome, Sum, Task, WorkerConfig
+from whyphi.jobs.worker import HybridRange, Outcome, PartialSum, Task, WorkerConfig
 from whyphi.records.acts import SERVICE
 from whyphi.records.appending import insert_marking_repeats
 from whyphi.records.erasure import ERASED_ROW, blank, orphans
@@ -102,7 +102,7 @@ class JobRun:
         self._spec = job.kind, self._part(job_store.SPEC, 0).data
         # Of the row that is being enumerated, by plan.
         saved = job_store.read_part(database, job.id, "sums", job.rows_done)
-        self._sums = {p: Sum(*each) for p, each in orjson.loads(saved.data)} if saved else {}
+        self._sums = {p: PartialSum(*each) for p, each in orjson.loads(saved.data)} if saved else {}
         self._failed_row: int | None = None
         self._saved_at = 0.0
         self._row_pace, self._grain_pace = Pace(), Pace()
@@ -169,7 +169,7 @@ class JobRun:
     def _can_go(self, block: Block) -> bool:
         return not block.is_out and (not block.needs_sums or block is self._window[0])
 
-    def _blocks(self, row: int, sums: dict[int, Sum]) -> Iterator[Block]:
+    def _blocks(self, row: int, sums: dict[int, PartialSum]) -> Iterator[Block]:
         """From a checkpoint on. Each is sized only when it is asked for, by the pace so far."""
         while row < self._job.rows:
             first, data = self._part("rows", row)
@@ -189,24 +189,24 @@ class JobRun:
                 row = first + stop
 
     def _enumerating(
-        self, piece: Piece, place: int, row: int, sums: dict[int, Sum]
+        self, piece: Piece, place: int, row: int, sums: dict[int, PartialSum]
     ) -> Iterator[Block]:
         chunk = piece.cut(place, place + 1)
         for plan, count in enumerate(piece.splits[place]):
-            start = sums.get(plan, Sum()).hybrids
+            start = sums.get(plan, PartialSum()).hybrids
             while start < count and self._failed_row != row:
                 stop = min(start + self._grain_pace.size * piece.grain, count)
                 yield Block(row, chunk, HybridRange(plan, start, stop, piece.grain))
                 start = stop
 
     def _add_terms(self, row: int, hybrids: HybridRange, outcome: Outcome) -> None:
-        _, phi, error = self._sums.get(hybrids.plan, Sum())
+        _, phi, error = self._sums.get(hybrids.plan, PartialSum())
         if outcome.terms is None:
             self._failed_row = row
         else:
             with np.errstate(all="ignore"):  # the row's answer will report what is not finite
                 phi = sum(outcome.terms, np.array(phi or 0.0, float)).tolist()
-        self._sums[hybrids.plan] = Sum(hybrids.stop, phi, error or outcome.row_error)
+        self._sums[hybrids.plan] = PartialSum(hybrids.stop, phi, error or outcome.row_error)
         self._done += hybrids.stop - hybrids.start
         if self._failed_row != row and time.monotonic() > self._saved_at + _CHECKPOINT_SECONDS:
             data = orjson.dumps(list(self._sums.items()), default=tuple)

@@ -50,7 +50,7 @@ class HybridRange(NamedTuple):
     grain: int
 
 
-class Sum(NamedTuple):
+class PartialSum(NamedTuple):
     """How far the enumeration of a row has come, for one plan."""
 
     hybrids: int = 0
@@ -67,7 +67,7 @@ class Task:
         spec: tuple[str, bytes],
         first_row: int,
         chunk: Chunk,
-        work: HybridRange | dict[int, Sum],
+        work: HybridRange | dict[int, PartialSum],
     ) -> None:
         self.config = config
         self.spec = spec  # the arguments of `read_spec`
@@ -79,7 +79,7 @@ class Task:
 
 class Outcome(NamedTuple):
     seconds: float = 0.0  # less the time to load
-    terms: Floats | None = None  # for each grain, what it adds to `Sum.phi`
+    terms: Floats | None = None  # for each grain, what it adds to `PartialSum.phi`
     row_error: dict[str, Any] | None = None  # a `Problem` that costs only the row
     records: list[Record] | None = None
     replay: Replay | None = None
@@ -223,7 +223,7 @@ def _block_with_pairs(game: Game, start: int, stop: int) -> Floats:
 
 
 def _enumerated(
-    engine: Engine, plan: Plan, sums: dict[int, Sum]
+    engine: Engine, plan: Plan, sums: dict[int, PartialSum]
 ) -> dict[int, Solution | InvalidInput]:
     for _, _, error in sums.values():
         if error is not None:  # the row is lost, so no part of its plan is worth more work

@@ -72,7 +72,7 @@ class Lookup(NamedTuple):
 
     @classmethod
     def of(cls, columns: Integers, tables: Sequence[Any]) -> "Lookup":
-        """From each column's own table: a missing value, an unseen category, then each code."""
+        """Join the columns' tables: each has a gap, an unseen category, then the codes."""
         sizes = np.array([len(table) for table in tables])
         return cls(columns, np.cumsum(sizes) - sizes + 2, np.concatenate(tables, dtype=np.float64))
 

@@ -59,7 +59,7 @@ class UnreviewedTypes(ModelRefused):
 
 
 def format_of(data: bytes) -> Format:
-    """Raises `ModelRefused`, saying what the file is instead, if that can be told."""
+    """Tell a model file's format from its bytes, or raise `ModelRefused` saying what it is."""
     if data.startswith(b"PK\x03\x04"):
         return _format_of_archive(data)
     start = data[:1024]

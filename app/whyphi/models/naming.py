@@ -16,7 +16,10 @@ Fact = TypeVar("Fact")
 
 
 def feature_names(own: Sequence[str] | None, count: int, hints: Hints) -> tuple[str, ...]:
-    """`own` is None for a model fitted without names, or with ones that its library made up."""
+    """Name a model's features, from what the owner stated, the model or its background.
+
+    `own` is None for a model fitted without names, or with ones that its library made up.
+    """
     own = own and _without_levels(own, hints)
     names = hints.facts.features or own
     if names is None:

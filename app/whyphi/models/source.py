@@ -37,7 +37,10 @@ class Source(Protocol):
     """A module that knows one library. `fitted` is that library's own object."""
 
     def signature(self, fitted: Any, hints: Hints) -> Signature:
-        """Raises `ModelRefused` if something is stated neither by the model nor by the hints."""
+        """Describe the model's features, outputs and scales.
+
+        Raises `ModelRefused` if something is stated neither by the model nor by the hints.
+        """
 
     def predict(self, fitted: Any, signature: Signature, rows: Rows, scale: Scale) -> Floats:
         """The library's own prediction, float64 (n, targets): the truth for every fast path."""

@@ -49,7 +49,7 @@ class LocalExplanations(BatchViews, Explanations):
 
     @classmethod
     def joined(cls, parts: Sequence[Explanations], **labels: Any) -> Self:
-        """From the results for consecutive blocks of one table, none of which has errors."""
+        """Join the results for consecutive blocks of one table, none of which has errors."""
         whole, *later = parts
         if later:
             whole.extend(later)

@@ -220,7 +220,7 @@ def caption(
     ]
 
 
-class Pair(NamedTuple):
+class SideBySide(NamedTuple):
     """A contribution is None where an explanation has no such player."""
 
     player: str
@@ -240,11 +240,13 @@ class Pair(NamedTuple):
         return signed(self.change, self.one_error + self.other_error)
 
 
-def pair_up(one: Explanation, other: Explanation) -> list[Pair]:
+def pair_up(one: Explanation, other: Explanation) -> list[SideBySide]:
     """The largest change first."""
     errors = [each.sampling_error or {} for each in (one, other)]
     pairs = [
-        Pair(name, one.phi.get(name), other.phi.get(name), *(e.get(name, 0.0) for e in errors))
+        SideBySide(
+            name, one.phi.get(name), other.phi.get(name), *(e.get(name, 0.0) for e in errors)
+        )
         for name in one.phi | other.phi
     ]
     return sorted(pairs, key=lambda pair: (-abs(pair.change), -abs(pair.one or 0.0)))

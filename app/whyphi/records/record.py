@@ -316,7 +316,7 @@ def salted(content: JSON) -> tuple[bytes, bytes, bytes]:
 
 
 def new_salts(count: int) -> list[bytes]:
-    """Once its salt is erased, a payload's hash confirms no guess."""
+    """Random salts for payloads. Once its salt is erased, a payload's hash confirms no guess."""
     salts: list[bytes] = np.frombuffer(os.urandom(16 * count), "V16").tolist()
     return salts
 
@@ -326,7 +326,7 @@ def hash_payload(salt: bytes, payload: bytes) -> bytes:
 
 
 def hash_envelope(envelope: Sequence[Any]) -> bytes:
-    """`envelope` begins with the fields of `ENVELOPE`, in order."""
+    """The hash that a seal lists for a record. `envelope` begins with the `ENVELOPE` fields."""
     return sha256(orjson.dumps(tuple(envelope[: len(ENVELOPE)]), default=bytes.hex)).digest()
 
 

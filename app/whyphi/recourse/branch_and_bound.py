@@ -40,7 +40,7 @@ class Columns(NamedTuple):
     values: Floats
 
 
-class Trees(NamedTuple):
+class CandidateTrees(NamedTuple):
     """A forest with its splits restated on candidates, without the splits that can't change."""
 
     roots: Indices
@@ -51,7 +51,7 @@ class Trees(NamedTuple):
 
 
 @compiled()
-def restate(forest: Forest, weights: Floats, columns: Columns, start: Integers) -> Trees:
+def restate(forest: Forest, weights: Floats, columns: Columns, start: Integers) -> CandidateTrees:
     """The trees of the score `forest.scores(row) @ weights`, without the forest's offset."""
     count = len(forest.left)
     splits, best = np.empty((count, 4), np.int32), np.empty(count)
@@ -92,7 +92,7 @@ def restate(forest: Forest, weights: Floats, columns: Columns, start: Integers) 
             node = order[place]
             if splits[node, 0] != LEAF:
                 best[node] = max(best[splits[node, 2]], best[splits[node, 3]])
-    return Trees(roots, splits, best)
+    return CandidateTrees(roots, splits, best)
 
 
 @compiled(_nrt=False, forceinline=True)
@@ -141,7 +141,7 @@ class _Knapsack(NamedTuple):
 def cheapest(
     forest: Forest,
     columns: Columns,
-    trees: Trees,
+    trees: CandidateTrees,
     candidates: Candidates,
     goal: float,
     max_changes: int,
@@ -265,7 +265,7 @@ def _narrow(
 def _explore(
     forest: Forest,
     columns: Columns,
-    trees: Trees,
+    trees: CandidateTrees,
     candidates: Candidates,
     box: _Box,
     root: int,

@@ -98,7 +98,10 @@ class Defaults(NamedTuple):
 
 
 def defaults_of(background: Background, column: int, gap: float | str | None) -> Defaults:
-    """`gap` is a number that the model takes for a missing value, if there is one."""
+    """The range, step and spread that the background suggests for changing a numeric feature.
+
+    `gap` is a number that the model takes for a missing value, if there is one.
+    """
     values, (low, high) = background.rows.values[:, column], background.bounds[:, column]
     is_known = np.isfinite(values) & (values != gap)
     values, weights = values[is_known], background.weights[is_known]

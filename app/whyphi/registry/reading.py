@@ -30,7 +30,10 @@ def list_models(connection: Connection) -> list[ModelListing]:
 
 
 def read_model(connection: Connection, name: str, *, suggest: bool = True) -> RegisteredModel:
-    """`suggest` lets the error name another model, which not every caller may know of."""
+    """Read a model with its versions and aliases, or raise `NotFound`.
+
+    `suggest` lets the error name another model, which not every caller may know of.
+    """
     model = connection.execute(select(models).where(models.c.name == name)).first()
     if model is None:
         hint = did_you_mean(name, connection.scalars(select(models.c.name))) if suggest else ""

@@ -99,7 +99,7 @@ def load_plan(
 
 
 def find_version(model: RegisteredModel, wanted: str) -> ModelVersion:
-    """`wanted` is a number or an alias."""
+    """Find a version by its number or an alias, or raise `NotFound`."""
     number = int(wanted) if wanted.isdecimal() else model.aliases.get(wanted)
     for version in model.versions:
         if version.version == number:

@@ -101,12 +101,12 @@ class Settings(BaseSettings, ModelPolicy, JobSettings):
         return key
 
     def model_policy(self) -> ModelPolicy:
-        """Without the other settings, so that no key reaches a process that opens uploads."""
+        """Only the settings for opening models, so that no key reaches a process that does so."""
         return ModelPolicy(**{name: getattr(self, name) for name in ModelPolicy.model_fields})
 
 
 def read_settings(**options: Any) -> Settings:
-    """From the environment, and from those of a command's options that are not None."""
+    """Read the settings from the environment. A command's options override it, unless None."""
     given = {name: value for name, value in options.items() if value is not None}
 
     def as_written(name: Any) -> str:

@@ -147,7 +147,7 @@ class ThreadPool:
 
 
 def open_pools(code_workers: int) -> dict[PoolName, ThreadPool]:
-    """`code_workers` is the most processes that one model's own code may have."""
+    """Make the thread pools. `code_workers` is the most processes that one model's code has."""
     calls, queue = max(8, 2 * CORES), 64 * CORES
     return {
         # Reads and small writes of the store, and rows that take a few milliseconds.

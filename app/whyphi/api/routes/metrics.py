@@ -8,7 +8,7 @@ router = new_router("Health")
 
 @router.get("/metrics", response_class=PlainTextResponse, openapi_extra=allow("read"))
 async def metrics(request: Request) -> Response:
-    """In Prometheus's text format, summed over this server's workers.
+    """The metrics in Prometheus's text format, summed over this server's workers.
 
     Series with a `model` are only for keys that reach that model.
     """

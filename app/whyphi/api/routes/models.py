@@ -47,7 +47,7 @@ async def get_model(request: Request, name: str) -> RegisteredModel:
 
 @router.get("/models/{name}/versions/{version}", openapi_extra=allow("read"))
 async def get_version(request: Request, name: str, version: str) -> ModelVersion:
-    """`version` is a number or an alias."""
+    """One version of a model, by its number or an alias."""
     return await registry.get_version(*context(request), name, version)
 
 

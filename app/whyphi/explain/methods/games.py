@@ -72,7 +72,7 @@ class GameSolver(RowSolver):
         return self._solve(self.game(row, prediction), budget)
 
     def game(self, row: Rows, prediction: float) -> Game:
-        """`row` is one encoded row, and `prediction` is the explained output on it."""
+        """The game of one encoded row. `prediction` is the explained output on that row."""
         rows, weights, player_of_column, n_players = self._context.references
         own = row.values[0].copy()
 

@@ -19,7 +19,7 @@ from whyphi.tables.rows import Rows
 
 
 def over_members(recipe: Recipe, simpler: Sequence[Recipe] = ()) -> Recipe:
-    """`recipe`, which then also serves a sum whose members each fit it or one of `simpler`."""
+    """Extend a recipe to sums of models, if each member fits it or one of `simpler`."""
 
     def recipes(context: SolverContext) -> Iterator[tuple[Recipe | None, SolverContext]]:
         for member in cast(Sum, context.scorer.head).members:

@@ -151,7 +151,10 @@ def pack_remote(
 
 
 def open_package(data: bytes, policy: ModelPolicy) -> Model:
-    """Raises `ModelRefused` unless the model predicts here what it did where it was packed."""
+    """Load the model in a package, and check it against the package's probes.
+
+    Raises `ModelRefused` unless the model predicts here what it did where it was packed.
+    """
     manifest, contents = _read(data, policy)
     rest = None if contents.rest is None else open_package(contents.rest, policy)
     if (model := _open_here(manifest, contents, policy, rest)) is not None:

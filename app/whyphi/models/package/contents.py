@@ -261,7 +261,10 @@ def load_library_file(file: LibraryFile, policy: ModelPolicy, *, trust_all: bool
 
 
 def dump_library_file(fitted: Any) -> LibraryFile:
-    """Raises `UnreviewedTypes` if the model's library has no file that is free of code."""
+    """Save a fitted model in its library's own format.
+
+    Raises `UnreviewedTypes` if the model's library has no file that is free of code.
+    """
     library = library_of(fitted)
     format = cast(LibraryFormat, "skops" if library == "scikit_learn" else library)
     if format not in get_args(LibraryFormat):

@@ -61,7 +61,7 @@ class Metrics:
         self._latency.labels(method, route, explainer).observe(seconds)
 
     def text(self, caller: Caller) -> bytes:
-        """In Prometheus's format, less the models that this key doesn't reach. Reads the store."""
+        """The metrics in Prometheus's format, for the models that this key reaches. It blocks."""
         metrics = list(_summed(self._gather(caller), caller))
         return generate_latest(SimpleNamespace(collect=lambda: metrics))
 

@@ -34,7 +34,10 @@ _ATTEMPTS = 5
 
 @use_case("administer", "long")
 def erase_records(service: Service, caller: Caller, request: ErasureRequest) -> Erasure:
-    """Also reaches every row of the batches and jobs that were being stored when it was called."""
+    """Erase the records that match, and all that derives from them.
+
+    It waits for the batches and jobs that are being stored, so that it reaches all their rows.
+    """
     caller.require_model(None)
     for _ in range(_ATTEMPTS):
         with service.database.read() as connection:

@@ -38,7 +38,7 @@ class IdMatches(NamedTuple):
 
 @use_case("read")
 def look_up(service: Service, caller: Caller, text: str) -> IdMatches:
-    """`text` is the id of a record, a job, a decision or a subject."""
+    """Find what an id names: a record, a job, a decision, a subject, or several of them."""
     found = _look_up(service, caller, text)
     # Spaces around an id are usually from pasting it, but an id may really have them.
     if found.is_empty and text != text.strip():
@@ -94,7 +94,7 @@ def as_recorded(service: Service, caller: Caller, key: str, text: str) -> str:
 
 @use_case("read")
 def count_records(service: Service, caller: Caller, wanted: RecordSearch) -> int | None:
-    """None if there are too many to count quickly, or if that would take reading them."""
+    """Count a search's records. Returns None if they are too many, or would have to be read."""
     if wanted.model_dump(exclude_defaults=True).keys() - {
         *RecordFilter.model_fields,
         "cursor",

@@ -93,7 +93,10 @@ class Traffic(NamedTuple):
 def view_traffic(
     service: Service, caller: Caller, name: str, cohort: Cohort, choice: PeriodChoice
 ) -> Traffic | None:
-    """`cohort` narrows both periods, and has no times. None if it has no decision."""
+    """A model's timeline and a comparison of two periods, or None if there is no decision.
+
+    `cohort` narrows both periods, and has no times.
+    """
     model = read_model(service, caller, name)
     cohort, now = settle(cohort, model, caller), datetime.now(UTC).replace(microsecond=0)
     snapshot = service.decisions.snapshot(name)

@@ -41,7 +41,10 @@ _SEARCH_RESULTS = ("cv_results_", "best_params_")
 
 
 def load(data: bytes, max_unpacked_mb: int, *, trust_all: bool = False) -> Any:
-    """Raises `UnreviewedTypes` for any type that could run code, unless `trust_all` allows that."""
+    """Load a model from a skops file.
+
+    Raises `UnreviewedTypes` for any type that could run code, unless `trust_all` allows that.
+    """
     members = read_archive(data, max_unpacked_mb)
     # skops reads an archive without limits, so it gets one that is known to be within them.
     data = write_archive(members, compress=False)
@@ -58,7 +61,10 @@ def load(data: bytes, max_unpacked_mb: int, *, trust_all: bool = False) -> Any:
 
 
 def dump(fitted: Any) -> bytes:
-    """Raises `UnreviewedTypes` for other libraries' objects, some of which crash skops."""
+    """Save a scikit-learn model as a skops file.
+
+    Raises `UnreviewedTypes` for other libraries' objects, some of which crash skops.
+    """
     if has_user_code(fitted):
         raise UnreviewedTypes("The model has steps of its own.")
     fitted = saveable(fitted)

@@ -143,7 +143,10 @@ def _name(node: dict[str, Any]) -> str:
 
 
 def make_safe(fitted: Any) -> None:
-    """Raises `ValueError` for a faulty structure. Turns off the model's own pools and printing."""
+    """Check a loaded model's native structures, and turn off its own pools and printing.
+
+    Raises `ValueError` for a faulty structure.
+    """
     for each in objects_in(fitted):
         if isinstance(each, _TREE_OWNERS):
             _check_trees_of(each)

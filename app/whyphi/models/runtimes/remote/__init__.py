@@ -109,7 +109,9 @@ def _check(fitted: Remote, signature: Signature, rows: Rows) -> None:
 def scorers(
     fitted: Remote, signature: Signature, probe_rows: Rows, expected: Floats
 ) -> dict[Scale, Scorer]:
-    """`expected` (probes, targets) is what `predict` gave at registration, NaN where it raised.
+    """For each scale, a scorer that calls the remote model and checks that it hasn't changed.
+
+    `expected` (probes, targets) is what `predict` gave at registration, NaN where it raised.
 
     Some probes go in every request, so whichever replica answers it must answer them too.
     """

@@ -38,7 +38,10 @@ class Remote(ABC):
 
     @abstractmethod
     def outputs(self, cells: Cells, signature: Signature) -> Any:
-        """Raises `LookupError`, `TypeError` or `ValueError` for an answer of another shape."""
+        """Ask the server for these rows' outputs.
+
+        Raises `LookupError`, `TypeError` or `ValueError` for an answer of another shape.
+        """
 
     def variants(self, signature: Signature) -> list["Remote"]:
         """The ways of calling the model that its spec leaves open, in the order to try them."""

@@ -20,7 +20,10 @@ def send(
 def receive(
     channel: socket.socket, max_bytes: int = 2**62, deadline: float | None = None
 ) -> tuple[Any, bytearray]:
-    """Raises `EOFError` if the other side has ended, `TimeoutError`, or `ValueError` on garbage."""
+    """Read one message: its JSON header and its body.
+
+    Raises `EOFError` if the other side has ended, `TimeoutError`, or `ValueError` on garbage.
+    """
     sizes = _SIZES.unpack(_read(channel, _SIZES.size, deadline))
     if sum(sizes) > max_bytes:
         raise ValueError("the message is too large")

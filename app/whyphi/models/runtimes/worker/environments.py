@@ -38,7 +38,11 @@ class Environment(NamedTuple):
 
 
 def environment_for(requirements: Requirements | None, policy: ModelPolicy) -> Environment:
-    """Without requirements, a model needs modules that the operator has put on the server."""
+    """Find or build the Python environment in which a model's code runs.
+
+    A model without requirements gets the server's own, with the modules that the operator put
+    there.
+    """
     if requirements is None:
         return server_environment()
     # whyphi is on no index, so every worker imports the server's own copy.

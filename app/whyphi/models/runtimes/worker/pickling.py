@@ -31,9 +31,10 @@ _CACHED_FUNCTION = type(functools.cache(len))
 def dumps(
     value: Any, also: Iterable[str] = (), by_value: Iterable[ModuleType] = ()
 ) -> tuple[bytes, Requirements]:
-    """Raises whatever pickle does for a part that can't be saved.
+    """Pickle a model with its owner's code, and list the projects that it requires.
 
-    It `also` needs these projects, and the modules in `by_value` are saved as the owner's are.
+    `also` names more projects, and the modules in `by_value` are saved as the owner's are. Raises
+    whatever pickle does for a part that can't be saved.
     """
     projects = _projects_by_module()
     own = {
