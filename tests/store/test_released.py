@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.operations.support import whyphi
 from tests.support.server import Server, ok, problem
 from whyphi.audit.bundle_check import verify_bundle
 from whyphi.audit.seals import Mark
@@ -28,11 +29,31 @@ def holds(now, then):
     return now == then
 
 
-@pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name)
-def test_a_released_store_and_bundle_open_verify_and_replay(tmp_path, archive):
-    with tarfile.open(archive) as files:
+@pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)
+def then(tmp_path, request):
+    """Unpack an archive into `tmp_path`, and give what its server answered."""
+    with tarfile.open(request.param) as files:
         files.extractall(tmp_path, filter="data")
-    then = json.loads((tmp_path / "answers.json").read_text())
+    return json.loads((tmp_path / "answers.json").read_text())
+
+
+def test_the_operators_commands_work_on_a_store_that_is_not_yet_migrated(tmp_path, then):
+    def run(*arguments):
+        ended = whyphi(*arguments, "--data-dir", tmp_path / "data")
+        assert ended.returncode == 0, ended.stdout + ended.stderr
+        return ended.stdout
+
+    before = (tmp_path / "data" / "whyphi.db").read_bytes()
+    assert run("upgrade-check").startswith("ok ")
+    run("audit", "verify", "--checkpoint", then["checkpoint"])
+    run("backup", tmp_path / "backup")
+    assert (tmp_path / "data" / "whyphi.db").read_bytes() == before
+    run("compact")
+    run("restore", tmp_path / "backup")
+    run("audit", "verify", "--checkpoint", then["checkpoint"])
+
+
+def test_a_released_store_and_bundle_open_verify_and_replay(tmp_path, then):
     with Server(tmp_path / "data") as server:
         for path, answer in then["reads"].items():
             assert holds(ok(server.http.get(path)), answer), path

@@ -29,10 +29,13 @@ def list_models(connection: Connection) -> list[ModelListing]:
     ]
 
 
-def read_model(connection: Connection, name: str, *, suggest: bool = True) -> RegisteredModel:
+def read_model(
+    connection: Connection, name: str, *, suggest: bool = True, with_rules: bool = True
+) -> RegisteredModel:
     """Read a model with its versions and aliases, or raise `NotFound`.
 
-    `suggest` lets the error name another model, which not every caller may know of.
+    `suggest` lets the error name another model, which not every caller may know of. Without
+    `with_rules` it leaves out decision rules, and so reads only tables that every store has.
     """
     model = connection.execute(select(models).where(models.c.name == name)).first()
     if model is None:
@@ -52,7 +55,7 @@ def read_model(connection: Connection, name: str, *, suggest: bool = True) -> Re
         for row in connection.execute(select(catalogues).filter_by(model=name).order_by("revision"))
     }
     rules = select(decision_rules).filter_by(model=name).order_by("revision")
-    latest_rule = {row.version: row.rule for row in connection.execute(rules)}
+    latest_rule = {row.version: row.rule for row in connection.execute(rules)} if with_rules else {}
     return RegisteredModel(
         name=name,
         aliases=aliased,

@@ -23,7 +23,9 @@ def check_versions(settings: Settings) -> Iterator[tuple[ModelVersion, str | Non
     """Each stored version, and why it fails if it does. Retired ones count, for their replays."""
     with existing_store(settings, read_only=True) as database, database.read() as connection:
         require_known_revision(connection)
-        models = [read_model(connection, listing.name) for listing in list_models(connection)]
+        # The store is usually an earlier release's, and not yet migrated.
+        names = [listing.name for listing in list_models(connection)]
+        models = [read_model(connection, name, with_rules=False) for name in names]
     # Another process, since a library of the wrong version may crash or hang instead of raising.
     executor = None
     try:
