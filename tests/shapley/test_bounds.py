@@ -40,3 +40,18 @@ def test_checked_and_unchecked_kernels_are_cached_apart(tmp_path):
 def test_no_kernel_indexes_out_of_bounds():
     assert python("-c", OVERRUN, NUMBA_BOUNDSCHECK="1") == "caught"
     python("-m", "pytest", "-q", "tests/shapley", "tests/explain", NUMBA_BOUNDSCHECK="1")
+
+
+def test_a_kernel_outside_shapley_compiles_again_after_its_class_is_renamed(tmp_path):
+    source = (
+        "from typing import NamedTuple\n"
+        "from whyphi.shapley.native.compiled import compiled\n"
+        "class NAME(NamedTuple):\n    size: int\n"
+        "@compiled()\ndef doubled(box):\n    return 2 * box.size\n"
+        "print(doubled(NAME(21)))\n"
+    )
+    environment = os.environ | {"WHYPHI_KERNEL_CACHE": str(tmp_path / "cache")}
+    for name in ("Before", "Afterwards"):
+        (tmp_path / "kernel.py").write_text(source.replace("NAME", name))
+        command = [sys.executable, "-c", "import kernel"]
+        assert subprocess.check_output(command, cwd=tmp_path, env=environment) == b"42\n"

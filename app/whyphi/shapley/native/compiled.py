@@ -17,14 +17,19 @@ _OPTIONS = {"nogil": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
 
 
 @cache
-def _cache_directory() -> Path | None:
+def _digest(*files: Path) -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
+
+
+@cache
+def cache_directory() -> Path | None:
     """A private directory for this version of the kernels, or None if none can be had.
 
     numba notices a change only in a kernel's own file, and would keep stale code when a helper
     in another file changes. Its cache files are pickles, so nobody else may write there.
     """
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    version = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+    version = _digest(*sources)
     if numba.config.BOUNDSCHECK:  # numba's own cache doesn't tell checked code from unchecked
         version += "-boundscheck"
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "whyphi"
@@ -51,7 +56,9 @@ def compiled(**options: Any) -> Callable[[Function], Function]:
     """
 
     def decorate(function: Function) -> Function:
-        directory = _cache_directory()
+        # numba unpickles a stale index before it checks it, and fails if a class has been renamed.
+        if directory := cache_directory():
+            directory /= _digest(Path(function.__code__.co_filename))
         # numba reads this setting as it decorates, so other packages' kernels are unaffected.
         theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(directory)
         try:

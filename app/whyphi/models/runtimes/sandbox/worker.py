@@ -33,7 +33,7 @@ from whyphi.models.trees import build_forest
 from whyphi.schemas.errors import ModelRefused, TooLarge, WhyphiError, invalid_field
 from whyphi.schemas.signature import Signature
 from whyphi.schemas.specs import ModelFacts, ModelSpec, RemoteSpec
-from whyphi.shapley.native.compiled import _cache_directory
+from whyphi.shapley.native.compiled import cache_directory
 from whyphi.tables.dtypes import NARROW_FLOATS
 from whyphi.tables.table import Table
 
@@ -89,7 +89,7 @@ def _calls_a_server(upload: bytes | None, policy: ModelPolicy) -> bool:
 
 def _confine(scratch: str, policy: ModelPolicy, runs_code: bool) -> None:
     environment = server_environment()
-    readable = [*environment.readable(), str(_cache_directory())]
+    readable = [*environment.readable(), str(cache_directory())]
     if runs_code:
         refuse_exposure(readable, policy)
     sys.meta_path.insert(0, ModuleFinder(environment.modules))
