@@ -12,6 +12,7 @@ from whyphi.explain.methods import RECIPES
 from whyphi.models.policy import ModelPolicy
 from whyphi.registry.cache import EngineCache
 from whyphi.schemas.registry import VersionFacts
+from whyphi.shapley.sampling import kernel
 from whyphi.store.blobs import get_blob
 from whyphi.store.database import Database
 
@@ -73,6 +74,27 @@ def test_only_a_samplers_new_version_may_differ_within_the_errors(
     if_changed = "match" if sampler_has_changed else "mismatch"
     assert outcome(sampled, phi=moved(sampled, player, 2 * error)) == if_changed
     assert outcome(sampled, reasons=[{"code": "other", "certain": False}]) == if_changed
+
+
+@pytest.mark.parametrize("interactions", [None, 3])
+def test_an_estimate_matches_the_other_draws_of_a_later_version(
+    any_server, read_file, monkeypatch, interactions
+):
+    options = {"explainer": "kernel", "tolerance": 0.02, "interactions": interactions}
+    answer = any_server.explain("neighbours", neighbours().row(3), **options)
+    draw_pairs = kernel.draw_pairs
+
+    def other_draws(differs, n_draws, generator):
+        return draw_pairs(differs, n_draws, generator.spawn(1)[0])
+
+    monkeypatch.setattr(kernel, "draw_pairs", other_draws)
+    assert replayed(any_server, answer, read_file).outcome == "mismatch"
+
+    recipe = RECIPES["kernel"]
+    monkeypatch.setitem(RECIPES, "kernel", recipe._replace(version=recipe.version + 1))
+    later = replayed(any_server, answer, read_file)
+    assert (later.outcome, later.within_errors) == ("match", True)
+    assert later.max_difference > 1e-6
 
 
 def test_a_model_that_no_longer_loads_is_the_stated_cause(any_server, read_file):
