@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike, NDArray
 
 LANES = 8  # the floats in one vector
 WORD = 64  # the integers compared at once, each giving one bit
+GATHERED = 4  # the neighbouring floats that `gather` reads at each index
 
 _CACHE_LINE = 64
 _FLOATS = ir.VectorType(ir.DoubleType(), LANES)
@@ -183,31 +184,26 @@ def add_to(builder: Any, vectors: Any, index: Any, vector: Any) -> None:
     _add(builder, _row(builder, vectors, index), vector)
 
 
-@_operation(types.UniTuple(_vector, 2), types.float64[::1], types.uint32[::1], types.int64)
-def gather_pairs(builder: Any, array: Any, indices: Any, start: Any) -> Any:
-    """array[i], and array[i + 1], for the LANES indices i from `start` on."""
+@_operation(types.UniTuple(_vector, GATHERED), types.float64[::1], types.uint32[::1], types.int64)
+def gather(builder: Any, array: Any, indices: Any, start: Any) -> Any:
+    """Vector k has array[i + k], for the LANES indices i from `start` on."""
 
-    def pair(lane: int) -> Any:
+    def read(lane: int) -> Any:
         index = builder.load(builder.gep(indices, [builder.add(start, start.type(lane))]))
-        kind = ir.VectorType(ir.DoubleType(), 2)
-        return builder.load(
-            _address(builder, array, builder.zext(index, start.type), kind), align=8
-        )
+        address = _address(builder, array, builder.zext(index, start.type), neighbours)
+        return builder.load(address, align=8)
 
     def pick(first: Any, second: Any, lanes: list[int]) -> Any:
-        order = ir.VectorType(ir.IntType(32), len(lanes))(lanes)
-        return builder.shuffle_vector(first, second, order)
+        return builder.shuffle_vector(first, second, ir.VectorType(ir.IntType(32), LANES)(lanes))
 
-    def join(pairs: list[Any]) -> Any:
-        if len(pairs) == 1:
-            return pairs[0]
-        half = len(pairs) // 2
-        return pick(join(pairs[:half]), join(pairs[half:]), list(range(2 * len(pairs))))
-
-    # In this order, one interleaving instruction gives each result.
-    even, odd = (join([pair(lane) for lane in range(first, LANES, 2)]) for first in (0, 1))
-    lanes = [lane - lane % 2 + lane % 2 * LANES for lane in range(LANES)]
-    return cgutils.pack_array(builder, [pick(even, odd, [at + k for at in lanes]) for k in (0, 1)])
+    neighbours, every = ir.VectorType(ir.DoubleType(), GATHERED), list(range(LANES))
+    vectors = [pick(read(lane), read(lane + GATHERED), every) for lane in range(GATHERED)]
+    # Transpose both halves, by swapping blocks of two lanes and then of one.
+    for one, other in ((0, 2), (1, 3), (0, 1), (2, 3)):
+        step, both = other - one, (vectors[one], vectors[other])
+        lanes = [lane - step + LANES if lane & step else lane for lane in every]
+        vectors[one], vectors[other] = pick(*both, lanes), pick(*both, [at + step for at in lanes])
+    return cgutils.pack_array(builder, vectors)
 
 
 @_operation(types.void, types.float64[:, ::1], types.int64, _vector)

@@ -90,7 +90,7 @@ class PreparedForest:
         self._factor, self._width = factor, strategies.width
         # Rows share more of the work of a deep tree in larger blocks.
         has_deep_trees = any(batch.deep for batch in self.batches)
-        most = _MAX_BLOCK_ROWS if has_deep_trees else tables.ROWS_PER_PASS
+        most = _MAX_BLOCK_ROWS if has_deep_trees else tables.rows_per_pass(self._width)
         self._block_rows = min(most, _WORKING_BYTES // (8 * self._width + rank_bytes + 1) + 1)
 
     def shapley_values(self, rows: Floats, threads: int = 1) -> Floats:

@@ -64,8 +64,8 @@ def leaf_values(
     shares, bits = constants
     failures = simd.count_bits(own)
     first = second = third = fourth = simd.zeros()
-    loss = 0.0
-    for offset in range(start, stop, WORD):
+    loss, offset = 0.0, start
+    while offset < stop:
         survivors = simd.disjoint(histogram.patterns, offset, own) & simd.first_bits(stop - offset)
         while survivors:
             index = np.uint64(offset) + simd.lowest_bit(survivors)
@@ -81,6 +81,7 @@ def leaf_values(
                 third = simd.add_scaled(third, gain, simd.load(bits, theirs >> 16 & 255))
             if width > 3 * LANES:
                 fourth = simd.add_scaled(fourth, gain, simd.load(bits, theirs >> 24))
+        offset += WORD
     for part, gains in enumerate((first, second, third, fourth)):
         if width > part * LANES:
             lost = simd.load(bits, own >> LANES * part & 255)

@@ -340,8 +340,8 @@ def _add_reached_leaves(
                 simd.prefetch(histogram.weights, ahead + line)
             leaf = leaves[index]
             start, position = np.int64(leaf.link), np.int64(leaf.total * parts)
-            stop, width = start + leaf.n_patterns, totals[leaf.total].width
-            leaf_values(constants, histogram, start, stop, width, leaf.own, sums, position)
+            stop = start + leaf.n_patterns
+            leaf_values(constants, histogram, start, stop, widest, leaf.own, sums, position)
         for back in range(n_totals - 1, 0, -1):
             total, first = totals[np.uint64(back)], np.uint64(back) * parts
             phi[total.player, row] += sums.flat[np.uint64(first * LANES + total.width - 1)]
@@ -387,7 +387,7 @@ def _reach(
             child = visits[inner_end + (leaf_end - inner_end) * is_leaf]
             child.alive[0], child.alive[1] = alive_low, alive_high
             child.link, child.n_patterns, child.own, child.total = link, count, own, total
+            simd.prefetch(steps, link * (one - is_leaf))
             is_next = is_alive & ~is_leaf & np.uint64(link != 0)
-            simd.prefetch(steps, link * is_next)
             inner_end, leaf_end = inner_end + is_next, leaf_end + (is_alive & is_leaf)
     return leaf_end - np.uint64(len(totals)), np.int64(n_totals), widest

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from whyphi.shapley.arrays import Floats, Indices, Integers
 from whyphi.shapley.native import simd
 from whyphi.shapley.native.compiled import compiled, subroutine
-from whyphi.shapley.native.simd import LANES, WORD
+from whyphi.shapley.native.simd import GATHERED, LANES, WORD
 from whyphi.shapley.tree.layout import NO_PARENT, Nodes, TreeLayout
 from whyphi.shapley.tree.leaf import (
     CONSTANTS,
@@ -35,7 +35,8 @@ _GROWTH = 1.25  # in the tables' size, that is accepted in order to cover every 
 # Leaves times cells: a few seconds of building. Every player at least doubles a group's cells, so
 # this also keeps its players fewer than the bits in a pattern.
 _MAX_WORK = 2**27
-ROWS_PER_PASS = 2048  # so that the values being summed stay in the cache
+# Every pass over some rows reads the tables anew, but the values being summed must stay cached.
+_VALUES_PER_PASS, _FEWEST_ROWS_PER_PASS, _MOST_ROWS_PER_PASS = 2**16, 2048, 8192
 # Larger groups mean fewer look-ups for a row, but more memory, and more of it out of the cache.
 _CELLS_WORTH_MERGING = 256
 _GROUPS_AHEAD = 32
@@ -155,11 +156,18 @@ def allocate(layout: TreeLayout, groups: Groups, n_references: int) -> tuple[Tab
     return tables, scratch
 
 
+def rows_per_pass(n_players: int) -> int:
+    """How many rows to look up together: a multiple of WORD."""
+    rows = _VALUES_PER_PASS // max(n_players, 1) // WORD * WORD
+    return min(max(rows, _FEWEST_ROWS_PER_PASS), _MOST_ROWS_PER_PASS)
+
+
 def add_values(tables: Tables, ranks: Indices, phi: Floats) -> None:
     """Add the values of rows with these ranks (families, n) to `phi` (players, n)."""
     in_vectors = ranks.shape[1] // LANES * LANES
     if in_vectors:
-        _look_up(tables, ranks, in_vectors, simd.matrix(1, ROWS_PER_PASS, np.uint32)[0], phi)
+        cells = simd.matrix(1, rows_per_pass(len(phi)), np.uint32)[0]
+        _look_up(tables, ranks, in_vectors, cells, phi)
     if in_vectors < ranks.shape[1]:
         positions = np.empty(len(tables.value_start) - 1, np.uint64)
         _look_up_each(tables, ranks, in_vectors, positions, phi)
@@ -216,16 +224,20 @@ def _look_up(tables: Tables, ranks: Indices, stop: int, scratch: Masks, phi: Flo
             for row in range(len(cells)):
                 cells[row] *= len(players)
             following = tables.value_start[group + 1]
-            for slot in range(0, len(players), 2):
-                values = tables.values[tables.value_start[group] + slot :]
-                is_pair = slot + 1 < len(players)
-                one, other = players[slot] * phi.shape[1], players[slot + is_pair] * phi.shape[1]
+            for slot in range(0, len(players), GATHERED):
+                values, last = tables.values[tables.value_start[group] + slot :], len(players) - 1
+                starts = (
+                    players[slot] * phi.shape[1] + first,
+                    players[min(slot + 1, last)] * phi.shape[1] + first,
+                    players[min(slot + 2, last)] * phi.shape[1] + first,
+                    players[min(slot + 3, last)] * phi.shape[1] + first,
+                )
                 for row in range(0, len(cells), LANES):
                     simd.prefetch(tables.values, following + row)
-                    of_one, of_other = simd.gather_pairs(values, cells, row)
-                    simd.add_at(phi, one + first + row, of_one)
-                    if is_pair:
-                        simd.add_at(phi, other + first + row, of_other)
+                    found = simd.gather(values, cells, row)
+                    for place in range(GATHERED):
+                        if slot + place <= last:
+                            simd.add_at(phi, starts[place] + row, found[place])
 
 
 @compiled(_nrt=False)
