@@ -43,7 +43,7 @@ _MIN_SHARED_ROWS = 6  # fewer rows than this rarely agree, and are quicker one b
 # Rough times, in the same unit as the other strategies'. Rows share the second, in part.
 _PER_LEAF, _PER_LEAF_SHARED, _PER_LEAF_REACHED = 4, 45, 130
 # Only some weights are read, too irregularly for the processor to see the next ones coming.
-_WEIGHTS_AHEAD, _LEAVES_AHEAD = 4 * WORD, 12
+_WEIGHTS_AHEAD, _LEAVES_AHEAD = 4 * WORD, 24
 
 # A *step* is an inner node, in one cache line. Its two children are in the layout's order.
 _STEP = np.dtype(
@@ -336,7 +336,7 @@ def _add_reached_leaves(
             ahead = leaves[min(index + np.uint64(_LEAVES_AHEAD), n_leaves)].link
             for line in range(0, WORD + 1, 2 * LANES):  # a whole word of patterns is read
                 simd.prefetch(histogram.patterns, ahead + line)
-            for line in range(0, WORD // 2, LANES):
+            for line in range(0, 3 * WORD // 4, LANES):
                 simd.prefetch(histogram.weights, ahead + line)
             leaf = leaves[index]
             start, position = np.int64(leaf.link), np.int64(leaf.total * parts)
