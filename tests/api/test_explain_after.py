@@ -1,6 +1,7 @@
 """`explain_after`: requests send raw columns, and a step's output columns are the players."""
 
 import json
+import re
 import zipfile
 from functools import partial
 from io import BytesIO
@@ -212,6 +213,7 @@ def test_the_console_shows_engineered_values(client, served):
             return browser.get(f"/console/{path}", follow_redirects=True).raise_for_status().text
 
         record = " ".join(page(f"explanations/{answer.id}").split())
+        record = re.sub("</?span[^>]*>", "", record)
         assert f'ratio <td>0.8 <td class="quiet">{typical:.6g}' in record
         assert "<td>debt<td>8" in record
         assert "0.8" in page(f"explanations/{answer.id}/waterfall.svg")

@@ -9,6 +9,7 @@ import pytest
 from sqlalchemy import func, select
 
 from tests.audit.test_erasure import HASHER, record
+from tests.store.test_races import record as packed_record
 from tests.support.console import Session, session_as
 from tests.support.examples import APPLICANT
 from tests.support.server import ADMIN_KEY, eventually, ok, problem
@@ -130,7 +131,7 @@ def test_nothing_is_stored_that_derives_from_a_record_erased_meanwhile(store):
 def test_a_decisions_records_keep_their_order_when_the_clock_steps_back(store):
     database, recorder = store
     names = ["third", "first", "second"]  # in the order of the clock
-    made = {name: record(name)._replace(decision_hash=HASHER.decision("loan")) for name in names}
+    made = {name: packed_record("loan", name) for name in names}
     for name in sorted(names):
         recorder.submit([made[name]]).result()
     listed, cursor = [], None

@@ -49,7 +49,7 @@ from whyphi.store.upgrade import _config, upgrade
 HASHER = IdHasher(b"secret")
 KEY = Ed25519PrivateKey.generate()
 SHARED = msgspec.json.encode(
-    Shared({}, False, {}, None, "raw", "", [], [], [], None, None, None, None, {})
+    Shared({}, False, {"name": "m"}, None, "raw", "", [], [], [], None, None, None, None, {})
 )
 
 
