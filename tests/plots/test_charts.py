@@ -16,7 +16,7 @@ from whyphi.plots.comparison import comparison
 from whyphi.plots.dependence import dependence
 from whyphi.plots.importance import importance_bars
 from whyphi.plots.rendering import render
-from whyphi.plots.sheet import INK, LOWERS, RAISES, distinct_labels, text_width
+from whyphi.plots.sheet import INK, LOWERS, RAISES, distinct_labels, text_width, ticks
 from whyphi.plots.waterfall import waterfall
 from whyphi.schemas.importance import ModelImportance
 from whyphi.schemas.signature import Feature
@@ -144,6 +144,23 @@ def test_years_have_no_separator_and_booleans_no_axis():
     assert [text for text in years if text.startswith("2")] == ["2015", "2016", "2017"]
     flags = texts_of(dependence(overview, Feature(name="x"), "x", [True, False, True], phi))
     assert {"True", "False", "2 rows"} <= set(flags)
+
+
+def test_a_narrow_axis_of_long_numbers_still_has_a_scale():
+    assert list(ticks(2.07e6, 2.88e6, 140).values()) == ["2,200,000", "2,800,000"]
+
+
+def test_a_long_value_does_not_run_into_the_typical_one():
+    one = explanation({"home": 1.0, "age": 0.5}, values={"home": "rent" * 20, "age": 41})
+    texts = texts_of(waterfall(one, {"home": "own" * 20, "age": 35}))
+    assert "41 (typical: 35)" in texts
+    assert not any("own" in text for text in texts)
+
+
+def test_the_bar_for_the_rest_has_no_more_digits_than_its_parts():
+    phi = {f"f{place}": 1.0 for place in range(12)} | {"a": 0.03312, "b": -0.02011}
+    texts = texts_of(waterfall(explanation(phi, sampling_error=dict.fromkeys(phi, 0.02))))
+    assert "+0.013" in texts
 
 
 def test_the_bars_run_from_the_base_value_to_the_prediction():

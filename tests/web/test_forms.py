@@ -75,6 +75,7 @@ def test_exact_values_and_pairs_are_computed_once_and_then_linked(any_server):
     exact = finished(any_server, {"id": job.rpartition("/")[2]})["result"]
     pairs, again = (record_behind(any_server, session.post(f"{page}/pairs")) for _ in range(2))
     assert pairs == again
+    assert session.post(f"{page}/pairs").headers["location"].endswith(f"{pairs['id']}#pairs")
     found = any_server.http.get("/explanations", params={"decision_id": asked["decision_id"]})
     assert len(ok(found)["items"]) == 4
     shown = session.text(page)

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from tests.support.console import MARKUP, Session, awkward, fresh, session_as
 from tests.support.examples import credit, register
-from tests.support.incident import decide, incident
+from tests.support.incident import RULE, decide, incident
 from tests.support.server import ok
 from tests.web.test_browser import enter, expect_charts, press
 
@@ -63,9 +63,12 @@ def test_periods_are_by_the_time_of_the_decision_and_of_one_version(server):
     first, second = session.text(link), session.text(f"{link}&page=2")
     found = re.findall(r"/console/explanations/([\w-]+)", first + second)
     assert len(set(found)) == len(found) == 65
+    assert "low 5, high 80" in page
     assert "Next page" in first
     assert "Next page" not in second
 
+    assert "Current: " in session.text(path, version=" 2 ")
+    assert 'value="channel:none"' in session.text(path, tag="channel:none")
     for query in ({"since": "2020-01-01"}, {"tag": "web"}, {"until": "0001-01-01T00:00+10:00"}):
         assert session.get(path, params=query).status_code == 422
     other = session_as(server, "auditor", models=["credit"])
@@ -79,6 +82,22 @@ def test_one_decision_of_another_scale_does_not_take_over_the_timeline(any_serve
     ok(decide(any_server, name, rows[:40], NOON))
     ok(decide(any_server, name, rows[:1], NOON + timedelta(hours=1), scale="probability"))
     assert "<p>Mean log-odds" in Session(any_server).text(f"/console/traffic/{name}")
+
+
+def test_a_large_backtests_page_lists_who_would_flip(any_server):
+    name, http = fresh("loans"), any_server.http
+    for cutoff in (0.5, 0.6):
+        register(any_server, name, credit(), decision=RULE | {"cutoff": cutoff})
+    rows = credit().rows.sample(1001, replace=True, random_state=0)
+    issued = ok(decide(any_server, name, rows, NOON, version=1))["results"]
+    job = ok(http.post(f"/models/{name}/backtest", json={"cohort": {}, "version": 2}), 202)
+    assert ok(http.get(f"/jobs/{job['id']}?wait=60"))["result"] is None  # it is too large
+    page = Session(any_server).text("/", q=job["id"])
+    flips = [each["id"] for each in issued if 0.5 <= each["decision_score"] < 0.6]
+    assert flips
+    assert re.findall(r"/console/explanations/([\w-]+)", page) == flips
+    assert f"{len(flips)} to favourable" in page
+    assert "tag good" not in page
 
 
 def test_a_chart_of_a_sample_says_so_and_names_stay_text(any_server):

@@ -1,7 +1,9 @@
 """Long names, a phone's width and the keyboard alone, in Chromium."""
 
+import zipfile
 from datetime import UTC, datetime, timedelta
 from functools import cache
+from io import BytesIO
 
 import numpy as np
 import pandas as pd
@@ -37,6 +39,9 @@ _SPLIT_NUMBERS = r"""() => {
   }
   return split;
 }"""
+# The cells in which a long name gets only a few letters to a line.
+_SQUEEZED_NAMES = """name => [...document.querySelectorAll("td")]
+  .filter((cell) => cell.innerText.startsWith(name) && cell.offsetWidth < 90).length"""
 
 
 @cache
@@ -97,6 +102,22 @@ def test_a_version_shows_its_note_and_booleans_stay_booleans(any_server, name):
     assert LONG in table
 
 
+def test_plans_and_a_bundles_page_say_what_the_record_does(any_server, name):
+    row, decision, http = {**ROW, SHORT: 1e6, LONG: 1e6}, fresh("loan"), any_server.http
+    issued, _ = (any_server.explain(name, row, decision_id=decision) for _ in range(2))
+    asked = {"explanation": issued["id"], "changeable": {SHORT: None, "owner": {}}}
+    plans = ok(http.post("/recourse", json=asked))
+    with zipfile.ZipFile(
+        BytesIO(http.post("/audit/export", json={"decision_id": decision}).content)
+    ) as bundle:
+        page = bundle.read("index.html").decode()
+    session = Session(any_server)
+    for text in (page, *(session.text("/", q=each["id"]) for each in (issued, plans))):
+        assert "owner False instead of True" in text
+    assert page.count("Outcome: adverse") == 2
+    assert page.count(f"It repeats {issued['id']}, and is not the decision as issued") == 1
+
+
 def test_no_page_splits_a_number_or_outgrows_the_screen(open_page, any_server, name):
     now, rows = datetime.now(UTC), accounts().rows
     ok(decide(any_server, name, rows[:45], now - timedelta(hours=1)))
@@ -105,6 +126,10 @@ def test_no_page_splits_a_number_or_outgrows_the_screen(open_page, any_server, n
     other = any_server.explain(name, accounts().row(0))
     plans = ok(any_server.http.post("/recourse", json={"explanation": one["id"]}))
     record = f"/console/explanations/{one['id']}"
+    ok(any_server.http.put(f"/models/{name}/aliases/{SHORT[:60]}", json={"version": 1}))
+    asked = {"cohort": {}, "version": 1}
+    backtest = ok(any_server.http.post(f"/models/{name}/backtest", json=asked), 202)
+    ok(any_server.http.get(f"/jobs/{backtest['id']}?wait=60"))
     with open_page() as page:
         enter(page, any_server)
         for path in (
@@ -117,6 +142,7 @@ def test_no_page_splits_a_number_or_outgrows_the_screen(open_page, any_server, n
             f"/console/traffic/{name}/records?player={SHORT}",
             "/console/models",
             "/console/jobs",
+            f"/console/jobs/{backtest['id']}",
             "/console/audit",
         ):
             page.goto(path)
@@ -126,6 +152,7 @@ def test_no_page_splits_a_number_or_outgrows_the_screen(open_page, any_server, n
                 assert page.evaluate(_SPLIT_NUMBERS) == [], (path, width)
                 fits = page.evaluate("document.documentElement.scrollWidth <= innerWidth")
                 assert fits, (path, width)
+                assert not page.evaluate(_SQUEEZED_NAMES, SHORT), (path, width)
 
 
 def tab_to(page, target):

@@ -113,7 +113,7 @@ def _lines(explanation: Explanation, groups: Groups) -> list[tuple[str, str, str
     ranked = wording.by_size(phi)
     shown = ranked if len(ranked) <= _MOST_PLAYERS + 1 else ranked[:_MOST_PLAYERS]
     lines = [
-        (player, wording.player_value(player, explanation.explained, {}, groups), phi[player])
+        (player, wording.player_value(player, explanation.explained, groups), phi[player])
         for player in shown
     ]
     if rest := ranked[len(shown) :]:

@@ -31,6 +31,7 @@ class Entry(NamedTuple):
     detail: str = ""
     amount: str = ""
     is_total: bool = False
+    aside: str = ""  # follows the detail, if both fit whole
 
 
 class BarLayout:
@@ -75,7 +76,10 @@ class BarLayout:
             sheet.text(MARGIN, baseline, names[entry.name], bold=entry.is_total)
             if entry.detail:
                 space = sheet.right - MARGIN if narrow else max_width
-                sheet.text(MARGIN, top + 31, entry.detail, max_width=space, quiet=True)
+                # Shortened as one text, the start of a value would run into the end of the aside.
+                both = entry.detail + entry.aside
+                detail = both if text_width(both, SMALL) <= space else entry.detail
+                sheet.text(MARGIN, top + 31, detail, max_width=space, quiet=True)
             baseline = baseline if narrow else middle + 4.5
             sheet.text(sheet.right, baseline, entry.amount, bold=entry.is_total, align="right")
         self.lines([[(MARGIN, y), (sheet.right, y)] for y in (*tops, self.bottom)], FAINT, layer=0)
@@ -142,7 +146,10 @@ class BarLayout:
 
 def _width_of_names(entries: Sequence[Entry]) -> float:
     widths = (
-        max(1.16 * text_width(entry.name[:100], NORMAL), text_width(entry.detail[:100], SMALL))
+        max(
+            1.16 * text_width(entry.name[:100], NORMAL),
+            text_width((entry.detail + entry.aside)[:100], SMALL),
+        )
         for entry in entries
     )
     return min(max(widths) + 1, 270)

@@ -191,6 +191,7 @@ def ticks(
 
     if high - low <= 1e-12 * abs(high):
         return {low: label(low, 6)}
+    ends: dict[float, str] = {}
     for most in range(7, 1, -1):
         values = MaxNLocator(
             most, steps=[1, 2, 5, 10], integer=whole, min_n_ticks=1 if whole else 2
@@ -199,8 +200,11 @@ def ticks(
         labels = {float(value): label(value, digits) for value in values if low <= value <= high}
         spacing = (values[1] - values[0]) / (high - low)
         if width is None or widest(labels) + _GAP <= spacing * width:
-            return labels
-    return dict([min(labels.items(), key=lambda tick: abs(tick[0]))])
+            return labels if len(labels) > 1 else ends or labels
+        # One label alone gives no scale, so the outermost two are kept in case it comes to that.
+        if len(labels) > 1 and widest(labels) + _GAP <= (len(labels) - 1) * spacing * width:
+            ends = {value: labels[value] for value in (min(labels), max(labels))}
+    return ends or dict([min(labels.items(), key=lambda tick: abs(tick[0]))])
 
 
 def widest(labels: dict[float, str]) -> float:

@@ -27,12 +27,17 @@ def waterfall(
     ranked = wording.by_size(explanation.phi)
     shown = ranked if len(ranked) <= MOST_PLAYERS + 1 else ranked[:MOST_PLAYERS]
     steps = [explanation.phi[player] for player in shown]
-    errors = [(explanation.sampling_error or {}).get(player, 0.0) for player in shown]
+    error_of = explanation.sampling_error or {}
+    errors = [error_of.get(player, 0.0) for player in shown]
+    typical, groups = typical or {}, groups or {}
     entries = [
         Entry(
             player,
-            wording.player_value(player, explanation.explained, typical or {}, groups or {}),
+            wording.player_value(player, explanation.explained, groups),
             wording.signed(step, error),
+            aside=f" (typical: {wording.cell(typical[player])})"
+            if player in typical and player not in groups
+            else "",
         )
         for player, step, error in zip(shown, steps, errors, strict=True)
     ]
@@ -42,7 +47,8 @@ def waterfall(
         errors.append(0.0)
         largest = wording.number(abs(explanation.phi[rest[0]]))
         detail = f"together; none larger than {largest}"
-        entries.append(Entry(f"{len(rest):,} others", detail, wording.signed(steps[-1])))
+        amount = wording.rounded(steps[-1], max(error_of.get(player, 0.0) for player in rest))
+        entries.append(Entry(f"{len(rest):,} others", detail, amount))
 
     # From the base value, so that small steps on a large output keep their precision.
     levels = np.cumsum([0.0, *steps])

@@ -55,11 +55,16 @@ def estimate(value: float, error: float | None) -> str:
 def to_precision(value: float, error: float) -> str:
     """A value, down to the decimal place of the error's second digit."""
     decimals = 1 - _exponent(error, 2)
-    rounded = round(float(value), max(decimals, 0) if abs(value) < 1e7 else decimals)
-    if rounded == 0:
+    kept = round(float(value), max(decimals, 0) if abs(value) < 1e7 else decimals)
+    if kept == 0:
         zero = f"{0:.{decimals}f}" if 0 < decimals < 7 else "0"
         return MINUS + zero if value < 0 else zero
-    return number(rounded, max(_exponent(rounded, 15) + 1 + decimals, 1))
+    return number(kept, max(_exponent(kept, 15) + 1 + decimals, 1))
+
+
+def rounded(value: float, error: float) -> str:
+    """As `signed`, with no more digits than the error allows, but without the error itself."""
+    return signed(value, error).partition(" ± ")[0]
 
 
 def interval(low: float, high: float) -> str:
@@ -67,7 +72,7 @@ def interval(low: float, high: float) -> str:
     error = (high - low) / 2
     if error <= _ROUNDING_NOISE * abs(high):
         return signed(high)
-    return " to ".join(("+" if end > 0 else "") + to_precision(end, error) for end in (low, high))
+    return f"{rounded(low, error)} to {rounded(high, error)}"
 
 
 def _exponent(value: float, digits: int) -> int:
@@ -124,18 +129,11 @@ def pairs(interactions: Interactions) -> list[tuple[str, str]]:
 
 
 def player_value(
-    player: str,
-    values: Mapping[str, Cell],
-    typical: Mapping[str, Cell],
-    groups: Mapping[str, Sequence[str]],
-    digits: int = 6,
+    player: str, values: Mapping[str, Cell], groups: Mapping[str, Sequence[str]], digits: int = 6
 ) -> str:
     if player in groups:
         return ", ".join(f"{member} {cell(values[member], digits)}" for member in groups[player])
-    if player not in values:
-        return "a group of features"
-    usual = f" (typical: {cell(typical[player])})" if player in typical else ""
-    return cell(values[player], digits) + usual
+    return cell(values[player], digits) if player in values else "a group of features"
 
 
 def quantity(output: OutputLabel) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from datetime import datetime
+from typing import Any
 
 from pydantic import Field
 
@@ -70,6 +71,20 @@ class VersionFacts(Response):
             name: bool(values[name]) for name in self.booleans if values.get(name) in (0, 1)
         }
         return {**values, **restored}
+
+    def record_as_written(self, record: dict[str, Any]) -> dict[str, Any]:
+        """A stored record, with `as_written` applied to its row and to its plans' changes."""
+        record = dict(record)
+        if "values" in record:
+            record["values"] = self.as_written(record["values"])
+        if "plans" in record:
+            record["plans"] = [dict(plan) for plan in record["plans"]]
+            for plan in record["plans"]:
+                plan["changes"] = {
+                    name: {end: self.as_written({name: cell})[name] for end, cell in change.items()}
+                    for name, change in plan["changes"].items()
+                }
+        return record
 
     @property
     def explained(self) -> list[Feature]:

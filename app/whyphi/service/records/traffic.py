@@ -249,7 +249,8 @@ def _read(
         reader = PayloadReader(connection)
         contents = {at: reader.content(*stored) for at, *stored in connection.execute(query).all()}
     found = [as_record("explanation", each) for each in filter(None, map(contents.get, positions))]
-    for record in found:
-        version = find_version(model, str(record["model"]["version"]))
-        record["values"] = version.as_written(record["values"])
-    return [ExplanationRecord(**record) for record in found]
+    versions = {version.version: version for version in model.versions}
+    return [
+        ExplanationRecord(**versions[record["model"]["version"]].record_as_written(record))
+        for record in found
+    ]

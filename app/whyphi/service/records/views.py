@@ -65,8 +65,7 @@ def view_record(
         stored = search.read_record(connection, row)
     model = read_model(service, caller, row.model)
     version = find_version(model, str(row.version))
-    if "values" in stored:
-        stored["values"] = version.as_written(stored["values"])
+    stored = version.record_as_written(stored)
     if row.kind != "explanation":
         other = RecourseRecord(**stored) if row.kind == "recourse" else RefusalRecord(**stored)
         return RecordView(other, model, version, row.payload_hash.hex(), {})

@@ -76,7 +76,7 @@ def _values(sides: tuple[RecordView, RecordView], player: str) -> list[str]:
 
     def worded(digits: int) -> list[str]:
         return [
-            player_value(player, side.explanation().explained, {}, side.version.groups, digits)
+            player_value(player, side.explanation().explained, side.version.groups, digits)
             if player in side.explanation().phi
             else "\N{EN DASH}"
             for side in sides

@@ -69,7 +69,8 @@ async def find_pairs(visit: Visit) -> Response:
     request = same_request(view := await _view(visit))
     if view.explanation().explainer.type in ("deep", "gradient"):  # which give none
         request = _with_default_effort(view)
-    return await explain(visit, {**request, "interactions": _PAIRS}, per_page=False)
+    request["interactions"] = _PAIRS
+    return await explain(visit, request, anchor="#pairs", per_page=False)
 
 
 @pages.post(f"{RECORD}/against", "explain", form=show_record)
@@ -83,6 +84,7 @@ async def explain(
     body: dict[str, Any],
     *,
     beside: dict[str, str] | None = None,
+    anchor: str = "",
     prefer_job: bool = False,
     per_page: bool = True,
 ) -> Response:
@@ -99,7 +101,7 @@ async def explain(
     new = json.loads(answer)["id"]
     if beside is not None:
         return redirect("/console/compare", **{"a": new, "b": new} | beside)
-    return redirect(f"/console/explanations/{new}")
+    return redirect(f"/console/explanations/{new}{anchor}")
 
 
 async def _view(visit: Visit) -> RecordView:
@@ -121,6 +123,7 @@ async def _record_page(visit: Visit, replayed: Replay | None = None) -> Response
     latest = await search_recourse(
         *visit.context, RecourseFilter(explanation=view.record.id, limit=1)
     )
+    plans = [RecourseRecord(**view.version.record_as_written(each)) for each in latest["items"]]
     reruns = await find_reruns(*visit.context, view.record)
     exact = next((each for each in reruns if each.explainer.exact), None)
     can_explain = visit.context[1].can("explain") and not view.version.retired_at
@@ -136,7 +139,7 @@ async def _record_page(visit: Visit, replayed: Replay | None = None) -> Response
         history=history,
         replayed=replayed,
         curl=curl,
-        found=RecourseRecord(**latest["items"][0]) if latest["items"] else None,
+        found=plans[0] if plans else None,
         can_explain=can_explain,
         exact=exact,
         too_costly=too_costly,

@@ -3,6 +3,7 @@
 from typing import get_args
 
 from whyphi.http.responses import body_response
+from whyphi.schemas.cohorts import Backtest
 from whyphi.schemas.explanations import Explanation
 from whyphi.schemas.jobs import JobSearch, JobStatus
 from whyphi.schemas.recourse import Recourse
@@ -33,6 +34,9 @@ async def show_job(visit: Visit) -> Response:
     job = await jobs.get_job(*visit.context, visit.part("id"))
     if isinstance(job.result, Explanation | Recourse):
         return redirect(f"/console/explanations/{job.result.id}")
+    if (job.kind, job.status, job.result) == ("backtest", "succeeded", None):  # a large one
+        result = Backtest.model_validate(await jobs.get_result(*visit.context, job.id))
+        job = job.model_copy(update={"result": result})
     return await visit.page("job.html", job=job)
 
 

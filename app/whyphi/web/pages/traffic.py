@@ -91,6 +91,8 @@ async def _overview(visit: Visit) -> traffic.LiveOverview:
 
 
 def _cohort(visit: Visit) -> Cohort:
+    for key in {"version", "tag"} & visit.fields.keys():  # typed or pasted, unlike the rest
+        visit.fields[key] = visit.fields[key].strip()
     cohort = visit.filled(Cohort)
     if not (tag := visit.fields.get("tag")):
         return cohort
@@ -149,7 +151,10 @@ def _strips(timeline: Timeline) -> list[Strip]:
             if value is not None:
                 height = round(least + (100 - least) * (value - low) / (high - low or 1), 1)
                 marks[place] = round(100 - height, 1), least if is_dash else height, spell(value)
-        return Strip(title, " to ".join(dict.fromkeys(map(spell, (min(known), max(known))))), marks)
+        # Not "3 to 5", which would be read as a rise.
+        lowest, highest = spell(min(known)), spell(high)
+        extent = lowest if lowest == highest else f"low {lowest}, high {highest}"
+        return Strip(title, extent, marks)
 
     basis = timeline.basis
     score = wording.quantity(OutputLabel(scale=basis.scale, unit=basis.unit, target=basis.target))
