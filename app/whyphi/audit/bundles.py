@@ -17,6 +17,7 @@ from zipfile import ZIP_DEFLATED, ZipFile
 
 import orjson
 from jinja2 import Environment, PackageLoader
+from pydantic import BaseModel
 from sqlalchemy import ColumnElement, select
 
 from whyphi.audit import periods
@@ -38,6 +39,7 @@ from whyphi.registry.resolve import find_version
 from whyphi.schemas.audit import ExportRequest
 from whyphi.schemas.errors import NotFound, TooLarge
 from whyphi.schemas.keys import Caller
+from whyphi.schemas.records import ExplanationRecord, RefusalRecord
 from whyphi.schemas.recourse import CAUTION, RecourseRecord
 from whyphi.schemas.registry import VersionFacts
 from whyphi.store.blobs import get_blob
@@ -51,6 +53,10 @@ MAX_RECORDS = 1_000_000
 
 _INDEXED_RECORDS = 1000
 _PAGE = 500
+_SCHEMAS: dict[str, type[BaseModel]] = {
+    "explanation": ExplanationRecord,
+    "recourse": RecourseRecord,
+}
 
 
 class BundleWriter:
@@ -63,7 +69,8 @@ class BundleWriter:
         self._rules: defaultdict[tuple[str, int], set[int]] = defaultdict(set)
         self._backgrounds: set[str] = set()
         self._shared: set[str] = set()
-        self._shown: list[dict[str, Any] | RecourseRecord] = []
+        self._shown: list[dict[str, Any]] = []
+        self._versions: dict[tuple[str, int], VersionFacts] = {}
         self._count = 0
 
     def write(self, file: BinaryIO, request: ExportRequest, caller: Caller) -> list[int]:
@@ -92,8 +99,9 @@ class BundleWriter:
                 "public_keys": [key.hex() for key in self._sealer.public_keys],
             }
             pages = Environment(loader=PackageLoader("whyphi.audit"), autoescape=True)
+            shown = [*map(self._for_reading, self._shown)]
             index = pages.get_template("bundle.html").render(
-                manifest, shown=self._shown, with_data=with_data, caution=CAUTION, wording=wording
+                manifest, shown=shown, with_data=with_data, caution=CAUTION, wording=wording
             )
             self._add(archive, "index.html", [index.encode()])
             signed = orjson.dumps({**manifest, "members": self._hashes}, option=orjson.OPT_INDENT_2)
@@ -159,7 +167,12 @@ class BundleWriter:
         if record["background"]["name"] is not None:
             self._backgrounds.add(record["background"]["sha256"])
         if len(self._shown) < _INDEXED_RECORDS:
-            self._shown.append(RecourseRecord(**record) if row.kind == "recourse" else record)
+            self._shown.append(record)
+
+    def _for_reading(self, record: dict[str, Any]) -> BaseModel:
+        version = self._versions[record["model"]["name"], record["model"]["version"]]
+        schema = _SCHEMAS.get(record["kind"], RefusalRecord)
+        return schema(**version.record_as_written(record))
 
     def _seal_lines(self, positions: list[int]) -> Iterator[bytes]:
         covered = 0
@@ -177,6 +190,7 @@ class BundleWriter:
         with self._database.read() as connection:
             for (name, number), revisions in sorted(self._catalogues.items()):
                 version = find_version(read_model(connection, name), str(number))
+                self._versions[name, number] = version
                 (private if version.embeds_training_rows else public).add(version.package_sha256)
                 catalogues = [
                     read_catalogue(connection, name, number, r) for r in sorted(revisions)
