@@ -63,6 +63,8 @@ def test_a_released_store_and_bundle_open_verify_and_replay(tmp_path, then):
         repeated = ok(server.client(then["key"]).post("/explain", **then["request"]))
         assert repeated["id"] == then["exact"][0]
         assert ok(server.http.get("/audit/verify", params={"checkpoint": then["checkpoint"]}))["ok"]
+        exported = server.http.post("/audit/export", json={"since": "2020-01-01T00:00Z"})
+        assert exported.status_code == 200, exported.text
 
     signer = Mark.parse(then["checkpoint"]).public_key
     bundle = verify_bundle(tmp_path / "bundle.zip", [signer], ModelPolicy())
