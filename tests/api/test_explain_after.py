@@ -214,7 +214,8 @@ def test_the_console_shows_engineered_values(client, served):
 
         record = " ".join(page(f"explanations/{answer.id}").split())
         record = re.sub("</?span[^>]*>", "", record)
-        assert f'ratio <td>0.8 <td class="quiet">{typical:.6g}' in record
+        cells = f'<td class="detail">0.8 <td class="quiet detail typical">{typical:.6g}'
+        assert f"ratio {cells}" in record
         assert "<td>debt<td>8" in record
         assert "0.8" in page(f"explanations/{answer.id}/waterfall.svg")
         assert "Debt-to-income too high" in page("models/loans/1")

@@ -94,7 +94,8 @@ def test_a_models_document(server):
     importance = ok(server.http.get("/models/documented/versions/1/importance"))["importance"]
     listed = page[page.index("<h2>Importance") : page.index("<h2>Reason")]
     assert sorted(importance, key=lambda player: listed.index(f"<td>{player}<")) == [*importance]
-    for words in ("above 0.4", CATALOGUE["codes"]["debt"]["text"], "Version registered", "earlier"):
+    assert "Adverse where the probability of “bad” is at least 0.4." in page
+    for words in (CATALOGUE["codes"]["debt"]["text"], "Version registered", "earlier"):
         assert words in page
     elsewhere = server.client_as("auditor", models=["credit"])
     problem(elsewhere.get("/models/documented/versions/1/document"), 403)
