@@ -34,6 +34,14 @@ def test_rows_are_as_they_would_be_alone_and_a_bad_one_costs_only_itself(server)
     assert batch["importance_error"] is None
 
 
+def test_a_player_may_have_a_name_that_json_escapes(any_server):
+    name = 'all "pay" \\ income'
+    register(any_server, "quoted", credit(), groups={name: ["salary", "bonus"]})
+    [result] = ok(post(any_server, [APPLICANT], model="quoted"))["results"]
+    assert name in result["phi"]
+    assert result["phi"] == pytest.approx(any_server.explain("quoted", APPLICANT)["phi"])
+
+
 def test_a_batch_of_only_bad_rows(any_server):
     batch = ok(post(any_server, [[1], {}], reasons=2))
     assert [next(iter(result)) for result in batch["results"]] == ["error", "error"]

@@ -62,17 +62,16 @@ class BatchExplanation(BatchViews, explanations.BatchExplanation):
         import pandas as pd
 
         labels = self.model_dump(exclude={"results"})
-        results = list(map(_as_data, self.results))
-        paired = (
-            len(each["interactions"]["pairs"]) for each in results if each.get("interactions")
-        )
-        columns = flatten(labels, by_column(results, self.players), self.players, next(paired, 0))
+        results = _as_columns(self.results, self.players)
+        paired = (len(each["pairs"]) for each in results["interactions"] if each)
+        columns = flatten(labels, results, self.players, next(paired, 0))
         index = self._rows.index if is_pandas(self._rows, "DataFrame") else None
-        frame = pd.DataFrame(columns, index=index)
         numbers = [
             f"{key}_{player}" for key in ("phi", "sampling_error") for player in self.players
         ]
-        return frame.astype(dict.fromkeys([*numbers, "prediction", "probability"], float))
+        for name in (*numbers, "prediction", "probability"):
+            columns[name] = np.array(columns[name], float)
+        return pd.DataFrame(columns, index=index)
 
     def __len__(self) -> int:
         return len(self.results)
@@ -189,14 +188,16 @@ class BatchExplanation(BatchViews, explanations.BatchExplanation):
         return [("rows", len(self.results)), ("failed", len(self.failures)), *labels]
 
 
-def _as_data(result: RowResult | RowFailure) -> dict[str, Any]:
-    """As `model_dump`, but it copies no numbers."""
-    if isinstance(result, RowFailure):
-        return result.model_dump()
-    reasons, warnings = map(vars, result.reasons or ()), map(vars, result.warnings)
-    lists = {"reasons": list(reasons), "warnings": list(warnings)}
-    pairs = result.interactions and {"pairs": list(map(vars, result.interactions.pairs))}
-    return {**vars(result), **lists, "interactions": pairs}
+def _as_columns(results: list[RowResult | RowFailure], players: list[str]) -> dict[str, Any]:
+    """As `by_column` of each result's `model_dump`, which would copy every number."""
+    columns = by_column([*map(vars, results)], players)
+    for key in ("reasons", "warnings"):
+        columns[key] = [each and [*map(vars, each)] for each in columns[key]]
+    columns["error"] = [each and vars(each) for each in columns["error"]]
+    columns["interactions"] = [
+        each and {"pairs": [*map(vars, each.pairs)]} for each in columns["interactions"]
+    ]
+    return columns
 
 
 def _as_answered(cell: Any) -> Cell:

@@ -1,8 +1,9 @@
 """A batch's answer, written from its rows a piece at a time, whether fresh or read back."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import repeat
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import compress, count
 from tempfile import SpooledTemporaryFile
 from typing import Any, Literal
 
@@ -80,15 +81,25 @@ def render_batch(
 
 
 def _as_json(piece: Results, players: Sequence[str]) -> bytes:
-    phi = map(dict, map(zip, repeat(players), piece["phi"].T.tolist()))
+    phi = map(_object_of(tuple(players)), *piece["phi"].tolist())
     rows: list[Any] = [*map(_RowResult, *(phi if key == "phi" else piece[key] for key in ROW_KEYS))]
     for place in _failed(piece):
         rows[place] = {key: piece[key][place] for key in _FAILURE_KEYS}
     return msgspec.json.encode(rows)
 
 
+@lru_cache(maxsize=64)
+def _object_of(keys: tuple[str, ...]) -> Callable[..., Any]:
+    """A function from a value for each key to what msgspec writes as their JSON object."""
+    names = {f"_{place}": key for place, key in enumerate(keys)}
+    try:
+        return msgspec.defstruct("Object", names, rename=names, gc=False)
+    except ValueError:  # a struct's keys can't have a character that JSON escapes
+        return lambda *values: dict(zip(keys, values, strict=True))
+
+
 def _failed(piece: Results) -> list[int]:
-    return [place for place, error in enumerate(piece["error"]) if error]
+    return [*compress(count(), piece["error"])]
 
 
 def _as_table(

@@ -1,6 +1,7 @@
 """A batch's answer as a flat table, in which every line carries its labels."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import orjson
@@ -20,14 +21,17 @@ _NO_PAIR: dict[str, Any] = {"players": (None, None), "value": None, "sampling_er
 
 def by_column(results: Sequence[Mapping[str, Any]], players: Sequence[str]) -> dict[str, Any]:
     """A batch's results, as JSON data, in the form that `flatten` takes."""
-    columns = {key: [result.get(key) for result in results] for key in (*ROW_KEYS, "error")}
-    return columns | {"phi": _by_player(columns["phi"], players)}
+    keys = (*ROW_KEYS, "error")
+    columns = dict(zip(keys, _by_key(results, keys), strict=True))
+    return columns | {"phi": _by_key(columns["phi"], players)}
 
 
-def _by_player(rows: Sequence[Mapping[str, float] | None], players: Sequence[str]) -> list[Any]:
+def _by_key(rows: Sequence[Mapping[str, Any] | None], keys: Sequence[str]) -> list[Any]:
     if not any(rows):
-        return [[None] * len(rows)] * len(players)
-    return [[row.get(player) if row else None for row in rows] for player in players]
+        return [[None] * len(rows)] * len(keys)
+    # Each row is visited once, since many rows don't fit in the processor's cache.
+    cells = [*chain.from_iterable(map((row or {}).get, keys) for row in rows)]
+    return [cells[place :: len(keys)] for place in range(len(keys))]
 
 
 def flatten(
@@ -42,7 +46,7 @@ def flatten(
     """
     count = len(results["id"])
     columns = {key: results[key] for key in _RESULT_KEYS}
-    errors = _by_player(results["sampling_error"], players)
+    errors = _by_key(results["sampling_error"], players)
     for key, numbers in (("phi", results["phi"]), ("sampling_error", errors)):
         columns |= {f"{key}_{name}": each for name, each in zip(players, numbers, strict=True)}
     for name, key, part in (

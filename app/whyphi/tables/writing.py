@@ -33,12 +33,16 @@ class TableWriter:
         self._format = format
         self._names = list(specimen)
         self._is_first = True
-        self._group: list[pa.Table] = []
+        self._group: list[pa.RecordBatch] = []
+        self._group_bytes = 0
         self._parquet: Any = None
         if format == "parquet":
             types = [_as_arrow(column).type for column in specimen.values()]
             types = [pa.string() if pa.types.is_null(each) else each for each in types]
-            self._parquet = pq.ParquetWriter(file, pa.schema(zip(self._names, types, strict=True)))
+            schema = pa.schema(zip(self._names, types, strict=True))
+            # Floats seldom repeat, and finding that out takes ten times as long as writing them.
+            coded = [each.name for each in schema if not pa.types.is_floating(each.type)]
+            self._parquet = pq.ParquetWriter(file, schema, use_dictionary=coded)
 
     def __enter__(self) -> Self:
         return self
@@ -61,9 +65,11 @@ class TableWriter:
             pyarrow.csv.write_csv(table, self._file, options)
             self._is_first = False
         else:
-            table = pa.table([_as_arrow(column) for column in columns], names=self._names)
-            self._group.append(table.cast(self._parquet.schema, safe=False))
-            if sum(each.get_total_buffer_size() for each in self._group) >= _GROUP_BYTES:
+            schema = self._parquet.schema
+            arrays = [*map(_as_type, columns, schema.types)]
+            self._group.append(pa.RecordBatch.from_arrays(arrays, schema=schema))
+            self._group_bytes += self._group[-1].get_total_buffer_size()
+            if self._group_bytes >= _GROUP_BYTES:
                 self._write_group()
 
     def _write_lines(self, names: list[str], columns: list[Any]) -> None:
@@ -76,8 +82,8 @@ class TableWriter:
 
     def _write_group(self) -> None:
         if self._group:
-            self._parquet.write_table(pa.concat_tables(self._group))
-            self._group = []
+            self._parquet.write_table(pa.Table.from_batches(self._group))
+            self._group, self._group_bytes = [], 0
 
 
 def write_chunks(format: Format, specimen: Chunk, chunks: Iterable[Chunk]) -> Iterator[bytes]:
@@ -90,6 +96,14 @@ def write_chunks(format: Format, specimen: Chunk, chunks: Iterable[Chunk]) -> It
                 file.seek(0)
                 file.truncate()
         yield file.getvalue()
+
+
+def _as_type(column: Any, kind: pa.DataType) -> pa.Array:
+    # Half of an answer's columns are usually empty.
+    if isinstance(column, list) and column == [None] * len(column):
+        return pa.nulls(len(column), kind)
+    array = _as_arrow(column)
+    return array if array.type == kind else array.cast(kind, safe=False)
 
 
 def _as_arrow(column: Any) -> pa.Array:
