@@ -1,6 +1,7 @@
 """Who may call a route. It is checked before the body is read."""
 
 from collections.abc import Callable, Coroutine
+from inspect import get_annotations, iscoroutinefunction
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -42,7 +43,10 @@ class GuardedRoute(APIRoute):
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         ability: Ability | None = (self.openapi_extra or {})["x-ability"]
-        handle = super().get_route_handler()
+        # For a route that has no parameters and writes its response, FastAPI has nothing to do.
+        is_plain = get_annotations(self.endpoint) == {"request": Request, "return": Response}
+        is_plain &= iscoroutinefunction(self.endpoint)
+        handle = self.endpoint if is_plain else super().get_route_handler()
 
         async def handle_guarded(request: Request) -> Response:
             if ability is not None:

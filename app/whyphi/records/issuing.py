@@ -6,6 +6,7 @@ from functools import cache
 from hashlib import sha256
 from importlib.metadata import distributions
 from itertools import chain, repeat
+from math import copysign
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,7 +14,7 @@ import numpy as np
 
 from whyphi import __version__
 from whyphi.explain.methods import RECIPES
-from whyphi.explain.result import Explanations, SolverStats
+from whyphi.explain.result import Explanations
 from whyphi.records.record import (
     FACT_FIELDS,
     FLOAT,
@@ -42,8 +43,9 @@ from whyphi.store.ids import new_id, row_ids
 from whyphi.tables.rows import ParsedRows, to_cells
 
 _GIVEN_FIELDS = {**FACT_FIELDS, "protected": "protected", "line": "line"}
+_NO_COLUMNS: dict[str, Any] = dict.fromkeys(Packed.__struct_fields__, repeat(None))
 _COMMON_KEYS = set(CommonRequest.model_fields)
-_LABEL_KEYS = set(BackgroundLabel.model_fields)
+_LABEL_KEYS = tuple(BackgroundLabel.model_fields)
 _OVERRIDDEN = Notice(
     code="outcome_overridden",
     message="The stated outcome is not the one that the version's rule gives this score, so the "
@@ -98,7 +100,8 @@ def describe_request(
         caller=vars(caller),
         request=request,
         model={"name": version.name, "version": version.version, "sha256": version.sha256},
-        background=background.model_dump(include=_LABEL_KEYS),
+        background={key: getattr(background, key) for key in _LABEL_KEYS}
+        | {"summary": background.summary and background.summary.model_dump()},
         scale=plan.scale,
         unit=engine.signature.units[plan.scale],
         explainer=plan.choice.method,
@@ -153,6 +156,7 @@ def issue(
         "max_evaluations": metadata.provenance["max_evaluations"],
         "background": None if shared.background else metadata.background,
     }
+    blank = _NO_COLUMNS | {key: repeat(value) for key, value in common.items()}
     warnings, pairs = result.warnings, result.pairs
     for start in range(0, len(result), RECORDS_PER_COMMIT):
         span = slice(start, min(start + RECORDS_PER_COMMIT, len(result)))
@@ -161,10 +165,10 @@ def issue(
             _GIVEN_FIELDS[key]: [each.get(key) for each in asked]
             for key in _GIVEN_FIELDS.keys() & chain.from_iterable(asked)
         }
-        columns: dict[str, Any] = {key: repeat(value) for key, value in common.items()} | given
-        columns |= _numbers(result, span) | {"pairs": pairs and pairs[span]}
-        nothing = repeat(None)
-        rows = list(map(Packed, *[columns.get(key) or nothing for key in Packed.__struct_fields__]))
+        columns = blank | given | _numbers(result, span)
+        if pairs:
+            columns["pairs"] = pairs[span]
+        rows = list(map(Packed, *columns.values()))
 
         for index in warnings.keys() & range(start, span.stop):
             rows[index - start].warnings = [*map(vars, warnings[index])]
@@ -212,9 +216,13 @@ def _numbers(result: Explanations, span: slice) -> dict[str, Any]:
     signature, phi, stats = result.signature, result.phi[span], result.stats[span]
     labels, prediction = signature.targets or (None,), result.prediction[span]
     base_value = result.base_value[span]
-    columns: dict[str, Any] = dict(zip(SolverStats._fields, zip(*stats, strict=True), strict=True))
-    errors = columns["standard_error"]
-    columns |= {
+    method, _, evaluations, converged, seed, errors, structure = zip(*stats, strict=True)
+    columns: dict[str, Any] = {
+        "method": method,
+        "evaluations": evaluations,
+        "converged": converged,
+        "seed": seed,
+        "structure": structure,
         "exact": [each.exact for each in stats],
         "sampling_error": [None if e is None else e.astype(FLOAT).tobytes() for e in errors],
         "target": [labels[index] for index in result.target_index[span].tolist()],
@@ -223,8 +231,9 @@ def _numbers(result: Explanations, span: slice) -> dict[str, Any]:
         "additivity_error": np.abs(base_value + phi.sum(axis=1) - prediction).tolist(),
         "values": to_cells(result.rows.cut(span), signature.features),
         "phi": np.frombuffer(phi.astype(FLOAT).tobytes(), f"V{8 * phi.shape[1]}").tolist(),
-        "reasons": result.reasons and result.reasons[span],
     }
+    if result.reasons:
+        columns["reasons"] = result.reasons[span]
     if result.probability is not None:
         columns["probability"] = result.probability[span].tolist()
     if result.engineered_rows is not None:
@@ -242,9 +251,12 @@ def _keep_as_sent(row: Packed, sent: Any, features: list[str], request: dict[str
         return
     cells = map(sent.get, features) if is_object else sent
     others = [
-        place if type(value) is int and repr(cell) == f"{value}.0" else (place, cell)
+        # -0.0 equals 0, but would not come back from it.
+        place
+        if type(cell) is float and cell == value and (cell or copysign(1, cell) > 0)
+        else (place, cell)
         for place, (cell, value) in enumerate(zip(cells, row.values, strict=True))
-        if cell != value or type(cell) is not type(value)
+        if type(cell) is not type(value) or cell != value
     ]
     row.sent_as = "object" if is_object else "list"
     row.sent_cells = dump_with_rows(others) if others else None

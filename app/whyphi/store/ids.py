@@ -6,6 +6,7 @@ The last six digits count within one request: 0 is the request itself, and its r
 import os
 import time
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 
 MAX_ROWS = 16**6 - 1
 
@@ -35,7 +36,13 @@ def request_id_of(record_id: str) -> str:
 
 def created_at(record_id: str) -> str:
     """When an id was made, in RFC 3339."""
-    return timestamp(_EPOCH + timedelta(milliseconds=int(record_id[:8] + record_id[9:13], 16)))
+    seconds, milliseconds = divmod(int(record_id[:8] + record_id[9:13], 16), 1000)
+    return f"{_second(seconds)}.{milliseconds:03}Z"
+
+
+@lru_cache(maxsize=1)
+def _second(since_epoch: int) -> str:
+    return timestamp(_EPOCH + timedelta(seconds=since_epoch)).removesuffix(".000Z")
 
 
 def timestamp(moment: datetime) -> str:

@@ -86,6 +86,8 @@ class RowParser:
 
     def parse_any(self, obj: Any) -> ParsedRows:
         """Whatever `as_table` takes. NaN is a missing value here, as it is in numpy and pandas."""
+        if type(obj) is dict:
+            return self._parse_records([obj], strict=False)
         if type(obj) is not np.ndarray or obj.dtype.kind not in "fiub":
             obj = as_plain_rows(obj, self.features)
         if type(obj) is np.ndarray:
@@ -136,10 +138,11 @@ class RowParser:
             for place, codes in self._lookups:
                 cells[place] = codes[cells[place]]
             # One call finds text, NaN, infinity and huge numbers alike.
-            if None not in cells:
+            try:
                 return cells if math.hypot(*cells) <= self._largest else None
-            if not math.hypot(*[cell for cell in cells if cell is not None]) <= self._largest:
-                return None
+            except TypeError:
+                if not math.hypot(*[cell for cell in cells if cell is not None]) <= self._largest:
+                    return None
         except (KeyError, TypeError, ValueError, ArithmeticError):
             return None
         if None in [cells[place] for place in self._required]:

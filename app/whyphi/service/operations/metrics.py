@@ -10,6 +10,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -48,6 +49,8 @@ class Metrics:
             buckets=_SECONDS,
             registry=None,
         )
+        # Finding a series by its labels takes longer than counting in it.
+        self._series = cache(lambda metric, *labels: metric.labels(*labels))
         self._shifts = ShiftGauges(service.database)
         self._process = ProcessCollector(registry=None)
         self._file = shared and shared / f"{os.getpid()}-{time.time_ns()}.json"
@@ -57,8 +60,8 @@ class Metrics:
             threading.Thread(target=self._keep_sharing, name="metrics", daemon=True).start()
 
     def count(self, method: str, route: str, status: int, explainer: str, seconds: float) -> None:
-        self._requests.labels(method, route, status).inc()
-        self._latency.labels(method, route, explainer).observe(seconds)
+        self._series(self._requests, method, route, status).inc()
+        self._series(self._latency, method, route, explainer).observe(seconds)
 
     def text(self, caller: Caller) -> bytes:
         """The metrics in Prometheus's format, for the models that this key reaches. It blocks."""
