@@ -181,9 +181,11 @@ def json_batches(options):
         finally:
             stop.set()
         sending.result()
+    busy = np.quantile(times, 0.99)
     print(
-        f"/explain p99: {idle:.1f} ms idle, {np.quantile(times, 0.99):.1f} ms beside batches of "
-        f"{len(body) / 2**20:.0f} MB; the longest took {max(times):.0f} ms"
+        f"/explain p99: {idle:.1f} ms idle, {busy:.1f} ms beside batches of "
+        f"{len(body) / 2**20:.0f} MB ({busy / idle:.1f}x; the target is 4x). "
+        f"The longest took {max(times):.0f} ms"
     )
 
 

@@ -12,12 +12,14 @@ import sys
 import tempfile
 import time
 from functools import partial
+from io import BytesIO
 from itertools import cycle
 from pathlib import Path
 
 import httpx
 import numpy as np
 import orjson
+import pandas as pd
 
 import whyphi
 from benchmarks.output import figure, heading, line, ratio
@@ -29,6 +31,7 @@ from tests.support.console import follow_link
 
 _SECONDS = 3
 _BATCH = 10_000
+_TARGETS = {("xgboost", "JSON"): 8, ("xgboost", "Parquet"): 12}
 _PATIENCE = 40  # seconds for a peer's batch
 
 
@@ -96,43 +99,65 @@ def rows(server, folder, options):
         line(CASES[label].title, f"{size:,}", *cells)
 
 
-def _post_batch(server, name, table, repeats, **options):
+def _post_json(server, name, table, repeats, **options):
     body = orjson.dumps({"model": name, "rows": table.to_dict("records"), **options})
     seconds, response = timed(lambda: server.post("/explain/batch", content=body), repeats)
     assert response.status_code == 200, response.text[:500]
     return seconds, [list(result["phi"].values()) for result in response.json()["results"]]
 
 
+def _post_parquet(server, name, table, repeats, **options):
+    query = {key: value for key, value in options.items() if value is not None}
+    body, headers = table.to_parquet(index=False), {"Accept": "application/vnd.apache.parquet"}
+    post = partial(server.post, "/explain/batch", content=body, headers=headers)
+    seconds, response = timed(lambda: post(params={"model": name, **query}), repeats)
+    assert response.status_code == 200, response.text[:500]
+    return seconds, pd.read_parquet(BytesIO(response.content)).filter(regex="^phi_").to_numpy()
+
+
+def _time_batches(post, folder, label, fitted, size, task):
+    """The seconds with registration and the seconds warm, and the values."""
+    # A server of its own, so that nothing of this model is prepared yet.
+    with whyphi_server(folder) as fresh:
+        _register(fresh, "first", TUNED["xgboost"].fit(), 10)  # starts the sandbox
+        registering, name = timed(partial(_register, fresh, label, fitted, size))
+        send = partial(post, fresh, name, task.rows, scale=task.scale, target=task.target)
+        first, phi = send(1)
+        return registering + first, send(1 if "deep" in label else 3)[0], phi
+
+
 def batches(server, folder, options):
-    """Our time includes registering the model, as the peer's includes its own preparation."""
-    columns = "whyphi, s", "Fastest peer, s", "Ratio", "whyphi warm, s", "Warm ratio"
-    heading("`POST /explain/batch`", "Background", *columns)
+    """Our time includes registering the model, as the peer's includes its own preparation.
+
+    The warm columns leave out both. A ratio that misses its target is in italics.
+    """
+    columns = "whyphi, s", "Fastest peer, s", "Ratio", "whyphi warm, s", "Warm ratio", "Target"
+    heading("`POST /explain/batch`", "Background", "Format", *columns, text=(0, 2))
     backgrounds = {label: case.backgrounds for label, case in TUNED.items()}
     for label, fitted, size in _chosen(backgrounds, options):
         task = _task(label, fitted, size, _BATCH)._replace(batches=(1, _BATCH))
-        # A server of its own, so that nothing of this model is prepared yet.
-        with whyphi_server(folder / f"{label}-{size}") as fresh:
-            _register(fresh, "first", TUNED["xgboost"].fit(), 10)  # starts the sandbox
-            registering, name = timed(partial(_register, fresh, label, fitted, size))
-            post = partial(
-                _post_batch, fresh, name, task.rows, scale=task.scale, target=task.target
-            )
-            first, phi = post(1)
-            whole, (warm, _) = registering + first, post(1 if "deep" in label else 3)
         results = {
             peer: measure_peer(peer, label, task, _PATIENCE)[_BATCH]
             for peer in (() if options.no_peers else ("shapiq", "woodelf"))
         }
-        for result in results.values():
-            if isinstance(result, Timing):
-                _check(label, task, phi, result.phi)
-        cells = [figure(whole), "", "", figure(warm), ""]
-        if best := fastest(results, lambda timing: timing.total_seconds):
-            peer, theirs, over = best
-            cells[1:3] = f"{peer} {over}{figure(theirs)}", over + ratio(theirs / whole)
-            _, theirs, over = fastest(results, lambda timing: _BATCH * timing.seconds_per_row)
-            cells[4] = over + ratio(theirs / warm)
-        line(CASES[label].title, f"{size:,}", *cells)
+        for format, post in (("JSON", _post_json), ("Parquet", _post_parquet)):
+            data = folder / f"{label}-{size}-{format}"
+            whole, warm, phi = _time_batches(post, data, label, fitted, size, task)
+            for result in results.values():
+                if isinstance(result, Timing):
+                    _check(label, task, phi, result.phi)
+            target = _TARGETS.get((label, format), 1.5 if CASES[label].is_deep else 3)
+            cells = [figure(whole), "", "", figure(warm), "", f"{target}x"]
+            if best := fastest(results, lambda timing: timing.total_seconds):
+                peer, theirs, over = best
+                cells[1:3] = f"{peer} {over}{figure(theirs)}", _judged(theirs / whole, over, target)
+                _, theirs, over = fastest(results, lambda timing: _BATCH * timing.seconds_per_row)
+                cells[4] = _judged(theirs / warm, over, target)
+            line(CASES[label].title, f"{size:,}", format, *cells)
+
+
+def _judged(times, over, target):
+    return over + ratio(times) if times >= target else f"*{over}{ratio(times)}*"
 
 
 def interfaces(server, folder, options):
@@ -158,7 +183,7 @@ def interfaces(server, folder, options):
         ),
         "HTTP, from httpx": (
             timed(lambda: server.post("/explain", json=body).raise_for_status(), 500)[0],
-            _post_batch(server, name, table, 3)[0],
+            _post_json(server, name, table, 3)[0],
         ),
         "`whyphi.Client`": (
             timed(lambda: client.explain(name, row), 500)[0],
