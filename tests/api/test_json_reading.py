@@ -52,6 +52,8 @@ def test_pieces_agree_with_the_whole_on_good_and_damaged_bodies(monkeypatch):
     [
         (b'{"a": 1, "rows": [1, 2, 3, 4, 5, 6], "a": 2}', "repeats the key"),
         (b'{"rows": [1, 2, 3, 4, 5, 6, {"a": 1, "a": 2}]}', "repeats the key"),
+        (b'{"a": 1, "rows": [1, 2, 3, 4, 5, 6], "a": "\\u003A"}', "repeats the key"),
+        (b'{"rows": [1, 2, 3, 4, 5, 6, {"a": 1, "a": "\\u003a"}]}', "repeats the key"),
         (b'{"rows": [1, 2, 3, 4, 5, 6, NaN]}', "written null"),
         (b'{"rows": [1, 2, 3, 4, 5, 6, 7, 8,]}', "trailing comma"),
         (b'{"rows": [1, 2, 3, 4, 5, 6, 7, 8', "truncated"),
@@ -60,6 +62,7 @@ def test_pieces_agree_with_the_whole_on_good_and_damaged_bodies(monkeypatch):
 )
 def test_a_fault_in_any_piece_is_named(monkeypatch, data, told):
     monkeypatch.setattr(bodies, "PIECE_BYTES", 16)
+    monkeypatch.setattr(bodies, "_NUMPY_BYTES", 16)
     with pytest.raises(InvalidInput, match=told):
         read_json(data)
 

@@ -115,6 +115,24 @@ def test_a_batch_that_stalls_can_store_no_more_once_an_erasure_gave_up_on_it(sto
         recorder.submit([record("ada")], BatchPart(batch_id, 1, 2, 2)).result()
 
 
+def test_a_single_row_does_not_wait_for_a_batch_that_came_after_it(store):
+    database, recorder = store
+    stored = []
+
+    def look(_):
+        with database.read() as connection:
+            stored.extend(connection.scalars(select(records.c.id)))
+
+    first, single, of_batch = record("ada"), record("bob"), record("eve")
+    with database.write():
+        recorder.submit([first])
+        eventually(lambda: recorder.depth == 0)
+        recorder.submit([single]).add_done_callback(look)
+        piece = recorder.submit([of_batch], BatchPart(ids.new_id(), 0, 1, 1))
+    piece.result()
+    assert set(stored) == {first.id, single.id}
+
+
 def test_nothing_is_stored_that_derives_from_a_record_erased_meanwhile(store):
     database, recorder = store
     parent, other = record("ada"), record("bob")

@@ -11,6 +11,7 @@ from tempfile import SpooledTemporaryFile
 from typing import Any, BinaryIO, Literal, TypedDict, cast
 
 import msgspec
+import numpy as np
 import orjson
 from fastapi import Request
 from python_multipart.exceptions import FormParserError
@@ -19,6 +20,7 @@ from starlette.types import Message
 from whyphi.http.guard import service_of
 from whyphi.schemas.errors import InvalidInput, Overloaded, TooLarge, did_you_mean, invalid_field
 from whyphi.schemas.validation import Schema, validate
+from whyphi.service.priority import priority
 from whyphi.service.settings import MB, Settings
 from whyphi.tables.json_files import unique_keys
 
@@ -28,6 +30,7 @@ MAX_CONTAINERS = 2_000_000
 PIECE_BYTES = 64 * 1024
 
 _SMALL_BYTES = 64 * 1024
+_NUMPY_BYTES = 8 * 1024  # from here on numpy counts faster, and it lets other threads run
 _KEPT_BYTES = 4 * 2**20
 # orjson writes 255 levels at most. This leaves room for those that a record adds.
 _SPARE_LEVELS = 5
@@ -244,7 +247,7 @@ def read_json(data: Text, long_key: str | None = None) -> tuple[Any, bytes]:
     if len(data) <= PIECE_BYTES:
         return _parse_whole(data, 0)
     # Two bytes of JSON can become a list or a dict of a hundred.
-    if _count(data, b"[", b"{") > MAX_CONTAINERS:
+    if _count(data, b"[") + _count(data, b"{") > MAX_CONTAINERS:
         raise TooLarge(f"The JSON has over {MAX_CONTAINERS:,} lists and objects. Send a file.")
     try:
         content, parts = _parse_in_pieces(data, (), long_key)
@@ -253,7 +256,7 @@ def read_json(data: Text, long_key: str | None = None) -> tuple[Any, bytes]:
     except RecursionError:
         raise InvalidInput(_TOO_DEEP) from None
     canonical = b"".join([b"[" * _SPARE_LEVELS, *parts, b"]" * _SPARE_LEVELS])
-    if _count(data, b":", b"\\u003a", b"\\u003A") != _count(canonical, b":"):
+    if _count_colons(data) != _count(canonical, b":"):
         _parse_strictly(data)  # names the repeated key
     return content, canonical
 
@@ -271,7 +274,7 @@ def _parse_whole(text: Text, level: int) -> tuple[Any, bytes]:
     except orjson.JSONEncodeError:
         raise InvalidInput(_TOO_DEEP) from None
     # orjson silently keeps the last of two equal keys, but then a colon goes missing.
-    may_repeat = text.count(b":") != canonical.count(b":") or b"\\u003" in text
+    may_repeat = _count_colons(text) != _count(canonical, b":")
     # It also rounds an integer beyond 64 bits.
     if may_repeat or _HUGE_NUMBER.search(canonical):
         content = _parse_strictly(text)
@@ -324,7 +327,7 @@ def _parse_in_pieces(
         content, canonical = _parse_whole(bytes(text), level)
         return content, [_unwrapped(canonical, level)]
     items, size, is_long = LongList(), 0, path == (long_key,)
-    for group in _groups(members):
+    for group in priority.giving_way(_groups(members)):
         if len(group[0]) > PIECE_BYTES:
             item, texts = _parse_in_pieces(group[0], (*path, len(items)), long_key)
             items.add([item], None)
@@ -350,10 +353,19 @@ def _groups(items: list[msgspec.Raw]) -> Iterator[list[msgspec.Raw]]:
         yield items[start:]
 
 
-def _count(text: Text, *marks: bytes) -> int:
-    """A piece at a time, so that other threads can run in between."""
-    starts = range(0, len(text), PIECE_BYTES)
-    return sum(text.count(m, at, at + PIECE_BYTES + len(m) - 1) for m in marks for at in starts)
+def _count(text: Text, mark: bytes) -> int:
+    if len(text) < _NUMPY_BYTES:
+        return text.count(mark)
+    codes, starts = np.frombuffer(text, np.uint8), range(0, len(text), MB)
+    return sum(int(np.count_nonzero(codes[at : at + MB] == ord(mark))) for at in starts)
+
+
+def _count_colons(text: Text) -> int:
+    """Escaped ones too, which are sought a piece at a time so that other threads can run."""
+    starts = range(0, len(text), PIECE_BYTES) if b"\\" in text else ()
+    escapes = (b"\\u003a", b"\\u003A")
+    escaped = sum(text.count(each, at, at + PIECE_BYTES + 5) for each in escapes for at in starts)
+    return _count(text, b":") + escaped
 
 
 def _unwrapped(canonical: bytes, levels: int) -> bytes:

@@ -1,9 +1,9 @@
 """Commits records durably. Requests that arrive during one commit share the next."""
 
-import collections
 import math
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import cache
@@ -17,7 +17,13 @@ from sqlalchemy.exc import IntegrityError
 
 from whyphi.records.appending import BatchPart, append, parent_erased
 from whyphi.records.erasure import blank
-from whyphi.records.record import RECORDS_PER_COMMIT, ROWS_PER_STATEMENT, Record, unpack_opening
+from whyphi.records.record import (
+    RECORDS_PER_COMMIT,
+    ROWS_PER_STATEMENT,
+    Opening,
+    Record,
+    unpack_opening,
+)
 from whyphi.records.repeats import Repeats
 from whyphi.records.trace import current_trace
 from whyphi.schemas.errors import Conflict, Overloaded, Unavailable
@@ -31,6 +37,7 @@ Piece = TypeVar("Piece")
 
 _MAX_WAITING = 10_000
 _STUCK_SECONDS = 15
+_UNREADABLE = Opening(b"", b"", 0)
 
 
 class AlreadyRecorded(Exception):
@@ -127,31 +134,26 @@ class Recorder:
 
     def count_committed(self, records: Iterable[Record], repeats: Repeats) -> None:
         """Add to the metrics. Jobs commit their own records, and then call this."""
-        rows: dict[tuple[str], int] = collections.defaultdict(int)
-        evaluations: dict[tuple[str], int] = collections.defaultdict(int)
-        outcomes: dict[tuple[str | None, str], int] = collections.defaultdict(int)
-        warnings: dict[tuple[str | None, str], int] = collections.defaultdict(int)
+        tallies: dict[tuple[str, str | None, str | None], list[Opening]] = defaultdict(list)
         for record in records:
-            if explainer := _explainer_of(record):
-                rows[explainer,] += 1
+            if record.kind == "explanation" and record.method:
                 try:
                     row = unpack_opening(record.payload)
                 except ValueError:  # a metric must never stop the commits
-                    continue
-                if row.evaluations:
-                    evaluations[explainer,] += row.evaluations
-                if record.derived_from is None and record.id not in repeats:
-                    outcomes[record.model, row.outcome or "unknown"] += 1
-                    for warning in row.warnings or ():
-                        warnings[record.model, warning["code"]] += 1
-        for counter, counts in (
-            (self.explanations, rows),
-            (self.evaluations, evaluations),
-            (self.decisions, outcomes),
-            (self.warnings, warnings),
-        ):
-            for labels, number in counts.items():
-                self._series(counter, *labels).inc(number)
+                    row = _UNREADABLE
+                is_first = not (record.derived_from or record.id in repeats or row is _UNREADABLE)
+                outcome = (row.outcome or "unknown") if is_first else None
+                tallies[record.method, record.model, outcome].append(row)
+        for (method, model, outcome), rows in tallies.items():
+            explainer = method.partition("/")[0]
+            self._series(self.explanations, explainer).inc(len(rows))
+            if evaluations := sum([row.evaluations or 0 for row in rows]):
+                self._series(self.evaluations, explainer).inc(evaluations)
+            if outcome:
+                self._series(self.decisions, model, outcome).inc(len(rows))
+                codes = [warning["code"] for row in rows for warning in row.warnings or ()]
+                for code in set(codes):
+                    self._series(self.warnings, model, code).inc(codes.count(code))
 
     def close(self) -> None:
         self._waiting.put(None)
@@ -160,7 +162,10 @@ class Recorder:
     def _run(self) -> None:
         while first := self._waiting.get():
             self._committing_since = time.monotonic()
-            self._commit(self._gather([first], RECORDS_PER_COMMIT))
+            *others, last = group = self._gather([first], RECORDS_PER_COMMIT)
+            # Single rows don't wait for the piece of a batch that came after them.
+            for some in (others, [last]) if others and last.part else (group,):
+                self._commit(some)
             self._committing_since = None
 
     def _gather(self, group: list[_Submission], most: float) -> list[_Submission]:

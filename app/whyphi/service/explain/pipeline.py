@@ -63,6 +63,7 @@ from whyphi.service.explain import jobs
 from whyphi.service.explain.rows import FileBatch, RequestBody, inherit_ids, read_rows
 from whyphi.service.idempotency import IdempotencyKey, InFlight
 from whyphi.service.models.registry import read_model
+from whyphi.service.priority import priority
 from whyphi.service.thread_pools import CORES, PoolName, Result, pool_for
 from whyphi.shapley.pairs import count_pairs
 from whyphi.store.ids import MAX_ROWS
@@ -170,14 +171,17 @@ async def _explain(
         await service.pools["light"].run(inherit_ids, service, caller, chunk.asked)
     metadata = _describe(resolved, caller, body)
     work = partial(_answer, service, caller, resolved, metadata, chunk, key, format)
-    if where == "loop":
-        answer, pending = work()
-    else:
+    with priority if where == "loop" else nullcontext():
         try:
-            answer, pending = await run_model(service, version, engine, where, work, evaluations)
+            answer, pending = (
+                work()
+                if where == "loop"
+                else await run_model(service, version, engine, where, work, evaluations)
+            )
         except TooSlow:
             return await pool.run_for(version, submit_job)
-    if pending and (repeats := await asyncio.wrap_future(pending.committed)):
+        repeats = await asyncio.wrap_future(pending.committed) if pending else None
+    if pending and repeats:
         again = partial(_response, resolved, metadata, [(pending.answers, repeats)], format)
         answer = await service.pools[reading].run(again) if is_batch else again()
     if isinstance(answer, WhyphiError):
@@ -305,7 +309,8 @@ def _answer(
             yield answers, records
 
     if total > RECORDS_PER_COMMIT:
-        committed = service.recorder.commit_batch(metadata.id, total, caller, pieces())
+        in_turn = priority.giving_way(pieces())
+        committed = service.recorder.commit_batch(metadata.id, total, caller, in_turn)
         return _response(resolved, metadata, committed, format), None
     [(answers, records)] = pieces()
     pending = _Pending(answers, service.recorder.submit(records))
