@@ -102,4 +102,4 @@ def test_a_replay_notices_other_pairs(any_server):
     ]:
         changed = {**record, "interactions": {"pairs": pairs}}
         evidence = Evidence(changed, f"{answer['explainer']['type']}/1", None, None)
-        assert compare(evidence, again, engine).cause == cause
+        assert compare([evidence], again, engine)[0].cause == cause

@@ -29,7 +29,7 @@ def replayed(server, answer, read_file, **changes):
     method = answer["explainer"]["type"]
     envelope = f"{method}/{record['provenance']['method_versions'][method]}"
     cache = EngineCache(read_file, ModelPolicy(), max_bytes=2**28, memory_budget=0)
-    return replay(Evidence(record, envelope, version, None), cache)
+    return replay([Evidence(record, envelope, version, None)], cache)[0]
 
 
 @pytest.mark.parametrize("explainer", ["auto", "kernel", "permutation", "sampling"])

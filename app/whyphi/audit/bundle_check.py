@@ -3,8 +3,9 @@
 import hashlib
 import json
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
+from itertools import repeat
 from pathlib import Path
 from zipfile import BadZipFile, ZipFile
 
@@ -12,7 +13,7 @@ import orjson
 
 from whyphi.audit.bundles import BUNDLE_FORMAT, SIGNED_PREFIX
 from whyphi.audit.periods import SUMMARY, period_findings, read_lines
-from whyphi.audit.replay import REPLAYABLE_KINDS, Evidence, replay, unavailable
+from whyphi.audit.replay import REPLAYABLE_KINDS, Evidence, replay, replay_key, unavailable
 from whyphi.audit.seals import Seal, is_signed
 from whyphi.audit.verification import MAX_FINDINGS
 from whyphi.explain.engine import DEFAULT_MEMORY_BUDGET
@@ -35,6 +36,7 @@ from whyphi.schemas.records import Replay
 from whyphi.schemas.registry import CatalogueRevision, VersionFacts
 from whyphi.store.ids import request_id_of
 
+_VALUES_AT_ONCE = 10_000
 _SEAL_BYTES = ("previous", "public_key", "signature", "leaves")
 _NO_KEY = (
     "No public key was given, so this could be anyone's bundle. Get the key from the service's "
@@ -161,7 +163,32 @@ def _replays(archive: ZipFile, policy: ModelPolicy) -> Iterator[tuple[str, Repla
         return archive.read(f"files/{digest}")
 
     cache = EngineCache(read_file, policy, max_bytes=2**30, memory_budget=DEFAULT_MEMORY_BUDGET)
-    versions, catalogues, rules, with_code = {}, {}, {}, set[str]()
+    with_code = set[str]()
+    for records in _batches(_evidence(archive)):
+        ids, package = [each.record["id"] for each in records], records[0].version.package_sha256
+        if package not in with_code:
+            outcomes = replay(records, cache)
+            if FORBIDDEN not in (outcomes[0].cause or ""):
+                yield from zip(ids, outcomes, strict=True)
+                continue
+            with_code.add(package)
+        yield from zip(ids, repeat(unavailable(_NOT_RUN)))
+
+
+def _batches(records: Iterator[Evidence]) -> Iterator[list[Evidence]]:
+    """Records that can be replayed together, without holding many in memory."""
+    waiting, values = defaultdict[bytes, list[Evidence]](list), 0
+    for evidence in records:
+        waiting[replay_key(evidence)].append(evidence)
+        values += len(evidence.version.features)
+        if values >= _VALUES_AT_ONCE:
+            yield from waiting.values()
+            waiting, values = defaultdict(list), 0
+    yield from waiting.values()
+
+
+def _evidence(archive: ZipFile) -> Iterator[Evidence]:
+    versions, catalogues, rules = {}, {}, {}
     for entry in orjson.loads(archive.read("versions.json")):
         facts = VersionFacts(**entry["facts"])
         versions[facts.name, facts.version] = facts
@@ -182,10 +209,4 @@ def _replays(archive: ZipFile, policy: ModelPolicy) -> Iterator[tuple[str, Repla
             catalogue = catalogues.get(record["provenance"]["catalogue_sha256"])
             rule = rules.get(record["provenance"].get("decision_sha256"))
             version = versions[row["model"], row["version"]]
-            if version.package_sha256 not in with_code:
-                outcome = replay(Evidence(record, row["method"], version, catalogue, rule), cache)
-                if FORBIDDEN not in (outcome.cause or ""):
-                    yield row["id"], outcome
-                    continue
-                with_code.add(version.package_sha256)
-            yield row["id"], unavailable(_NOT_RUN)
+            yield Evidence(record, row["method"], version, catalogue, rule)

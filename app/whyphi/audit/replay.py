@@ -1,18 +1,22 @@
 """Recomputes a recorded explanation or search for plans from the stored model and background."""
 
 import math
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
+import orjson
 
 from whyphi.explain.engine import Engine
 from whyphi.explain.methods import RECIPES
 from whyphi.explain.plan import Plan
-from whyphi.explain.result import Explanations
+from whyphi.explain.result import Explanations, PairJSON
 from whyphi.recourse.search import RecourseSearch
 from whyphi.registry.cache import EngineCache
 from whyphi.registry.changing import content_hash
 from whyphi.registry.resolve import load_plan
+from whyphi.schemas.base import Cell
 from whyphi.schemas.decisions import DecisionRule
 from whyphi.schemas.errors import Unavailable, WhyphiError
 from whyphi.schemas.explanations import InlineBackground, Options
@@ -20,11 +24,14 @@ from whyphi.schemas.records import Replay
 from whyphi.schemas.recourse import RecourseQuestion, RecourseResult
 from whyphi.schemas.registry import VersionFacts
 from whyphi.schemas.specs import ReasonCatalogue
+from whyphi.store.ids import request_id_of
 from whyphi.tables.rows import ParsedRows
 
 # How far apart two estimates of one value may be, in errors of their difference. A record can hold
 # thousands of values, and none should pass this by chance.
 _MOST_ERRORS_APART = 5
+_OPTIONS = tuple(Options.model_fields)
+_PROVENANCE_OF_A_PLAN = ("package_sha256", "catalogue_sha256", "decision_sha256", "max_evaluations")
 
 REPLAYABLE_KINDS = ("explanation", "recourse")
 
@@ -49,19 +56,49 @@ def unavailable(cause: str) -> Replay:
     return Replay(outcome="unavailable", max_difference=None, cause=cause)
 
 
-def replay(evidence: Evidence, cache: EngineCache) -> Replay:
+def replay(records: Sequence[Evidence], cache: EngineCache) -> list[Replay]:
+    """Replay records that have the same `replay_key`, as one batch."""
     try:
-        engine, plan = restate(evidence, cache)
-        parsed = engine.parser.parse([evidence.record["values"]])
-        return rerun(evidence, engine, plan, parsed)
+        engine, plan = restate(records[0], cache)
     except WhyphiError as error:
-        return unavailable(error.detail)
+        return [unavailable(error.detail)] * len(records)
+
+    def alone(evidence: Evidence) -> Replay:
+        try:
+            return rerun(evidence, engine, plan, engine.parser.parse([evidence.record["values"]]))
+        except WhyphiError as error:
+            return unavailable(error.detail)
+
+    if len(records) > 1 and records[0].question is None:
+        with suppress(WhyphiError):
+            parsed = engine.parser.parse([each.record["values"] for each in records])
+            together = compare(records, engine.explain(plan, parsed), engine)
+            # A model may round differently in a batch, so a record fails only if it does alone.
+            return [
+                outcome if outcome.outcome == "match" else alone(evidence)
+                for evidence, outcome in zip(records, together, strict=True)
+            ]
+    return list(map(alone, records))
+
+
+def replay_key(evidence: Evidence) -> bytes:
+    """Is equal for records that `restate` gives the same engine and plan."""
+    record, version = evidence.record, evidence.version
+    is_inline = record["background"]["name"] is None
+    return orjson.dumps(
+        [
+            (version.name, version.version, record["kind"], evidence.method),
+            [record["provenance"].get(key) for key in _PROVENANCE_OF_A_PLAN],
+            request_id_of(record["id"]) if is_inline else record["background"]["sha256"],
+            None if record["kind"] == "recourse" else repr(_asked(evidence)),
+        ]
+    )
 
 
 def rerun(evidence: Evidence, engine: Engine, plan: Plan, parsed: ParsedRows) -> Replay:
     """Judge a record by answering its row again, with what `restate` gave."""
     if (question := evidence.question) is None:
-        return compare(evidence, engine.explain(plan, parsed), engine)
+        return compare([evidence], engine.explain(plan, parsed), engine)[0]
     then, now = (
         RecourseResult(**evidence.record),
         RecourseSearch(engine, question).find(parsed.rows),
@@ -85,7 +122,6 @@ def restate(evidence: Evidence, cache: EngineCache) -> tuple[Engine, Plan]:
     """The engine and plan that answered a record, whatever today's defaults are."""
     record, version = evidence.record, evidence.version
     provenance = record["provenance"]
-    name = evidence.method.partition("/")[0]
     catalogue, rule = evidence.catalogue, evidence.rule
     hashes = (each and content_hash(each) for each in (catalogue, rule))
     if (version.package_sha256, *hashes) != (
@@ -99,15 +135,14 @@ def restate(evidence: Evidence, cache: EngineCache) -> tuple[Engine, Plan]:
 
     if record["kind"] == "recourse":
         return load_plan(cache, version, record["background"]["sha256"], Options(), None)
-    request, output = record["request"], record["output"]
+    request = record["request"]
     background: str | InlineBackground = record["background"]["sha256"]
     if record["background"]["name"] is None:
         if "rows" not in request["background"]:
             raise Unavailable("Its inline background was erased or left out.")
         background = InlineBackground(**request["background"])
-    asked = {key: request[key] for key in request.keys() & Options.model_fields}
-    asked |= {"explainer": name, "scale": output["scale"], "target": output["target"]}
-    engine, plan = load_plan(cache, version, background, Options(**asked), catalogue, rule=rule)
+    options = Options(**_asked(evidence))
+    engine, plan = load_plan(cache, version, background, options, catalogue, rule=rule)
     if (recipe := RECIPES[plan.choice.method]).kind != "exact":
         least = recipe.cost(engine.prepared(plan.scale).context(0))
         choice = plan.choice._replace(max_evaluations=max(provenance["max_evaluations"], least))
@@ -115,22 +150,45 @@ def restate(evidence: Evidence, cache: EngineCache) -> tuple[Engine, Plan]:
     return engine, plan
 
 
-def compare(evidence: Evidence, again: Explanations, engine: Engine) -> Replay:
-    """Judge a record against its row, explained again."""
+def _asked(evidence: Evidence) -> dict[str, Any]:
+    """The request's options, with the method, scale and target that they led to."""
+    request, output = evidence.record["request"], evidence.record["output"]
+    method = evidence.method.partition("/")[0]
+    asked = {key: request[key] for key in _OPTIONS if key in request}
+    return asked | {"explainer": method, "scale": output["scale"], "target": output["target"]}
+
+
+def compare(records: Sequence[Evidence], again: Explanations, engine: Engine) -> list[Replay]:
+    """Judge each record against its row, explained again."""
+    pairs, engineered = again.pairs or [[]] * len(again), again.engineered or [{}] * len(again)
+    return [
+        _compare_row(evidence, again, at, pairs[at], engineered[at], engine)
+        for at, evidence in enumerate(records)
+    ]
+
+
+def _compare_row(
+    evidence: Evidence,
+    again: Explanations,
+    at: int,
+    pairs: list[PairJSON],
+    engineered: dict[str, Cell],
+    engine: Engine,
+) -> Replay:
     record = evidence.record
-    if again.errors:
-        return unavailable(again.errors[0].detail)
+    if at in again.errors:
+        return unavailable(again.errors[at].detail)
     if list(again.players) != list(record["phi"]):
         return Replay(outcome="mismatch", max_difference=None, cause="The players differ.")
     then = np.array([record["prediction"], record["base_value"], *record["phi"].values()])
-    differences = np.abs(then - [again.prediction[0], again.base_value[0], *again.phi[0]])
+    differences = np.abs(then - [again.prediction[at], again.base_value[at], *again.phi[at]])
     magnitude = max(engine.prepared(again.scale).magnitude, np.abs(then).max())
     allowed = np.full(len(then), engine.signature.tolerance * magnitude)
     old_reasons = record["reasons"] or ()
-    codes = [reason["code"] for reason in again.reasons[0]] if again.reasons else []
+    codes = [reason["code"] for reason in again.reasons[at]] if again.reasons else []
     reasons_agree = [reason["code"] for reason in old_reasons] == codes
     if within_errors := _sampler_has_changed(evidence):
-        new = 0.0 if again.sampling_error is None else again.sampling_error[0]
+        new = 0.0 if (error := again.stats[at].standard_error) is None else error
         old = [*record["sampling_error"].values()] if record["sampling_error"] else 0.0
         # An earlier version may have understated its error.
         allowed[2:] += _MOST_ERRORS_APART * np.hypot(np.maximum(old, new), new)
@@ -138,13 +196,13 @@ def compare(evidence: Evidence, again: Explanations, engine: Engine) -> Replay:
     cause = None
     if not (differences <= allowed).all():
         cause = "The values differ."
-    elif not _pairs_agree(record, again, allowed[0], within_errors):
+    elif not _pairs_agree(record, pairs, allowed[0], within_errors):
         cause = "The pairs differ."
-    elif not _engineered_values_agree(record, again, engine.signature.tolerance):
+    elif not _engineered_values_agree(record, engineered, engine.signature.tolerance):
         cause = "The engineered values differ."
     elif not reasons_agree:
         cause = "The reasons differ."
-    elif not _outcome_agrees(record, again, engine.signature.tolerance):
+    elif not _outcome_agrees(record, again, at, engine.signature.tolerance):
         cause = "The outcome differs."
     return Replay(
         outcome="mismatch" if cause else "match",
@@ -155,11 +213,10 @@ def compare(evidence: Evidence, again: Explanations, engine: Engine) -> Replay:
 
 
 def _pairs_agree(
-    record: dict[str, Any], again: Explanations, rounding: float, within_errors: bool
+    record: dict[str, Any], now: list[PairJSON], rounding: float, within_errors: bool
 ) -> bool:
     """Pairs of about the same size may change places, at the end of the list too."""
     then = (record.get("interactions") or {}).get("pairs", [])
-    now = again.pairs[0] if again.pairs else []
     if len(then) != len(now):
         return False
     errors = [pair["sampling_error"] or 0.0 for pair in (*then, *now) if within_errors]
@@ -176,21 +233,23 @@ def _pairs_agree(
     return True
 
 
-def _outcome_agrees(record: dict[str, Any], again: Explanations, tolerance: float) -> bool:
+def _outcome_agrees(record: dict[str, Any], again: Explanations, at: int, tolerance: float) -> bool:
     """An outcome that the caller stated stands, but the rule's score is checked all the same."""
     stated, ruled = record["request"].get("outcome"), again.outcomes
     if ruled is None:
         return bool(record.get("outcome") == stated)
     return (record["outcome"], record["cutoff"]) == (
-        stated or ruled.names[0],
+        stated or ruled.names[at],
         ruled.cutoff,
     ) and math.isclose(
-        record["decision_score"], ruled.scores[0], rel_tol=tolerance, abs_tol=tolerance
+        record["decision_score"], ruled.scores[at], rel_tol=tolerance, abs_tol=tolerance
     )
 
 
-def _engineered_values_agree(record: dict[str, Any], again: Explanations, tolerance: float) -> bool:
-    then, now = record.get("engineered") or {}, (again.engineered or [{}])[0]
+def _engineered_values_agree(
+    record: dict[str, Any], now: dict[str, Cell], tolerance: float
+) -> bool:
+    then = record.get("engineered") or {}
     return then.keys() == now.keys() and all(
         math.isclose(cell, then[name], rel_tol=tolerance, abs_tol=tolerance**2)
         if isinstance(cell, int | float) and isinstance(then[name], int | float)

@@ -245,7 +245,7 @@ def _answer(spec: JobSpec, engine: Engine, result: Explanations, task: Task) -> 
         return Outcome(records=records)
     if error := result.errors.get(0):  # its detail may quote the row, and would be kept
         return Outcome(replay=unavailable(f"The row now fails, with {error.code!r}."))
-    return Outcome(replay=compare(spec.evidence, result, engine))
+    return Outcome(replay=compare([spec.evidence], result, engine)[0])
 
 
 def _settings_key(config: WorkerConfig) -> bytes:
