@@ -391,6 +391,18 @@ def test_search_by_content_in_every_format(server, ruled, tmp_path):
     assert response.headers["Next-Cursor"] == line["id"] == results[-1].id
 
 
+def test_each_line_of_a_search_has_its_own_records_labels(server, ruled):
+    run, inline = fresh("run"), {"description": "One", "rows": [APPLICANT]}
+    asked = [{}, {"scale": "probability"}, {"background": inline}]
+    answers = [server.explain(ruled, APPLICANT, tags={"run": run}, **each) for each in asked]
+    response = server.http.get(f"/explanations?tag=run:{run}", headers={"Accept": PARQUET})
+    lines = pd.read_parquet(io.BytesIO(response.content))[::-1]
+    labels = [(each["output"]["scale"], each["background"]["rows"]) for each in answers]
+    assert len(set(labels)) == 3
+    assert list(zip(lines.scale, lines.background_rows, strict=True)) == labels
+    assert [*map(json.loads, lines["values"])] == [each["values"] for each in answers]
+
+
 def test_a_page_reads_a_bounded_number_of_records(any_server, tmp_path):
     name = register(any_server).name
     wanted = any_server.explain(name, APPLICANT, outcome="adverse")["id"]

@@ -3,10 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import orjson
-
 from whyphi.records.batches import SPECIMEN_ROW, as_result
-from whyphi.schemas.flat import as_json_text, by_column, flatten
+from whyphi.schemas.flat import as_json_text, by_column, flatten, label_cells
 from whyphi.tables.spelling import spell
 from whyphi.tables.writing import Format, write_chunks
 
@@ -15,6 +13,8 @@ _SPECIMEN_LABELS = {
     "model": {"name": "", "version": 0},
     "background": {"name": "", "description": "", "rows": 0, "summary": None},
     "output": _NO_OUTPUT,
+    "unanswered_rows": 0,
+    "skipped_lines": None,
 }
 
 
@@ -23,26 +23,21 @@ def render_records(
 ) -> Iterator[bytes]:
     """`players` are those of every version that a record may be of."""
 
-    def line(record: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:
-        labels = {"output": _NO_OUTPUT, **record, "unanswered_rows": 0, "skipped_lines": None}
-        columns = flatten(labels, by_column([result], players), players)
-        cells = {name: cell for name, [cell] in columns.items()}
-        del cells["unanswered_rows"], cells["skipped_lines"]
-        cells |= {key: record.get(key) for key in ("id", "derived_from", "kind", "created_at")}
+    def table(records: list[dict[str, Any]], results: list[dict[str, Any]]) -> dict[str, Any]:
+        columns = flatten(_SPECIMEN_LABELS, by_column(results, players), players)
+        del columns["unanswered_rows"], columns["skipped_lines"]
+        # Unlike a batch's rows, each record has labels of its own.
+        labels = [label_cells({"output": _NO_OUTPUT, **record}) for record in records]
+        columns |= {name: [each[name] for each in labels] for name in label_cells(_SPECIMEN_LABELS)}
+        for key in ("id", "derived_from", "kind", "created_at"):
+            columns[key] = [record.get(key) for record in records]
         # Models differ in the types of their classes, and in their features.
-        cells["target"] = None if cells["target"] is None else spell(cells["target"])
-        cells["values"] = orjson.dumps(record["values"]).decode() if "values" in record else None
-        cells["interactions"] = as_json_text(record.get("interactions"))
-        if protected:
-            cells["protected"] = as_json_text(record.get("protected"))
-        return cells
+        columns["target"] = [None if each is None else spell(each) for each in columns["target"]]
+        for key in ("values", "interactions", *(["protected"] if protected else [])):
+            columns[key] = [as_json_text(record.get(key)) for record in records]
+        return columns
 
     numbers = dict.fromkeys(players, 0.0)
-    specimen = line(_SPECIMEN_LABELS, {**SPECIMEN_ROW, "phi": numbers, "sampling_error": numbers})
-
-    def chunks() -> Iterator[dict[str, list[Any]]]:
-        for page in pages:
-            lines = [line(record, as_result(record)) for record in page]
-            yield {name: [each[name] for each in lines] for name in specimen}
-
-    return write_chunks(format, {name: [cell] for name, cell in specimen.items()}, chunks())
+    row = {**SPECIMEN_ROW, "phi": numbers, "sampling_error": numbers}
+    chunks = (table(page, list(map(as_result, page))) for page in pages)
+    return write_chunks(format, table([_SPECIMEN_LABELS], [row]), chunks)

@@ -59,18 +59,7 @@ def flatten(
         ]
     for name, part in (("error_code", "code"), ("error", "detail")):
         columns[name] = [error and error[part] for error in results["error"]]
-    summary = labels["background"]["summary"]
-    constants = {
-        "model": labels["model"]["name"],
-        "version": labels["model"]["version"],
-        "background": labels["background"]["name"],
-        "background_description": labels["background"]["description"],
-        "background_rows": labels["background"]["rows"],
-        "background_summary": summary and summary["method"],
-        "scale": labels["output"]["scale"],
-        "unit": labels["output"]["unit"],
-        "unanswered_rows": labels["unanswered_rows"],
-    }
+    constants = label_cells(labels) | {"unanswered_rows": labels["unanswered_rows"]}
     columns |= {name: [value] * count for name, value in constants.items()}
     columns |= {key: results[key] for key in ("line", "structure")}
     # This can be long, so only the first row has it.
@@ -87,6 +76,21 @@ def flatten(
         for key in ("value", "sampling_error"):
             columns[f"{prefix}_{key}"] = [pair[key] for pair in pairs]
     return columns
+
+
+def label_cells(labels: Mapping[str, Any]) -> dict[str, Any]:
+    """The cells that name the model, background and scale of a batch or a record."""
+    model, background, output = labels["model"], labels["background"], labels["output"]
+    return {
+        "model": model["name"],
+        "version": model["version"],
+        "background": background["name"],
+        "background_description": background["description"],
+        "background_rows": background["rows"],
+        "background_summary": background["summary"] and background["summary"]["method"],
+        "scale": output["scale"],
+        "unit": output["unit"],
+    }
 
 
 def as_json_text(tags: Mapping[str, str] | None) -> str | None:
