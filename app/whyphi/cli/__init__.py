@@ -1,5 +1,7 @@
 """The `whyphi` command. Each command imports what it needs when it runs, so `--help` is quick."""
 
+import atexit
+import gc
 import io
 import sys
 from typing import Annotated
@@ -27,6 +29,8 @@ def _root(
 
 
 def main() -> None:
+    # Or Python would search all that was imported for garbage, several times, as it exits.
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -1,5 +1,6 @@
 """What every operation builds on: the server's address, retries, and following jobs."""
 
+import ssl
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,9 @@ class Session:
         }
         # The environment's proxy would be handed the local admin key, in the clear.
         is_local = self.url.scheme == "http" and is_loopback(self.url)
+        if is_local and not httpx_options:
+            # Nothing here uses TLS, and loading the trusted certificates takes 40 ms.
+            httpx_options["verify"] = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self._open(
             base_url=self.url,
             headers=headers,
