@@ -4,7 +4,7 @@ VENV ?= .venv
 PORT ?= 8000
 # The peers' current releases need Python 3.12 or later.
 BENCH_PYTHON ?= $(firstword $(shell for p in python3.12 python3.13 python3.14; do $$p -V >/dev/null 2>&1 && echo $$p; done) $(PYTHON))
-BENCHMARKS ?= trees service replicas growth records enumeration own_code pairs estimates probability coverage jobs recourse incidents
+BENCHMARKS ?= trees service replicas growth records enumeration own_code pairs estimates probability coverage jobs recourse incidents features
 # The model servers that `make soak` tests against. Their pins conflict, so each gets a venv.
 # NVIDIA builds Triton only for Linux.
 SERVERS := kserve mlserver mlflow $(if $(filter Linux,$(shell uname -s)),triton)

@@ -15,6 +15,7 @@ TABLES = {
     "hpc_data": ("modeldata", "class"),
     "stackoverflow": ("modeldata", "Remote"),
     "wa_churn": ("modeldata", "churn"),
+    "loans_full_schema": ("openintro", "interest_rate"),
 }
 
 

@@ -1,4 +1,4 @@
-"""A class of a model's owner. The server imports it from here."""
+"""The code of a model's owner. The server and the command line import it from here."""
 
 from sklearn.base import BaseEstimator, RegressorMixin
 
@@ -15,3 +15,11 @@ class Opaque(RegressorMixin, BaseEstimator):
 
     def predict(self, rows):
         return self.model.predict(rows)
+
+
+def add_loan_ratios(loans):
+    income = loans["annual_income"] + 1
+    return loans.assign(
+        loan_to_income=loans["loan_amount"] / income,
+        credit_used=loans["total_credit_utilized"] / (loans["total_credit_limit"] + 1),
+    )
