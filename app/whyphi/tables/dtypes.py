@@ -53,7 +53,7 @@ def cast(column: Any, feature: Feature) -> Any:
         return column
     try:
         if dtype in CATEGORICALS:
-            return _categorical(pd.Series(column, dtype=object), feature)
+            return _categorical(np.asarray(column, dtype=object), feature)
         if is_temporal(dtype):
             return cast_times(column, feature)
         with np.errstate(over="ignore"):
@@ -146,8 +146,12 @@ def _fits(values: Floats, dtype: str) -> Flags:
 def _categorical(labels: Any, feature: Feature) -> Any:
     import pandas as pd
 
-    categories = list(dict.fromkeys([*feature.categories, *labels.dropna().unique()]))
-    column = pd.Categorical(labels, categories, ordered=feature.dtype != "category")
+    codes, found = pd.factorize(labels)
+    categories = list(dict.fromkeys([*feature.categories, *found]))
+    places = {label: place for place, label in enumerate(categories)}
+    # A gap's code is -1, so it takes the last entry.
+    codes = np.array([*(places[label] for label in found), -1])[codes]
+    column = pd.Categorical.from_codes(codes, categories, ordered=feature.dtype != "category")
     if feature.dtype != "interval category":
         return column
     return column.rename_categories(pd.IntervalIndex([_interval(str(each)) for each in categories]))
