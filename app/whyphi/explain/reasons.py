@@ -1,6 +1,9 @@
 """Shapley values become a short list of reasons."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -87,7 +90,6 @@ def catalogued_reasons(
         is_toward = catalogue.adverse_direction == "higher"
     entries, features_of = [catalogue.codes[name] for name in names], _features_by_player(players)
     varying = [player for player, entry in enumerate(entries) if _has_other_codes(entry)]
-    plain_codes = [entry.code for entry in entries]
 
     def wording(player: int, cells: list[Cell], raw: list[Cell]) -> tuple[str, str]:
         """The code and the text that are true of this player's value."""
@@ -102,36 +104,42 @@ def catalogued_reasons(
         variant = _variant(entry, cells[own[0]], typical[own[0]]) or entry
         return variant.code, variant.text
 
-    reasons = []
     pushes = result.phi if is_toward else -result.phi
-    grouping = _Grouping.of(plain_codes)
     provided = _provided_values(result)
     sent = result.values if signature.engineered else provided
-    for push, stats, cells, raw in zip(pushes, result.stats, provided, sent, strict=True):
-        if varying:
-            codes = plain_codes.copy()
-            for player in varying:
-                codes[player] = wording(player, cells, raw)[0]
-            grouping = _Grouping.of(codes)
+    # Rows are ranked together if their players have the same codes.
+    rows_by_codes = defaultdict(list)
+    for row, (cells, raw) in enumerate(zip(provided, sent, strict=True)):
+        rows_by_codes[tuple([wording(player, cells, raw)[0] for player in varying])].append(row)
+
+    reasons: list[list[ReasonJSON]] = [[] for _ in provided]
+    codes, always_list = [entry.code for entry in entries], catalogue.always_list or ()
+    for varied, rows in rows_by_codes.items():
+        for player, code in zip(varying, varied, strict=True):
+            codes[player] = code
+        grouping, stats = _Grouping.of(codes), [result.stats[row] for row in rows]
         # The errors of one code's players may move together, so their sum is the safe bound.
-        error = None if stats.standard_error is None else grouping.sum(stats.standard_error)
-        always = [
-            at for at, code in enumerate(grouping.codes) if code in (catalogue.always_list or ())
+        errors = [
+            None if each.standard_error is None else grouping.sum(each.standard_error[None])[0]
+            for each in stats
         ]
-        summed, listed = grouping.sum(push), list[ReasonJSON]()
-        for at, certain in _strongest(summed, error, stats, count, always):
-            members = grouping.members[at]
-            code, text = wording(max(members, key=push.__getitem__), cells, raw)
-            listed.append(
-                {
-                    "code": code,
-                    "text": text,
-                    "players": [names[player] for player in members],
-                    "phi": float(summed[at]),
-                    "certain": certain,
-                }
-            )
-        reasons.append(listed)
+        always = [at for at, code in enumerate(grouping.codes) if code in always_list]
+        summed = grouping.sum(pushes.take(rows, axis=0))
+        for place, listed in enumerate(_strongest(summed, errors, stats, count, always)):
+            row = rows[place]
+            for at, certain in listed:
+                members = grouping.members[at]
+                leader = max(members, key=pushes[row].item) if len(members) > 1 else members[0]
+                code, text = wording(leader, provided[row], sent[row])
+                reasons[row].append(
+                    {
+                        "code": code,
+                        "text": text,
+                        "players": [names[player] for player in members],
+                        "phi": summed.item(place, at),
+                        "certain": certain,
+                    }
+                )
     return reasons
 
 
@@ -167,7 +175,10 @@ class _Grouping(NamedTuple):
         return cls(list(members), list(members.values()), code_of)
 
     def sum(self, by_player: Floats) -> Floats:
-        return np.asarray(np.bincount(self.code_of, by_player), float)
+        """(rows, players) to (rows, codes)."""
+        bins = self.code_of + len(self.codes) * np.arange(len(by_player))[:, None]
+        sums = np.bincount(bins.ravel(), by_player.ravel())
+        return np.asarray(sums, float).reshape(-1, len(self.codes))
 
 
 def plain_reasons(
@@ -175,48 +186,56 @@ def plain_reasons(
 ) -> list[list[ReasonJSON]]:
     """For each row, its `count` largest contributions in either direction, put in words."""
 
-    def fact(feature: int, cell: Cell) -> str:
-        name = result.signature.explained[feature].name
-        usually = f" (typically {_worded(typical[name])})" if name in typical else ""
-        return f"{name} is {_worded(cell)}{usually}"
+    @cache
+    def phrases(player: int) -> list[tuple[int, str, str]]:
+        """A player's first features, each with the words before and after its value."""
+        found = []
+        for feature in np.flatnonzero(players.of_feature == player)[:5].tolist():
+            name = result.signature.explained[feature].name
+            usually = f" (typically {_worded(typical[name])})" if name in typical else ""
+            found.append((feature, f"{name} is ", usually))
+        return found
 
     def reason(player: int, phi: float, cells: list[Cell], certain: bool) -> ReasonJSON:
-        features = np.flatnonzero(players.of_feature == player)[:5].tolist()
-        facts = "; ".join(fact(feature, cells[feature]) for feature in features)
-        text = f"{facts}, which {'raised' if phi > 0 else 'lowered'} the prediction"
+        facts = [before + _worded(cells[at]) + after for at, before, after in phrases(player)]
+        text = f"{'; '.join(facts)}, which {'raised' if phi > 0 else 'lowered'} the prediction"
         name = players.names[player]
         return {"code": name, "text": text, "players": [name], "phi": phi, "certain": certain}
 
+    errors = [each.standard_error for each in result.stats]
+    strongest = _strongest(np.abs(result.phi), errors, result.stats, count)
     return [
-        [
-            reason(player, float(phi[player]), cells, certain)
-            for player, certain in _strongest(np.abs(phi), stats.standard_error, stats, count)
-        ]
-        for phi, stats, cells in zip(result.phi, result.stats, result.explained_values, strict=True)
+        [reason(player, result.phi.item(row, player), cells, certain) for player, certain in listed]
+        for row, (listed, cells) in enumerate(zip(strongest, result.explained_values, strict=True))
     ]
 
 
 def _strongest(
-    strength: Floats,
-    error: Floats | None,
-    stats: SolverStats,
+    strengths: Floats,
+    errors: Sequence[Floats | None],
+    stats: Sequence[SolverStats],
     count: int,
     always: Sequence[int] = (),
-) -> list[tuple[int, bool]]:
-    """The `count` largest positive entries, each with whether it surely belongs among them.
+) -> Iterator[list[tuple[int, bool]]]:
+    """Each row's `count` largest positive entries, with whether each surely belongs among them.
 
-    Those in `always` are listed if they are positive, whatever their rank.
+    `strengths` is (rows, entries). Those in `always` are listed if positive, whatever their rank.
     """
-    floor = _NEGLIGIBLE * np.abs(strength).max()
-    ranked = np.argsort(-strength, kind="stable").tolist()
-    beyond = [index for index in ranked[count:] if index in always] if always else []
-    top = [index for index in ranked[:count] + beyond if strength[index] > floor]
-    if error is None or stats.approximate:
-        return [(index, stats.exact) for index in top]
-    lowest, highest = strength - _INTERVAL * error, strength + _INTERVAL * error
-    # An entry's own highest value is counted too, so `count` in all still leaves it a place.
-    keeps_place = {at: at in always or (highest >= lowest[at]).sum() <= count for at in top}
-    return [(index, bool(lowest[index] > 0 and keeps_place[index])) for index in top]
+    floor = _NEGLIGIBLE * np.abs(strengths).max(axis=1, keepdims=True)
+    ranked = (-strengths).argsort(axis=1, kind="stable")[:, : None if always else count]
+    is_listed = strengths[np.arange(len(ranked))[:, None], ranked] > floor
+    if always:
+        is_listed[:, count:] &= (ranked[:, count:, None] == always).any(axis=2)
+    entries = iter(ranked[is_listed].tolist())
+    for row, size in enumerate(is_listed.sum(axis=1).tolist()):
+        top, error = [*islice(entries, size)], errors[row]
+        if error is None or stats[row].approximate:
+            yield [(at, stats[row].exact) for at in top]
+            continue
+        lowest, highest = strengths[row] - _INTERVAL * error, strengths[row] + _INTERVAL * error
+        # An entry's own highest value is counted too, so `count` in all still leaves it a place.
+        keeps_place = {at: at in always or (highest >= lowest[at]).sum() <= count for at in top}
+        yield [(at, bool(lowest[at] > 0 and keeps_place[at])) for at in top]
 
 
 def _worded(cell: Cell) -> str:
