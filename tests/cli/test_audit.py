@@ -29,7 +29,7 @@ def test_keys(run):
     assert "grades" not in run("models", "--key", key).out
     run("keys", "--key", key, status=3)
     [line] = [line for line in run("keys", "list").out.splitlines() if name in line]
-    assert line.split()[1:] == [name, "auditor", "credit", "active"]
+    assert line.split()[1:] == [name, "auditor", "credit", "none", "active"]
     run("keys", "revoke", line.split()[0])
     run("models", "--key", key, status=3)
 
