@@ -309,9 +309,8 @@ def _answer(
             yield answers, records
 
     if total > RECORDS_PER_COMMIT:
-        in_turn = priority.giving_way(pieces())
-        committed = service.recorder.commit_batch(metadata.id, total, caller, in_turn)
-        return _response(resolved, metadata, committed, format), None
+        committed = service.recorder.commit_batch(metadata.id, total, caller, pieces())
+        return _response(resolved, metadata, priority.giving_way(committed), format), None
     [(answers, records)] = pieces()
     pending = _Pending(answers, service.recorder.submit(records))
     return _response(resolved, metadata, [(answers, {})], format), pending
