@@ -315,7 +315,8 @@ def main():
             " / ".join(figure(1000 * size.seconds[feature][way]) for size in sizes if way in ways)
             for way in WAYS
         ]
-        line(feature, *cells, " / ".join(figure(size.megabytes[feature]) for size in sizes))
+        peaks = filter(None, (size.megabytes[feature] for size in sizes))  # 0 once it has stopped
+        line(feature, *cells, " / ".join(map(figure, peaks)))
 
 
 if __name__ == "__main__":
