@@ -154,7 +154,7 @@ def test_a_question_pauses_only_beside_explanations(replica, monkeypatch):
     while time.thread_time() < started + 0.05:
         pass
     snapshot.pause()
-    assert pauses == [pytest.approx(0.1, rel=0.3)]
+    assert pauses == [pytest.approx(0.25, rel=0.3)]
 
 
 def test_labels_are_found_in_sliced_and_chunked_tables():

@@ -30,7 +30,7 @@ from whyphi.store.database import Database, settled_position
 
 _SEGMENT_BYTES = 24 * 2**20
 _IN_MEMORY_BYTES = 2**18  # a smaller segment is not worth a file descriptor
-_SHARE_BESIDE_EXPLANATIONS = 1 / 3  # of the time, for a question
+_SHARE_BESIDE_EXPLANATIONS = 1 / 6  # of the time, for a question
 
 
 class _Segment:
