@@ -145,7 +145,9 @@ def test_registering_and_users_text_stays_text(run):
 @pytest.mark.parametrize("name", ["out.csv", "out.parquet"])
 def test_the_process_can_exit_at_once_after_reading_its_output(tmp_path, name):
     """Arrow's threads abort about one exit in fifty if they are given a Python file."""
-    table = pd.DataFrame({"error": ["", "bad"], "warnings": ["odd", ""]})
+    table = pd.DataFrame(
+        {"error": ["", "bad"], "warnings": ["odd", ""], "line": [2, 3], "skipped_lines": ""}
+    )
     getattr(table, f"to_{name[4:]}")(tmp_path / name)
     program = """if True:
         import os, pathlib, sys, pyarrow.csv, pyarrow.parquet, whyphi.cli.rows

@@ -80,11 +80,11 @@ def new_python(python, folder, *requirements):
 
 @pytest.mark.soak
 def test_heavy_libraries_from_another_python(served, tmp_path):
-    other = os.environ.get("WHYPHI_TEST_OTHER_PYTHON") or shutil.which(
-        "python3.13" if sys.version_info[:2] == (3, 12) else "python3.12"
-    )
-    if other is None:
-        pytest.skip("WHYPHI_TEST_OTHER_PYTHON names no Python of another minor version")
+    if not (other := os.environ.get("WHYPHI_TEST_OTHER_PYTHON")):
+        other = shutil.which("python3.13" if sys.version_info[:2] == (3, 12) else "python3.12")
+        # A version manager keeps a name on PATH even where that version is not selected.
+        if other is None or subprocess.run([other, "-V"], capture_output=True).returncode:
+            pytest.skip("WHYPHI_TEST_OTHER_PYTHON names no Python of another minor version")
     python = new_python(other, tmp_path, "optbinning", "interpret-core", "mlflow-skinny")
     names = ("binning", "scorecard", "ebm", "mlflow_flavor", "mlflow_pyfunc", "neighbours")
     register_from(python, served, *names)
