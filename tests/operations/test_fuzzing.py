@@ -18,6 +18,10 @@ CHECKS = (
 # With names that exist, so that requests get past the 404.
 CONFIG = """
 [[operations]]
+# The run may remove the default alias, and KServe's protocol says "not ready" with a 503.
+include-name = "GET /v1/models/{{name}}"
+checks.not_a_server_error.expected-statuses = ["2xx", "4xx", "503"]
+[[operations]]
 include-path-regex = "^/(v1/)?models/"
 parameters = {{ "path.name" = "credit" }}
 [[operations]]
