@@ -4,13 +4,14 @@ from collections import Counter
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from scipy import stats
 
 from whyphi import Explainer
 from whyphi.cohorts.columns import table_of
 from whyphi.cohorts.comparison import compare
-from whyphi.cohorts.distributions import compare_numbers
+from whyphi.cohorts.distributions import Values, compare_numbers, compare_values
 from whyphi.cohorts.gaps import gap_between
 from whyphi.cohorts.tally import Tally
 
@@ -56,6 +57,22 @@ def test_only_the_broken_feature_is_named(table, change, player, opening):
     found = compare([table(draw(1, 300))], [table(change(draw(2, 300)))])
     assert [each.player for each in found.players if each.shifted] == [player] * bool(player)
     assert found.headline.startswith(opening)
+
+
+@pytest.mark.parametrize(
+    ("ones", "sentence"),
+    [
+        (120, "flag is 1 in 40% of rows, up from 10%."),
+        (3, "flag is 1 in 1% of rows, down from 10%."),
+        (0, "flag is 0 in 100% of rows, up from 90%."),
+    ],
+)
+def test_a_flag_is_described_by_its_rate(ones, sentence):
+    before, after = (
+        Values(pa.chunked_array([[1.0] * count + [0.0] * (300 - count)]), 0, 300)
+        for count in (30, ones)
+    )
+    assert compare_values("flag", before, after)[0].description == sentence
 
 
 def test_quiet_periods_seldom_alarm_and_their_intervals_hold(table):

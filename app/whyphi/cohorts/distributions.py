@@ -61,9 +61,11 @@ def compare_values(name: str, before: Values, after: Values) -> tuple[FeatureCha
     lost: dict[str, float] = {}
     if all(pa.types.is_floating(column.type) for column in present):
         numbers = [np.clip(column.to_numpy(), -_HUGE, _HUGE) for column in present]
-        _, p_present = compare_numbers(*numbers)
         old, now = map(_summarise_numbers, sides, numbers)
-        change = _describe_numbers(name, old, now)
+        if all(len(side) and np.isin(side, (0, 1)).all() for side in numbers):
+            p_present, change = _compare_flags(name, *numbers)
+        else:
+            p_present, change = compare_numbers(*numbers)[1], _describe_numbers(name, old, now)
     else:
         was, is_now = counts = [_count_labels(column) for column in present]
         old, now = map(_summarise_labels, sides, counts)
@@ -102,6 +104,15 @@ def _as_cell(number: float) -> float | str:
     if abs(number) < _HUGE / 4:
         return number
     return "Infinity" if number > 0 else "-Infinity"
+
+
+def _compare_flags(name: str, before: Floats, after: Floats) -> tuple[float, str]:
+    """Test and describe the rate of a feature that is only 0 or 1. A median would hide it."""
+    [p_value] = compare_counts(before.sum(), len(before), after.sum(), len(after)).tolist()
+    was, now = float(before.mean()), float(after.mean())
+    if now == 0:
+        return p_value, f"{name} is 0 in {_from(1, 1 - was)}."
+    return p_value, f"{name} is 1 in {_from(now, was)}."
 
 
 def _describe_numbers(name: str, old: ValueSummary, now: ValueSummary) -> str:
