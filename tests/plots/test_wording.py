@@ -28,6 +28,12 @@ def test_a_number_is_short_and_reads_back(value):
     assert float(text.replace(",", "")) == pytest.approx(value, rel=0.005, abs=0)
 
 
+def test_what_rounding_left_of_a_contribution_is_shown_as_zero():
+    shown = wording.by_size({"unused": -9.76e-18, "small": 1e-12, "large": -0.4})
+    assert list(shown.items()) == [("large", -0.4), ("small", 1e-12), ("unused", 0)]
+    assert wording.by_size({"tiny": 1e-30}) == {"tiny": 1e-30}
+
+
 def test_cells():
     cells = [None, 100.0, 14000.5, 1e-6, 1e9, 1e20, True, "007"]
     texts = ["missing", "100", "14000.5", "1e-6", "1000000000", "1e20", "True", "007"]

@@ -109,8 +109,8 @@ def _say_explanation(explanation: Explanation, groups: Groups) -> None:
 
 
 def _lines(explanation: Explanation, groups: Groups) -> list[tuple[str, str, str, Text]]:
-    phi, errors = explanation.phi, explanation.sampling_error or {}
-    ranked = wording.by_size(phi)
+    phi, errors = wording.by_size(explanation.phi), explanation.sampling_error or {}
+    ranked = list(phi)
     shown = ranked if len(ranked) <= _MOST_PLAYERS + 1 else ranked[:_MOST_PLAYERS]
     lines = [
         (player, wording.player_value(player, explanation.explained, groups), phi[player])

@@ -270,7 +270,8 @@ def _as_numbers(cells: Sequence[Cell]) -> Floats:
 def _contribution(found: Attributions, at: int, place: int) -> list[str]:
     error = None if found.sampling_error is None else found.sampling_error[at, place]
     cells = _own_cells(found, found.players[place])
-    amount = wording.signed(found.phi[at, place], error)
+    phi, floor = found.phi[at, place], wording.RESIDUE * np.abs(found.phi[at]).max()
+    amount = wording.signed(0.0 if abs(phi) < floor else phi, error)
     return [amount, wording.cell(cells[at])[:_SHOWN_CHARACTERS]] if cells else [amount]
 
 

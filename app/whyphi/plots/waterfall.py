@@ -24,9 +24,9 @@ def waterfall(
 
     `typical` has the background's values by feature, and `narrow` is the layout for a phone.
     """
-    ranked = wording.by_size(explanation.phi)
+    ranked = list(phi := wording.by_size(explanation.phi))
     shown = ranked if len(ranked) <= MOST_PLAYERS + 1 else ranked[:MOST_PLAYERS]
-    steps = [explanation.phi[player] for player in shown]
+    steps = [phi[player] for player in shown]
     error_of = explanation.sampling_error or {}
     errors = [error_of.get(player, 0.0) for player in shown]
     typical, groups = typical or {}, groups or {}
@@ -43,9 +43,9 @@ def waterfall(
     ]
     if rest := ranked[len(shown) :]:
         # The errors of the parts are not independent, so that of their sum is not known.
-        steps.append(math.fsum(explanation.phi[player] for player in rest))
+        steps.append(math.fsum(phi[player] for player in rest))
         errors.append(0.0)
-        largest = wording.number(abs(explanation.phi[rest[0]]))
+        largest = wording.number(abs(phi[rest[0]]))
         detail = f"together; none larger than {largest}"
         amount = wording.rounded(steps[-1], max(error_of.get(player, 0.0) for player in rest))
         entries.append(Entry(f"{len(rest):,} others", detail, amount))

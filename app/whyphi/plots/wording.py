@@ -19,6 +19,8 @@ MINUS = "\N{MINUS SIGN}"
 
 # An error below this share of its value comes from arithmetic, and not from sampling.
 _ROUNDING_NOISE = 1e-9
+# A contribution below this share of the largest is what rounding left of terms that cancel.
+RESIDUE = 1e-14
 
 
 def number(value: float, digits: int = 3, *, whole_digits: int = 7) -> str:
@@ -115,16 +117,20 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def by_size(phi: Mapping[str, float]) -> list[str]:
-    return sorted(phi, key=lambda player: -abs(phi[player]))
+def by_size(phi: Mapping[str, float]) -> dict[str, float]:
+    """The contributions to show: the largest first, and 0 for any that is only rounding."""
+    floor = RESIDUE * max(map(abs, phi.values()), default=0.0)
+    shown = ((player, 0.0 if abs(value) < floor else value) for player, value in phi.items())
+    return dict(sorted(shown, key=lambda item: -abs(item[1])))
 
 
 def pairs(interactions: Interactions) -> list[tuple[str, str]]:
     """The players and the index of each pair that isn't 0."""
+    floor = RESIDUE * max((abs(pair.value) for pair in interactions.pairs), default=0.0)
     return [
         (" and ".join(pair.players), signed(pair.value, pair.sampling_error))
         for pair in interactions.pairs
-        if pair.value
+        if abs(pair.value) > floor
     ]
 
 
@@ -241,10 +247,9 @@ class SideBySide(NamedTuple):
 def pair_up(one: Explanation, other: Explanation) -> list[SideBySide]:
     """The largest change first."""
     errors = [each.sampling_error or {} for each in (one, other)]
+    first, second = by_size(one.phi), by_size(other.phi)
     pairs = [
-        SideBySide(
-            name, one.phi.get(name), other.phi.get(name), *(e.get(name, 0.0) for e in errors)
-        )
+        SideBySide(name, first.get(name), second.get(name), *(e.get(name, 0.0) for e in errors))
         for name in one.phi | other.phi
     ]
     return sorted(pairs, key=lambda pair: (-abs(pair.change), -abs(pair.one or 0.0)))
