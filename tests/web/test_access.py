@@ -49,7 +49,7 @@ ROLES = {
     "GET /console/traffic/{name}/dependence.svg": INVESTIGATORS,
     "GET /console/jobs": EVERYONE,
     "GET /console/jobs/{id}": EVERYONE,
-    "GET /console/jobs/{id}/result.csv": EVERYONE,
+    "GET /console/batches/{id}.csv": EVERYONE,
     "POST /console/jobs/{id}/cancel": EXPLAINERS,
     "GET /console/audit": AUDITORS,
     "POST /console/audit/verify": AUDITORS,
@@ -62,7 +62,8 @@ ROLES = {
 def visit(session, route, record_id="none", job_id="none"):
     """With every field that any page wants."""
     method, path = route.split()
-    path = path.format(id=job_id if "/jobs/" in path else record_id, name="credit", version=1)
+    is_of_job = path.startswith(("/console/jobs/", "/console/batches/"))
+    path = path.format(id=job_id if is_of_job else record_id, name="credit", version=1)
     if method == "GET":
         return session.get(path, params={"a": record_id, "b": record_id, "feature": "debt"})
     fields = {

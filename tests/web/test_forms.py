@@ -164,6 +164,20 @@ def test_an_id_with_several_meanings_gives_a_choice(server):
     assert links_to_records(session.text("/", q=twice)) == [first, other]
 
 
+def test_a_batchs_id_lists_its_first_rows_and_offers_them_all(any_server):
+    body = {"model": "credit", "rows": [APPLICANT] * 25}
+    batch = ok(any_server.http.post("/explain/batch", json=body))
+    ids, session = [each["id"] for each in batch["results"]], Session(any_server)
+    page = session.text("/", q=f"{batch['id']} ")
+    assert "A batch of 25 rows" in page
+    assert links_to_records(page) == ids[:20]
+    table = session.get(re.search(r'href="([^"]*\.csv)"', page)[1])
+    assert pd.read_csv(BytesIO(table.content))["id"].tolist() == ids
+    assert (
+        session_as(any_server, "explainer").get("/", params={"q": batch["id"]}).status_code == 404
+    )
+
+
 def test_rows_with_different_predicted_classes_can_be_compared(any_server):
     predicted = grades().model.predict(grades().rows)
     one, other = (
@@ -268,7 +282,8 @@ def test_a_cancelled_batch_offers_the_rows_that_it_recorded(any_server):
         recorded = ok(any_server.http.delete(path))["rows"]["recorded"]
     session = Session(any_server)
     assert f"Download the {recorded:,} recorded row" in session.text(f"/console{path}")
-    assert len(session.text(f"/console{path}/result.csv").splitlines()) == 1 + recorded
+    table = session.text(f"/console{path.replace('jobs', 'batches')}.csv")
+    assert len(table.splitlines()) == 1 + recorded
 
 
 def test_only_its_caller_is_offered_to_cancel_a_job_and_that_erases_no_record(any_server):

@@ -148,6 +148,14 @@ def find(
     return row
 
 
+def find_batch(connection: Connection, batch_id: str, caller: Caller) -> StoredRow:
+    """A batch's own record, which is not erased."""
+    row = find(connection, batch_id, caller, kinds=["request"])
+    if not orjson.loads(payload_of(row))["heading"]["is_batch"]:
+        raise NotFound(f"{row.id} is not a batch.")
+    return row
+
+
 def payload_of(row: StoredRow) -> bytes:
     if row.payload is None:
         raise NotFound(f"The record {row.id} was erased.", code="erased")

@@ -44,7 +44,6 @@ from whyphi.registry.resolve import (
 from whyphi.schemas.errors import (
     Conflict,
     InvalidInput,
-    NotFound,
     Problem,
     WhyphiError,
     from_problem,
@@ -248,9 +247,7 @@ def fits_inline(cost: CostEstimate) -> bool:
 def get_batch(service: Service, caller: Caller, batch_id: str, format: BatchFormat) -> Body:
     """Read a batch's answer again from its records."""
     with service.database.read() as connection:
-        row = search.find(connection, batch_id, caller, kinds=["request"])
-    if not orjson.loads(search.payload_of(row))["heading"]["is_batch"]:
-        raise NotFound(f"{row.id} is not a batch.")
+        row = search.find_batch(connection, batch_id, caller)
     return _read_back(service, caller, row, format)
 
 

@@ -4,6 +4,7 @@ import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import orjson
 from sqlalchemy import ColumnElement, Connection, func, literal, select
 
 from whyphi.jobs import views as job_views
@@ -15,11 +16,21 @@ from whyphi.schemas.keys import Caller
 from whyphi.schemas.records import RecordFilter, RecordSearch
 from whyphi.schemas.validation import validate
 from whyphi.service.core import Service, use_case
+from whyphi.store.ids import row_id
 from whyphi.store.tables import records
 
 _MOST_COUNTED = 10_000
+_ROWS_LISTED = 20
 
 Item = dict[str, Any]
+
+
+class Batch(NamedTuple):
+    """A batch that was answered within its request, and so is no job."""
+
+    id: str
+    rows: int
+    first: list[Item]  # the records of its first rows, less any that are erased
 
 
 class IdMatches(NamedTuple):
@@ -30,15 +41,16 @@ class IdMatches(NamedTuple):
     of_decision: list[Item] = []
     of_subject: list[Item] = []
     is_complete: bool = True
+    batch: Batch | None = None
 
     @property
     def is_empty(self) -> bool:
-        return not (self.record_id or self.job_id or self.of_decision or self.of_subject)
+        return not any((self.record_id, self.job_id, self.of_decision, self.of_subject, self.batch))
 
 
 @use_case("read")
 def look_up(service: Service, caller: Caller, text: str) -> IdMatches:
-    """Find what an id names: a record, a job, a decision, a subject, or several of them."""
+    """Find what an id names: a record, a job, a batch, a decision, a subject, or several."""
     found = _look_up(service, caller, text)
     # Spaces around an id are usually from pasting it, but an id may really have them.
     if found.is_empty and text != text.strip():
@@ -53,6 +65,8 @@ def _look_up(service: Service, caller: Caller, text: str) -> IdMatches:
             return IdMatches(record_id=search.find(connection, ours, caller).id)
         with suppress(NotFound):
             return IdMatches(job_id=job_views.find(service.database, ours, caller).id)
+        with suppress(NotFound), service.database.read() as connection:
+            return IdMatches(batch=_batch(service, caller, connection, ours))
     try:
         searches = [validate(RecordSearch, {key: text}) for key in ("decision_id", "subject_id")]
     except InvalidInput:
@@ -70,6 +84,14 @@ def _look_up(service: Service, caller: Caller, text: str) -> IdMatches:
     ids = {item["id"] for item in of_decision + of_subject}
     meant = ids.pop() if len(ids) == 1 and is_complete else None
     return IdMatches(meant, None, of_decision, of_subject, is_complete)
+
+
+def _batch(service: Service, caller: Caller, connection: Connection, batch_id: str) -> Batch:
+    rows = orjson.loads(search.find_batch(connection, batch_id, caller).payload)["rows"]
+    which = records.c.id.between(row_id(batch_id, 0), row_id(batch_id, _ROWS_LISTED - 1))
+    wanted = RecordSearch(limit=_ROWS_LISTED)
+    page = search.search(connection, wanted, caller, service.hasher, which=which)
+    return Batch(batch_id, rows, page["items"][::-1])
 
 
 def _firsts(items: list[Item]) -> list[Item]:

@@ -46,7 +46,7 @@ async def cancel_job(visit: Visit) -> Response:
     return redirect(f"/console/jobs/{job.id}")
 
 
-@pages.get("/console/jobs/{id}/result.csv", "read")
+@pages.get("/console/batches/{id}.csv", "read")
 async def download_batch(visit: Visit) -> Response:
     table = await pipeline.get_batch(*visit.context, visit.part("id"), "csv")
     return body_response(table, "text/csv", "whyphi-batch.csv")
