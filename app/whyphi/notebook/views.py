@@ -191,7 +191,8 @@ class BatchViews:
                 cells += [
                     [wording.number(each[at])] for each in (found.prediction, found.base_value)
                 ]
-                cells += [_contribution(found, at, place) for place in shown]
+                phi = wording.without_residue(found.phi[at].tolist())
+                cells += [_contribution(found, at, place, phi[place]) for place in shown]
             lines.append(_html_row("td", cells))
         size = f"{wording.counted(len(found.phi), 'row')}, {wording.counted(len(sizes), 'player')}"
         if len(found.phi) > _SHOWN_ROWS or len(sizes) > _SHOWN_PLAYERS:
@@ -267,11 +268,10 @@ def _as_numbers(cells: Sequence[Cell]) -> Floats:
     return np.where(np.isinf(numbers), np.nan, numbers)
 
 
-def _contribution(found: Attributions, at: int, place: int) -> list[str]:
+def _contribution(found: Attributions, at: int, place: int, phi: float) -> list[str]:
     error = None if found.sampling_error is None else found.sampling_error[at, place]
     cells = _own_cells(found, found.players[place])
-    phi, floor = found.phi[at, place], wording.RESIDUE * np.abs(found.phi[at]).max()
-    amount = wording.signed(0.0 if abs(phi) < floor else phi, error)
+    amount = wording.signed(phi, error)
     return [amount, wording.cell(cells[at])[:_SHOWN_CHARACTERS]] if cells else [amount]
 
 

@@ -24,7 +24,8 @@ def waterfall(
 
     `typical` has the background's values by feature, and `narrow` is the layout for a phone.
     """
-    ranked = list(phi := wording.by_size(explanation.phi))
+    phi = wording.by_size(explanation.phi)
+    ranked = list(phi)
     shown = ranked if len(ranked) <= MOST_PLAYERS + 1 else ranked[:MOST_PLAYERS]
     steps = [phi[player] for player in shown]
     error_of = explanation.sampling_error or {}

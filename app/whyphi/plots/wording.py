@@ -1,7 +1,7 @@
 """Numbers and labels as people read them, the same in charts and in pages."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from whyphi.schemas.base import Cell
@@ -20,7 +20,7 @@ MINUS = "\N{MINUS SIGN}"
 # An error below this share of its value comes from arithmetic, and not from sampling.
 _ROUNDING_NOISE = 1e-9
 # A contribution below this share of the largest is what rounding left of terms that cancel.
-RESIDUE = 1e-14
+_RESIDUE = 1e-14
 
 
 def number(value: float, digits: int = 3, *, whole_digits: int = 7) -> str:
@@ -117,20 +117,25 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def without_residue(values: Collection[float]) -> list[float]:
+    """The values, with 0 for any that is only rounding beside the largest."""
+    floor = _RESIDUE * max(map(abs, values), default=0.0)
+    return [0.0 if abs(value) < floor else value for value in values]
+
+
 def by_size(phi: Mapping[str, float]) -> dict[str, float]:
     """The contributions to show: the largest first, and 0 for any that is only rounding."""
-    floor = RESIDUE * max(map(abs, phi.values()), default=0.0)
-    shown = ((player, 0.0 if abs(value) < floor else value) for player, value in phi.items())
+    shown = zip(phi, without_residue(phi.values()), strict=True)
     return dict(sorted(shown, key=lambda item: -abs(item[1])))
 
 
 def pairs(interactions: Interactions) -> list[tuple[str, str]]:
     """The players and the index of each pair that isn't 0."""
-    floor = RESIDUE * max((abs(pair.value) for pair in interactions.pairs), default=0.0)
+    values = without_residue([pair.value for pair in interactions.pairs])
     return [
-        (" and ".join(pair.players), signed(pair.value, pair.sampling_error))
-        for pair in interactions.pairs
-        if abs(pair.value) > floor
+        (" and ".join(pair.players), signed(value, pair.sampling_error))
+        for pair, value in zip(interactions.pairs, values, strict=True)
+        if value
     ]
 
 
