@@ -17,10 +17,10 @@ from whyphi.cohorts.tally import Tally, tallies
 from whyphi.plots.wording import counted
 from whyphi.records.issuing import Chunk
 from whyphi.records.record import PayloadReader
+from whyphi.records.search import is_row_of
 from whyphi.registry.reading import read_model
 from whyphi.schemas.cohorts import Backtest, Flip, PlayerMove
 from whyphi.store.database import Database
-from whyphi.store.ids import row_id
 from whyphi.store.tables import records
 from whyphi.tables.parser import RowParser
 
@@ -100,7 +100,7 @@ def read_result(database: Database, job_id: str, model: str, rows: int) -> Backt
 def _pages(database: Database, job_id: str, rows: int) -> Iterator[list[tuple[_Payload, _Payload]]]:
     """The payload of each decision, with that of its rerun."""
     for start in range(0, rows, _PAGE):
-        within = records.c.id.between(row_id(job_id, start), row_id(job_id, start + _PAGE - 1))
+        within = is_row_of(job_id, start, start + _PAGE)
         live = records.c.payload.is_not(None)
         with database.read() as connection:
             read = PayloadReader(connection).content

@@ -25,6 +25,7 @@ from whyphi.records.record import (
     is_packed,
     unpack,
 )
+from whyphi.records.search import is_row_of
 from whyphi.schemas.base import Label
 from whyphi.schemas.explanations import Attribution
 from whyphi.schemas.flat import ROW_KEYS, by_column, flatten
@@ -155,8 +156,7 @@ def results_of(issued: Issued) -> Results:
 def read_pieces(database: Database, metadata: RequestMetadata, rows: int) -> Iterator[Results]:
     """The same pieces as a fresh answer has, so that importance is summed to the same last bit."""
     for start in range(0, rows, RECORDS_PER_COMMIT):
-        last = min(start + RECORDS_PER_COMMIT, rows) - 1
-        within = records.c.id.between(row_id(metadata.id, start), row_id(metadata.id, last))
+        within = is_row_of(metadata.id, start, min(start + RECORDS_PER_COMMIT, rows))
         with database.read() as connection:
             wanted = select(records.c.id, records.c.payload).where(within).order_by("id")
             stored = connection.execute(wanted).all()

@@ -14,12 +14,12 @@ from sqlalchemy import ColumnElement, Connection, delete, exists, insert, or_, s
 
 from whyphi.records.acts import SERVICE, record_act
 from whyphi.records.record import ERASABLE, IdHasher, Record
-from whyphi.records.search import ROW_KINDS, StoredRow
+from whyphi.records.search import ROW_KINDS, StoredRow, is_row_of
 from whyphi.schemas.audit import Hold, HoldRequest
 from whyphi.schemas.errors import Conflict, NotFound
 from whyphi.schemas.keys import Caller
 from whyphi.store.database import Database
-from whyphi.store.ids import MAX_ROWS, created_at, first_id_at, new_id, request_id_of, row_id
+from whyphi.store.ids import MAX_ROWS, created_at, first_id_at, new_id, request_id_of
 from whyphi.store.tables import OPEN_STATUSES, holds, jobs, models, open_batches, records
 
 PERSONAL_KINDS = (*ROW_KINDS, "backtest")
@@ -132,7 +132,7 @@ def _blank(connection: Connection, record_ids: Iterable[str]) -> list[int]:
 
 
 def _has_rows(connection: Connection, request_id: str) -> bool:
-    within = records.c.id.between(row_id(request_id, 0), row_id(request_id, MAX_ROWS - 1))
+    within = is_row_of(request_id, 0, MAX_ROWS)
     # From the end, since expiry empties a batch from its start.
     live = select(records.c.id).where(within, _is_live_row()).order_by(records.c.id.desc())
     return connection.scalar(live.limit(1)) is not None

@@ -11,7 +11,7 @@ from whyphi.records.record import IdHasher, PayloadReader
 from whyphi.schemas.errors import NotFound
 from whyphi.schemas.keys import Caller
 from whyphi.schemas.records import ContentFilter, RecordFilter, RecordSearch
-from whyphi.store.ids import first_id_at, request_id_of
+from whyphi.store.ids import first_id_at, request_id_of, row_id
 from whyphi.store.tables import has_hash, records
 
 REFUSAL_KINDS = ("mismatch", "failure")
@@ -154,6 +154,11 @@ def find_batch(connection: Connection, batch_id: str, caller: Caller) -> StoredR
     if not orjson.loads(payload_of(row))["heading"]["is_batch"]:
         raise NotFound(f"{row.id} is not a batch.")
     return row
+
+
+def is_row_of(request_id: str, start: int, stop: int) -> ColumnElement[bool]:
+    """Selects the records of a request's rows, from `start` up to but not including `stop`."""
+    return records.c.id.between(row_id(request_id, start), row_id(request_id, stop - 1))
 
 
 def payload_of(row: StoredRow) -> bytes:

@@ -16,7 +16,6 @@ from whyphi.schemas.keys import Caller
 from whyphi.schemas.records import RecordFilter, RecordSearch
 from whyphi.schemas.validation import validate
 from whyphi.service.core import Service, use_case
-from whyphi.store.ids import row_id
 from whyphi.store.tables import records
 
 _MOST_COUNTED = 10_000
@@ -88,7 +87,7 @@ def _look_up(service: Service, caller: Caller, text: str) -> IdMatches:
 
 def _batch(service: Service, caller: Caller, connection: Connection, batch_id: str) -> Batch:
     rows = orjson.loads(search.find_batch(connection, batch_id, caller).payload)["rows"]
-    which = records.c.id.between(row_id(batch_id, 0), row_id(batch_id, _ROWS_LISTED - 1))
+    which = search.is_row_of(batch_id, 0, _ROWS_LISTED)
     wanted = RecordSearch(limit=_ROWS_LISTED)
     page = search.search(connection, wanted, caller, service.hasher, which=which)
     return Batch(batch_id, rows, page["items"][::-1])
