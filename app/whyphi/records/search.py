@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 from sqlalchemy import ColumnElement, Connection, Row, Select, select
@@ -148,12 +148,30 @@ def find(
     return row
 
 
-def find_batch(connection: Connection, batch_id: str, caller: Caller) -> StoredRow:
+class StoredRequest(NamedTuple):
+    """A request's own record, with what its payload says."""
+
+    record: StoredRow
+    heading: dict[str, Any]
+    rows: int
+
+    @property
+    def is_batch(self) -> bool:
+        return bool(self.heading["is_batch"])
+
+
+def read_request(record: StoredRow) -> StoredRequest:
+    """Parse a request's record, which may hold a whole inline background."""
+    content = orjson.loads(payload_of(record))
+    return StoredRequest(record, content["heading"], content["rows"])
+
+
+def find_batch(connection: Connection, batch_id: str, caller: Caller) -> StoredRequest:
     """A batch's own record, which is not erased."""
-    row = find(connection, batch_id, caller, kinds=["request"])
-    if not orjson.loads(payload_of(row))["heading"]["is_batch"]:
-        raise NotFound(f"{row.id} is not a batch.")
-    return row
+    request = read_request(find(connection, batch_id, caller, kinds=["request"]))
+    if not request.is_batch:
+        raise NotFound(f"{request.record.id} is not a batch.")
+    return request
 
 
 def is_row_of(request_id: str, start: int, stop: int) -> ColumnElement[bool]:

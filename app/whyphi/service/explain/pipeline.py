@@ -247,8 +247,8 @@ def fits_inline(cost: CostEstimate) -> bool:
 def get_batch(service: Service, caller: Caller, batch_id: str, format: BatchFormat) -> Body:
     """Read a batch's answer again from its records."""
     with service.database.read() as connection:
-        row = search.find_batch(connection, batch_id, caller)
-    return _read_back(service, caller, row, format)
+        batch = search.find_batch(connection, batch_id, caller)
+    return _read_back(service, caller, batch, format)
 
 
 async def resolve_request(
@@ -369,8 +369,8 @@ def _first_answer(
             answer = PayloadReader(connection).answer(first.id, search.payload_of(first))
     elif job := jobs.open_job(service, first.id):
         return job
-    elif orjson.loads(search.payload_of(first))["heading"]["is_batch"]:
-        return _read_back(service, caller, first, format)
+    elif (request := search.read_request(first)).is_batch:
+        return _read_back(service, caller, request, format)
     else:
         answer = read_answer(service.database, first.id)
     if isinstance(response := _row_response(answer), WhyphiError):
@@ -379,14 +379,14 @@ def _first_answer(
 
 
 def _read_back(
-    service: Service, caller: Caller, row: search.StoredRow, format: BatchFormat
+    service: Service, caller: Caller, batch: search.StoredRequest, format: BatchFormat
 ) -> Body:
-    content = orjson.loads(search.payload_of(row))
-    rows = job_views.rows_recorded(service.database, row.id) or content["rows"]
-    version = find_version(read_model(service, caller, row.model), str(row.version))
-    metadata, targets = RequestMetadata(**content["heading"]), version.classes or version.outputs
+    record = batch.record
+    rows = job_views.rows_recorded(service.database, record.id) or batch.rows
+    version = find_version(read_model(service, caller, record.model), str(record.version))
+    metadata, targets = RequestMetadata(**batch.heading), version.classes or version.outputs
     pieces = read_pieces(service.database, metadata, rows)
-    rendered = render_batch(metadata, pieces, format, targets or (), content["rows"] - rows)
+    rendered = render_batch(metadata, pieces, format, targets or (), batch.rows - rows)
     limit = _inline_rows(service, version, metadata.request.get("interactions"))
     return rendered if rows > limit else b"".join(rendered)
 

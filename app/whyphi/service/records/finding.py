@@ -4,7 +4,6 @@ import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import orjson
 from sqlalchemy import ColumnElement, Connection, func, literal, select
 
 from whyphi.jobs import views as job_views
@@ -86,7 +85,7 @@ def _look_up(service: Service, caller: Caller, text: str) -> IdMatches:
 
 
 def _batch(service: Service, caller: Caller, connection: Connection, batch_id: str) -> Batch:
-    rows = orjson.loads(search.find_batch(connection, batch_id, caller).payload)["rows"]
+    rows = search.find_batch(connection, batch_id, caller).rows
     which = search.is_row_of(batch_id, 0, _ROWS_LISTED)
     wanted = RecordSearch(limit=_ROWS_LISTED)
     page = search.search(connection, wanted, caller, service.hasher, which=which)
