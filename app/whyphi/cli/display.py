@@ -110,13 +110,12 @@ def _say_explanation(explanation: Explanation, groups: Groups) -> None:
 
 def _lines(explanation: Explanation, groups: Groups) -> list[tuple[str, str, str, Text]]:
     phi, errors = wording.by_size(explanation.phi), explanation.sampling_error or {}
-    ranked = list(phi)
-    shown = ranked if len(ranked) <= _MOST_PLAYERS + 1 else ranked[:_MOST_PLAYERS]
+    shown, rest = wording.split_off_others(list(phi), _MOST_PLAYERS)
     lines = [
         (player, wording.player_value(player, explanation.explained, groups), phi[player])
         for player in shown
     ]
-    if rest := ranked[len(shown) :]:
+    if rest:
         lines.append((f"{len(rest):,} others", "together", math.fsum(map(phi.__getitem__, rest))))
     largest = max(abs(amount) for _, _, amount in lines) or 1
     block = "#" if console().options.ascii_only else "\N{FULL BLOCK}"

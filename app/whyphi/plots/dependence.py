@@ -99,9 +99,9 @@ def _by_category(
     narrow: bool,
 ) -> Figure:
     counts = Counter(cells).most_common()
-    shown = counts if len(counts) <= MOST_PLAYERS + 1 else counts[:MOST_PLAYERS]
+    shown, others = wording.split_off_others(counts, MOST_PLAYERS)
     entries = [Entry(wording.cell(cell), amount=wording.counted(n, "row")) for cell, n in shown]
-    if rest := [count for _, count in counts[len(shown) :]]:
+    if rest := [count for _, count in others]:
         entries.append(Entry(f"{len(rest):,} others", amount=wording.counted(sum(rest), "row")))
     line_of = {cell: line for line, (cell, _) in enumerate(shown)}
     lines = [line_of.get(cell, len(shown)) for cell in cells]

@@ -25,8 +25,7 @@ def waterfall(
     `typical` has the background's values by feature, and `narrow` is the layout for a phone.
     """
     phi = wording.by_size(explanation.phi)
-    ranked = list(phi)
-    shown = ranked if len(ranked) <= MOST_PLAYERS + 1 else ranked[:MOST_PLAYERS]
+    shown, rest = wording.split_off_others(list(phi), MOST_PLAYERS)
     steps = [phi[player] for player in shown]
     error_of = explanation.sampling_error or {}
     errors = [error_of.get(player, 0.0) for player in shown]
@@ -42,7 +41,7 @@ def waterfall(
         )
         for player, step, error in zip(shown, steps, errors, strict=True)
     ]
-    if rest := ranked[len(shown) :]:
+    if rest:
         # The errors of the parts are not independent, so that of their sum is not known.
         steps.append(math.fsum(phi[player] for player in rest))
         errors.append(0.0)
@@ -68,7 +67,7 @@ def waterfall(
         (reach.min(), reach.max()),
         _caption(explanation),
         narrow=narrow,
-        among=ranked,
+        among=list(phi),
     )
     colours = [RAISES if step > 0 else LOWERS if step < 0 else RULE for step in steps]
     layout.bars(levels[:-1], levels[1:], colours, first=1)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from whyphi.schemas.base import Cell
 from whyphi.schemas.decisions import DecisionRule
@@ -21,6 +21,8 @@ MINUS = "\N{MINUS SIGN}"
 _ROUNDING_NOISE = 1e-9
 # A contribution below this share of the largest is what rounding left of terms that cancel.
 _RESIDUE = 1e-14
+
+T = TypeVar("T")
 
 
 def number(value: float, digits: int = 3, *, whole_digits: int = 7) -> str:
@@ -127,6 +129,11 @@ def by_size(phi: Mapping[str, float]) -> dict[str, float]:
     """The contributions to show: the largest first, and 0 for any that is only rounding."""
     shown = zip(phi, without_residue(phi.values()), strict=True)
     return dict(sorted(shown, key=lambda item: -abs(item[1])))
+
+
+def split_off_others(items: list[T], most: int) -> tuple[list[T], list[T]]:
+    """The first `most` items, and the rest, which share one line. A lone extra item is kept."""
+    return (items, []) if len(items) <= most + 1 else (items[:most], items[most:])
 
 
 def pairs(interactions: Interactions) -> list[tuple[str, str]]:
