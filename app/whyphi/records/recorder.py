@@ -30,7 +30,7 @@ from whyphi.schemas.errors import Conflict, Overloaded, Unavailable
 from whyphi.schemas.keys import Caller
 from whyphi.store import tables
 from whyphi.store.database import Database
-from whyphi.store.ids import row_id
+from whyphi.store.ids import row_ids
 from whyphi.store.tables import open_batches
 
 Piece = TypeVar("Piece")
@@ -128,7 +128,7 @@ class Recorder:
             is_retry = isinstance(error, AlreadyRecorded)
             cause = "duplicate of a concurrent request" if is_retry else "a batch that was refused"
             with self._database.write() as connection:
-                blank(connection, caller, [row_id(batch_id, row) for row in range(start)], cause)
+                blank(connection, caller, row_ids(batch_id, 0, start), cause)
                 connection.execute(delete(open_batches).filter_by(id=batch_id))
             raise
 
