@@ -1,5 +1,6 @@
 """Verification as a job, from a checkpoint, and in bounded memory."""
 
+import sys
 import tracemalloc
 from contextlib import closing
 
@@ -154,10 +155,30 @@ def test_a_large_span_becomes_a_job_by_itself_which_the_console_and_command_foll
         assert f"only what comes after seal {chain.middle['seal']} " in done.stdout
 
 
+# Runs the server with walks that mark time at record 2,000. A whole walk is too quick to interrupt.
+STALLING = """
+import sys, time
+from whyphi.audit.verification import Walk
+from whyphi.cli import main
+
+def steps(walk, steps=Walk.steps):
+    for _ in steps(walk):
+        while walk._state.records == 2000:
+            time.sleep(0.01)
+            yield
+
+Walk.steps = steps
+sys.argv = sys.argv[sys.argv.index("whyphi") :]
+main()
+"""
+
+
 def test_a_job_outlives_its_server_and_an_auditor_can_cancel_one(tmp_path):
-    with Server(tmp_path / "data", job_lease_seconds=1) as server:
+    server = Server(tmp_path / "data", job_lease_seconds=1)
+    server.launcher = [sys.executable, "-c", STALLING]
+    with server:
         auditor = server.client_as("auditor")
-        add_blank_records(server.sql, 150_000)
+        add_blank_records(server.sql, 5000)
         ok(server.http.get("/audit/checkpoint"))
         cancelled, resumed = start(auditor), start(auditor)
 
@@ -170,11 +191,17 @@ def test_a_job_outlives_its_server_and_an_auditor_can_cancel_one(tmp_path):
         server.stop()
         with server.sql() as store:
             job = store.execute(select(jobs).filter_by(id=resumed)).one()
-            assert 0 < WalkState.from_text(job.replay.split()[1]).done == job.done < job.total
+            assert WalkState.from_text(job.replay.split()[1]).done == job.done == 2000 < job.total
+            # A walk that began again would find both of these edits.
+            either_side = records.c.position.in_([2000, 2001])
+            store.execute(update(records).where(either_side).values(caller="someone"))
+        server.launcher = []
         server.start()
         result = ended(auditor, resumed)["result"]
-        assert (result["records"], result["erased"]) == (150_001, 150_000)
-        assert progress(cancelled) < 150_000
+        assert (result["records"], result["erased"]) == (5001, 5000)
+        edited = [each["position"] for each in result["findings"] if each["kind"] == "edited"]
+        assert edited == [2001]
+        assert progress(cancelled) == 2000
         problem(auditor.get(f"/jobs/{cancelled}/result"), 409, "job_cancelled")
 
 
