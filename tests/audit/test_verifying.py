@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from sqlalchemy import delete, insert, select, update
+from sqlalchemy import delete, func, insert, select, update
 
 import whyphi
 from tests.operations.support import ROW, explain_line, register_line
@@ -140,8 +140,11 @@ def test_a_large_span_becomes_a_job_by_itself_which_the_console_and_command_foll
     with chain.sql() as store:
         row = store.execute(select(records).filter_by(id=chain.late)).one()._asdict()
         far = {**row, "id": "0" * 36, "position": 10**9, "idempotency_hash": None}
-
         store.execute(insert(records), far)
+        if store.dialect.name == "postgresql":  # or later records would land behind its seal
+            sequence = func.pg_get_serial_sequence("records", "position")
+            store.execute(select(func.setval(sequence, far["position"])))
+    ok(chain.http.get("/audit/checkpoint"))
     response = chain.http.get("/audit/verify")
     assert response.headers["location"] == f"/jobs/{ok(response, 202)['id']}"
     console = session_as(chain, "auditor")
